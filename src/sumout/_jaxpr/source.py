@@ -1,0 +1,54 @@
+"""The user's source line behind an equation."""
+
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_NEVER_THE_USER = (_PACKAGE, str(Path(jax.__file__).parent) + os.sep)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+source_info_util.register_exclusion(_PACKAGE)
+
+
+class SourceLine(NamedTuple):
+    filename: str
+    lineno: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}" + (f": {self.text}" if self.text else "")
+
+
+def _is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> SourceLine | None:
+    """The innermost line outside JAX, sumout and the standard library.
+
+    An equation's traceback stops at the enclosing jit, so pass those of the enclosing equations after
+    it. With `skip_libraries`, a line of an installed package is given only if there is no other.
+    """
+    fallback = None
+    for traceback in tracebacks:
+        for frame in traceback.frames if traceback is not None else ():
+            name = frame.file_name
+            if name.startswith(_NEVER_THE_USER) or name.startswith("<frozen"):
+                continue
+            if name.startswith(_STANDARD_LIBRARY) and not _is_installed(name):
+                continue
+            line = SourceLine(name, frame.line_num)
+            if not (skip_libraries and _is_installed(name)):
+                return line
+            fallback = fallback or line
+    return fallback
