@@ -1,5 +1,7 @@
 """The errors that sumout raises on purpose. Each message names the cause and the fix."""
 
+import linecache
+
 
 class SumoutError(Exception):
     """The base of sumout's own errors."""
@@ -15,3 +17,38 @@ class TracedStructureError(SumoutError, TypeError):
 
 class ImpossibleModelError(SumoutError, ValueError):
     """Every joint state has probability zero, so there is no posterior."""
+
+
+class FoundValue(SumoutError):
+    """`find_by_value` met its query.
+
+    `value` is at index `element` of a result of `primitive`, which is a name, at `filename` and `lineno`.
+    `iteration` has the step of each enclosing loop, outermost first.
+    """
+
+    def __init__(
+        self,
+        value: complex,
+        primitive: str,
+        filename: str | None,
+        lineno: int | None,
+        iteration: tuple[int, ...],
+        element: tuple[int, ...],
+    ) -> None:
+        super().__init__(value, primitive, filename, lineno, iteration, element)
+        self.value, self.primitive, self.filename, self.lineno = value, primitive, filename, lineno
+        self.iteration, self.element = iteration, element
+
+    def __str__(self) -> str:
+        lines = [f"Found {self.value} in the result of `{self.primitive}`"]
+        if self.filename is not None and self.lineno is not None:
+            lines.append(f"at {self.filename}:{self.lineno}")
+            if text := linecache.getline(self.filename, self.lineno).strip():
+                lines.append(f"    {text}")
+        if self.iteration:
+            lines.append(f"loop iteration: {', '.join(map(str, self.iteration))}")
+        return "\n  ".join([*lines, f"element: {list(self.element)}"])
+
+
+class OpaqueBodyWarning(UserWarning):
+    """Interception met code that it cannot enter, and ran it as it is."""
