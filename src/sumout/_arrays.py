@@ -1,0 +1,205 @@
+"""Array helpers that use NumPy on known values and stage the cheapest JAX operation on traced ones."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+type Array = Any  # a NumPy array, or a JAX array or tracer
+type Shape = tuple[int, ...]
+
+
+def is_known(values: Array) -> bool:
+    return isinstance(values, np.ndarray | np.generic)
+
+
+def reshape(values: Array, shape: Sequence[int]) -> Array:
+    return values if values.shape == tuple(shape) else values.reshape(shape)
+
+
+def transpose(values: Array, order: Sequence[int]) -> Array:
+    return values if list(order) == sorted(order) else values.transpose(order)
+
+
+def broadcast(values: Array, shape: Sequence[int]) -> Array:
+    if values.shape == tuple(shape):
+        return values
+    return (np if is_known(values) else jnp).broadcast_to(values, shape)
+
+
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    return (np if all(map(is_known, parts)) else jnp).concatenate(parts, axis)
+
+
+def cut(values: Array, axis: int, start: int, stop: int) -> Array:
+    if start == 0 and stop == values.shape[axis]:
+        return values
+    if is_known(values):
+        return values[(slice(None),) * (axis % values.ndim) + (slice(start, stop),)]
+    return lax.slice_in_dim(values, start, stop, axis=axis)
+
+
+def pad(values: Array, axis: int, before: int, after: int) -> Array:
+    """Add zeros at the ends of one axis."""
+    if before == after == 0:
+        return values
+    widths = [(0, 0, 0)] * values.ndim
+    widths[axis] = (before, after, 0)
+    if is_known(values):
+        return np.pad(values, [width[:2] for width in widths])
+    return lax.pad(values, np.zeros((), values.dtype), widths)
+
+
+def sum_axes(values: Array, axes: Iterable[int]) -> Array:
+    """Sum in the array's own dtype, keeping the axes at size 1."""
+    axes = tuple(axis for axis in axes if values.shape[axis] != 1)
+    if not axes:
+        return values
+    if is_known(values):
+        return values.sum(axes, dtype=values.dtype, keepdims=True)
+    return lax.expand_dims(lax.reduce_sum(values, axes), axes)
+
+
+def sum_to(values: Array, shape: Sequence[int]) -> Array:
+    """Undo a broadcast from `shape`."""
+    return sum_axes(values, [axis for axis, size in enumerate(shape) if size == 1])
+
+
+def along(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    """The vector, laid along one axis of an array with `ndim` axes."""
+    return vector.reshape([len(vector) if a == axis else 1 for a in range(ndim)])
+
+
+def shrink(array: np.ndarray) -> np.ndarray:
+    """Cut every axis along which an integer or boolean array is constant down to size 1."""
+    for axis in range(array.ndim):
+        if array.shape[axis] > 1:
+            first = cut(array, axis, 0, 1)
+            if array.strides[axis] == 0 or (
+                (cut(array, axis, 1, 2) == first).all() and (array == first).all()
+            ):
+                array = first
+    return array
+
+
+def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows of an integer matrix, and which of them each row is."""
+    if (rows == rows[:1]).all():
+        return rows[:1], np.zeros(len(rows), np.intp)
+    code, span = np.zeros(len(rows), np.int64), 1
+    for column in rows.T:
+        low, size = int(column.min()), int(column.max()) - int(column.min()) + 1
+        if span * size >= 2**62:
+            code, span = np.unique(code, return_inverse=True)[1], len(rows)
+        code, span = code * size + (column.astype(np.int64) - low), span * size
+    _, first, inverse = np.unique(code, return_index=True, return_inverse=True)
+    return rows[first], inverse
+
+
+def members(labels: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each of `count` labels, the positions that hold it, in order."""
+    if count == 1:
+        return [np.arange(len(labels))]
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels, minlength=count))[:-1])
+
+
+def ragged_arange(counts: np.ndarray) -> np.ndarray:
+    """`arange(c)` for each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def affine_form(index: np.ndarray) -> tuple[int, list[int]] | None:
+    """The start and strides of an index that steps evenly along each axis."""
+    if index.size == 0:
+        return None
+    start = int(index.flat[0])
+    strides = [int(cut(index, a, 1, 2).flat[0]) - start if n > 1 else 0 for a, n in enumerate(index.shape)]
+    if int(index.flat[-1]) != start + sum(s * (n - 1) for s, n in zip(strides, index.shape, strict=True)):
+        return None
+    steps = (along(np.arange(index.shape[a]) * stride, a, index.ndim) for a, stride in enumerate(strides))
+    return (start, strides) if (index == sum(steps, start)).all() else None
+
+
+def strided(values: Array, shape: Shape, start: int, strides: Sequence[int]) -> Array | None:
+    """Read the last axis at even steps by slicing and reshaping; None if the steps overlap."""
+    lead = values.shape[:-1]
+    moving = sorted((a for a, n in enumerate(shape) if n > 1 and strides[a]), key=lambda a: -abs(strides[a]))
+    backwards = [a for a in moving if strides[a] < 0]
+    start += sum((shape[a] - 1) * strides[a] for a in backwards)
+    extent = 1
+    for a in reversed(moving):
+        if abs(strides[a]) < extent:
+            return None
+        extent += (shape[a] - 1) * abs(strides[a])
+    for a in moving:
+        stride = abs(strides[a])
+        extent -= (shape[a] - 1) * stride
+        first = start - start % stride if start % stride + extent <= stride else start
+        values = pad(values, -1, 0, max(0, first + shape[a] * stride - values.shape[-1]))
+        values = cut(values, -1, first, first + shape[a] * stride)
+        values, start = reshape(values, (*values.shape[:-1], shape[a], stride)), start - first
+    values = reshape(cut(values, -1, start, start + 1), values.shape[:-1])
+    values = transpose(values, [*range(len(lead)), *(len(lead) + int(i) for i in np.argsort(moving))])
+    values = reshape(values, (*lead, *(n if a in moving else 1 for a, n in enumerate(shape))))
+    if backwards:
+        values = lax.rev(values, [len(lead) + a for a in backwards])
+    return broadcast(values, (*lead, *shape))
+
+
+def take(values: Array, index: Array) -> Array:
+    """`values[..., index]` for an index that is in range. A slice is far cheaper than a gather."""
+    if is_known(index):
+        if is_known(values):
+            return np.asarray(values[..., index])
+        if index.size == 0:
+            return jnp.zeros((*values.shape[:-1], *index.shape), values.dtype)
+        form = affine_form(index)
+        view = None if form is None else strided(values, index.shape, *form)
+        if view is not None:
+            return view
+        index = index.astype(index_dtype(values.shape[-1]))
+    return jnp.asarray(values).at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def index_dtype(size: int) -> type:
+    return np.int32 if size < 2**31 else np.int64
+
+
+def sum_into(values: Array, columns: np.ndarray, targets: np.ndarray, shape: Shape) -> Array:
+    """Zeros of `shape`, after the leading axes, with `values[..., columns]` added at the flat `targets`."""
+    lead, size = values.shape[:-1], math.prod(shape)
+    if is_known(values):
+        result = np.zeros((size, *lead), values.dtype)
+        np.add.at(result, targets, np.moveaxis(values[..., columns], -1, 0))
+        return np.moveaxis(result, 0, -1).reshape(*lead, *shape)
+    if size == 1:
+        return reshape(sum_axes(take(values, columns), [len(lead)]), (*lead, *shape))
+    source = np.full(size, -1)
+    source[targets] = columns
+    source = source.reshape(shape)
+    if np.count_nonzero(source >= 0) == len(targets) > 0:
+        return _placed(values, source)
+    picked = jnp.moveaxis(take(values, columns), -1, 0)
+    sums = jax.ops.segment_sum(picked, targets.astype(index_dtype(size)), size, mode="promise_in_bounds")
+    return reshape(jnp.moveaxis(sums, 0, -1), (*lead, *shape))
+
+
+def _placed(values: Array, source: np.ndarray) -> Array:
+    """`values[..., source]`, with zero where the source is -1."""
+    shape, bounds = source.shape, []
+    for axis in range(source.ndim):
+        used = np.flatnonzero((source >= 0).any(tuple(a for a in range(source.ndim) if a != axis)))
+        bounds.append((int(used[0]), int(used[-1]) + 1))
+        source = cut(source, axis, *bounds[-1])
+    if (source < 0).any():
+        values, source = pad(values, -1, 0, 1), np.where(source < 0, values.shape[-1], source)
+    result = take(values, source)
+    for axis, (start, stop) in enumerate(bounds):
+        result = pad(result, axis - len(shape), start, shape[axis] - stop)
+    return result

@@ -1,0 +1,132 @@
+"""Sweeps along a batch of paths in log space: always exact, for any layout."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sumout._arrays import Array, along, broadcast, sum_to
+from sumout._eliminate.chain import Chain, Potentials, spread, spread_each, strides_for
+from sumout._semiring import Semiring, finite_max, softmax
+
+
+class Forward(NamedTuple):
+    """The last message plus its path's offset is the path's result. Messages peak at zero."""
+
+    message: Array
+    offset: Array
+    incoming: Array
+
+
+class Position(NamedTuple):
+    """What a sweep reads at one position; the last three are None where the chain does not vary."""
+
+    varying: Array
+    strides: Array | None
+    active: Array | None
+    sizes: Array | None
+
+
+def positions(chain: Chain, potentials: Potentials) -> Position:
+    strides = None if chain.link.ndim == 1 else strides_for(chain.link, chain.axes[1:], chain.axes)
+    return Position(potentials.varying, strides, chain.active, chain.sizes)
+
+
+def sweep(chain: Chain, body: Callable, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan`, without the loop when there is a single position."""
+    if chain.length > 1:
+        return lax.scan(body, start, rows, reverse=reverse)
+    end, result = body(start, jax.tree.map(lambda x: x[0], rows))
+    return end, jax.tree.map(lambda x: x[None], result)
+
+
+def linked(chain: Chain, message: Array, at: Position) -> Array:
+    """The message before, laid over the table."""
+    if at.strides is None:
+        return spread(message, chain.link, chain.axes)
+    return spread_each(message, at.strides, chain.axes)
+
+
+def without_padding(chain: Chain, table: Array, at: Position) -> Array:
+    table = broadcast(table, (*chain.axes, chain.paths))
+    if at.sizes is not None:
+        for axis, size in enumerate(chain.axes):
+            real = along(np.arange(size), axis, table.ndim) < at.sizes[:, axis]
+            table = jnp.where(real, table, -jnp.inf)
+    return table
+
+
+def _table(chain: Chain, steady: Array, incoming: Array, at: Position) -> Array:
+    table = at.varying if chain.length == 1 else steady + at.varying + linked(chain, incoming, at)
+    return without_padding(chain, table, at)
+
+
+def _if_active(at: Position, values: Array) -> Array:
+    return values if at.active is None else jnp.where(at.active, values, 0)
+
+
+def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward:
+    def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
+        message = semiring.sum(_table(chain, potentials.steady, incoming, at), 0)
+        states = tuple(range(message.ndim - 1))
+        # Keeping messages near zero keeps their differences accurate along a long path.
+        offset = lax.stop_gradient(message).max(states)
+        message = message - finite_max(message, states)
+        return _if_active(at, message), (incoming, _if_active(at, offset))
+
+    start = jnp.zeros(chain.message_shape, potentials.varying.dtype)
+    message, (incoming, offsets) = sweep(chain, advance, start, positions(chain, potentials))
+    return Forward(message, offsets.sum(0), incoming)
+
+
+def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
+    """From the last message's marginal, the marginals of both potentials."""
+
+    def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[tuple[Array, Array], Array]:
+        (after, steady), (incoming, at) = carry, row
+        joint = _if_active(at, softmax(_table(chain, potentials.steady, incoming, at), 0) * after)
+        laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
+        (before,) = pull(sum_to(joint, laid.shape))
+        return (before, steady + sum_to(joint, steady.shape)), sum_to(joint, at.varying.shape)
+
+    start, rows = (
+        (marginal, jnp.zeros_like(potentials.steady)),
+        (swept.incoming, positions(chain, potentials)),
+    )
+    (_, steady), varying = sweep(chain, retreat, start, rows, reverse=True)
+    return Potentials(steady, varying)
+
+
+def decode(
+    chain: Chain, potentials: Potentials, swept: Forward, given: Array, uniforms: Array | None
+) -> Array:
+    """States of (length, paths), given those (paths, axis) of the last message's variables.
+
+    Each is drawn by inverting one of the `uniforms`; without them it is the most probable.
+    """
+    strides = strides_for(np.arange(1, len(chain.axes)), chain.axes[1:], chain.axes)[1:]
+    links = None if chain.link.ndim == 1 else chain.link
+
+    def retreat(given: Array, row: tuple[Array, Position, Array | None, Array | None]) -> tuple[Array, Array]:
+        incoming, at, link, uniform = row
+        table = _table(chain, potentials.steady, incoming, at).reshape(chain.axes[0], -1, chain.paths)
+        column = (given * strides).sum(1)
+        scores = jnp.take_along_axis(table, column[None, None], 1, mode="clip")[:, 0]
+        state = (scores.argmax(0) if uniform is None else draw(scores, uniform)).astype(given.dtype)
+        # The appended zero is what an axis of padding, -1, reads.
+        states = jnp.column_stack([state, given, jnp.zeros_like(state)])
+        return states[:, chain.link] if link is None else jnp.take_along_axis(states, link, 1), state
+
+    rows = (swept.incoming, positions(chain, potentials), links, uniforms)
+    return sweep(chain, retreat, given, rows, reverse=True)[1]
+
+
+def draw(scores: Array, uniform: Array) -> Array:
+    """A state along axis 0. Rounding in the running sum can never pick an impossible one."""
+    weights = jnp.exp(scores - finite_max(scores, 0))
+    running = jnp.cumsum(weights, 0)
+    passed = (running > uniform * running[-1]) & (weights > 0)
+    return jnp.where(passed.any(0), passed.argmax(0), scores.argmax(0))

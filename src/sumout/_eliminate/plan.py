@@ -1,0 +1,192 @@
+"""The elimination plan, made from scopes and sizes alone.
+
+Each variable has a table over itself and its later neighbours. Summing the variable out leaves a
+message, which joins the table of the first of those neighbours. A step runs a batch of such paths.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sumout._arrays import Shape, members, unique_rows
+from sumout._eliminate import order, schedule
+from sumout._eliminate.chain import Chain
+from sumout._factor_graph import FactorGroup, Variables
+
+# Up to this many layouts of one source are each broadcast; more are read by one gather.
+_MAX_LAYOUTS = 3
+# The scaled recursion doubles the code to compile, which fewer positions than this do not repay.
+_MIN_SCALED_POSITIONS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Inflow:
+    """Columns of one source (a factor group, or an earlier step's messages) that join a step's tables.
+
+    `place` gives the table axis for each axis of the source, or -1 for an axis of padding; it has a row
+    per column if they differ. A `steady` inflow is the same all along each path and is held only once.
+    """
+
+    source: int
+    columns: np.ndarray
+    positions: np.ndarray
+    place: np.ndarray
+    steady: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    chain: Chain
+    variables: np.ndarray  # (position, path); -1 before a short path starts
+    separators: np.ndarray  # (path, axis): the variables of each path's last message
+    inflows: tuple[Inflow, ...]
+    scaled: bool = False
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.chain.axes) * self.variables.size
+
+    @property
+    def stored(self) -> int:
+        """The entries held at once. A steady table is never laid out along a path."""
+        axes = self.chain.axes
+        varying = [inflow.place for inflow in self.inflows if not inflow.steady]
+        gathered = sum(len(place) for place in varying if place.ndim == 2) * math.prod(axes)
+        if self.chain.length == 1 or gathered or self.chain.sizes is not None:
+            return self.work + gathered
+        used = {0}.union(*(place.tolist() for place in varying)) - {-1}
+        per_position = math.prod(axes[axis] for axis in used) + math.prod(axes[1:])
+        return per_position * self.variables.size + math.prod(axes) * self.chain.paths
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Sources are numbered through the factor groups, then through the steps."""
+
+    variables: Variables
+    groups: tuple[FactorGroup, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def work(self) -> int:
+        return sum(step.work for step in self.steps)
+
+    @property
+    def stored(self) -> int:
+        return sum(step.stored for step in self.steps)
+
+
+def make_plan(variables: Variables, groups: Sequence[FactorGroup]) -> Plan:
+    """Raises IntractableError if the tables would not fit the budget."""
+    if not len(variables):
+        return Plan(variables, tuple(groups), ())
+    chosen = order.choose_order(variables, groups)
+    # From here on a variable is known by its rank in the order. Appending -1 maps -1 to itself.
+    named, count = np.append(chosen.variables, -1), len(variables)
+    rank = np.full(count + 1, -1, np.int32)
+    rank[chosen.variables] = np.arange(count)
+    size, around = variables.sizes[named], rank[order.neighbour_matrix(chosen)]
+    parent = _first(around)
+    # Larger axes first keeps the padding of a batch small.
+    key = np.where(around < 0, 0, around - size[around] * (count + 1))
+    scopes = np.column_stack(
+        [np.arange(count, dtype=np.int32), np.take_along_axis(around, key.argsort(1), 1)]
+    )
+    links, sizes = _locate(scopes[:, 1:], scopes[parent]), size[scopes]
+    widest = named[scopes[np.log(sizes).sum(1).argmax()]]
+    if not variables.fits(entries := math.prod(variables.sizes[widest].tolist())):
+        raise order.refusal(variables, groups, widest, entries)
+
+    batches = list(schedule.batches(parent, sizes, links))
+    step_of, position_of = np.empty(count + 1, int), np.empty(count + 1, int)
+    for i, nodes in enumerate(batches):
+        step_of[nodes], position_of[nodes] = i, np.arange(nodes.size).reshape(nodes.shape)
+    chains = [_chain(nodes, sizes, links) for nodes in batches]
+    separators = [
+        scopes[nodes[-1], 1 : len(chain.axes)] for nodes, chain in zip(batches, chains, strict=True)
+    ]
+    sources = [(rank[group.scopes], group.columns) for group in groups]
+    sources += [(rows, np.arange(len(rows))) for rows in separators]
+    inflows: list[list[Inflow]] = [[] for _ in batches]
+    for source, (rows, columns) in enumerate(sources):
+        home = _first(rows)
+        rows, columns, home = rows[home >= 0], columns[home >= 0], home[home >= 0]
+        place = _locate(rows, scopes[home])
+        for i, mine in enumerate(members(step_of[home], len(batches))):
+            if len(mine):
+                inflows[i] += _inflows(
+                    source, columns[mine], position_of[home[mine]], place[mine], batches[i]
+                )
+
+    steps = [
+        Step(chains[i], named[nodes], named[separators[i]], tuple(inflows[i]))
+        for i, nodes in enumerate(batches)
+    ]
+    work = sum(step.work for step in steps)
+    plan = Plan(variables, tuple(groups), tuple(replace(s, scaled=_worth_scaling(s, work)) for s in steps))
+    if not variables.fits(plan.stored):
+        raise order.refusal(variables, groups, widest, plan.stored)
+    return plan
+
+
+def _worth_scaling(step: Step, total_work: int) -> bool:
+    return (
+        step.chain.length > 1
+        and step.chain.regular
+        and step.variables.size >= _MIN_SCALED_POSITIONS
+        and 4 * step.work >= total_work
+    )
+
+
+def _first(rows: np.ndarray) -> np.ndarray:
+    """Each row's least entry other than -1, or -1."""
+    return rows.astype(np.uint32).min(1, initial=2**32 - 1).astype(np.int32)
+
+
+def _locate(rows: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Where each entry stands in the same row of `within`; -1 stays -1."""
+    place = np.full(rows.shape, -1, np.int8)
+    for axis in range(within.shape[1]):
+        place[(rows == within[:, axis, None]) & (rows >= 0)] = axis
+    return place
+
+
+def _chain(nodes: np.ndarray, sizes: np.ndarray, links: np.ndarray) -> Chain:
+    active = nodes >= 0
+    most = sizes[nodes[active]].max(0)
+    axes: Shape = (int(most[0]), *(int(n) for n in most[1:] if n > 1))
+    sizes = np.where(active[..., None], sizes[nodes, : len(axes)], axes)
+    links = np.where(active[:-1, :, None], links[nodes[:-1], : len(axes) - 1], -1)
+    used = links[active[:-1]]
+    if not len(used):
+        link = np.full(len(axes) - 1, -1)
+    elif (used == used[0]).all():
+        link = used[0]
+    else:
+        link = np.pad(links, [(1, 0), (0, 0), (0, 0)], constant_values=-1)
+    padded = (sizes != axes).any()
+    return Chain(
+        axes, *nodes.shape, link, None if active.all() else active, sizes.astype(np.int32) if padded else None
+    )
+
+
+def _inflows(
+    source: int, columns: np.ndarray, positions: np.ndarray, place: np.ndarray, nodes: np.ndarray
+) -> Iterator[Inflow]:
+    layouts, which = unique_rows(place)
+    if len(layouts) > _MAX_LAYOUTS:
+        yield Inflow(source, columns, positions, place)
+        return
+    for layout, mine in zip(layouts, members(which, len(layouts)), strict=True):
+        steady = _is_steady(columns[mine], positions[mine], nodes)
+        yield Inflow(source, columns[mine], positions[mine], layout, steady)
+
+
+def _is_steady(columns: np.ndarray, positions: np.ndarray, nodes: np.ndarray) -> bool:
+    if len(columns) != np.count_nonzero(nodes >= 0):
+        return False
+    grid = np.full(nodes.shape, -1)
+    grid.flat[positions] = columns
+    return bool((grid[-1] >= 0).all() and ((grid == grid[-1]) | (nodes < 0)).all())

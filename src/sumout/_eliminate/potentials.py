@@ -1,0 +1,40 @@
+"""Add up the factors and messages that flow into a step."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from sumout._arrays import Array, broadcast, shrink, sum_into, take, unique_rows
+from sumout._eliminate.chain import Chain, Potentials, spread, spread_each, strides_for
+from sumout._eliminate.plan import Inflow, Step
+
+
+def assemble(step: Step, sources: Mapping[int, Array], dtype: np.dtype) -> Potentials:
+    """Linear in the sources, so its transpose carries marginals back to them."""
+    chain = step.chain
+    nothing = jnp.zeros((1,) * (len(chain.axes) + 1), dtype)
+    steady, varying = [], []
+    for inflow in step.inflows:
+        values = sources[inflow.source]
+        if inflow.steady and chain.length > 1:
+            columns = np.empty(chain.paths, int)
+            columns[inflow.positions % chain.paths] = inflow.columns
+            steady.append(spread(take(values, shrink(columns)), inflow.place, chain.axes))
+        else:
+            varying.append(jnp.moveaxis(_laid_out(inflow, values, chain), -2, 0))
+    total = sum(varying[1:], varying[0]) if varying else nothing[None]
+    full = (chain.length, chain.axes[0], *total.shape[2:-1], chain.paths)
+    return Potentials(sum(steady[1:], steady[0]) if steady else nothing, broadcast(total, full))
+
+
+def _laid_out(inflow: Inflow, values: Array, chain: Chain) -> Array:
+    """An array that broadcasts to (*axes, length, paths)."""
+    grid = (chain.length, chain.paths)
+    if inflow.place.ndim == 1:
+        return spread(sum_into(values, inflow.columns, inflow.positions, grid), inflow.place, chain.axes)
+    # Add columns of one position and layout while they are still small.
+    kinds, which = unique_rows(np.column_stack([inflow.positions, inflow.place]))
+    merged = sum_into(values, inflow.columns, which, (len(kinds),))
+    tables = spread_each(merged, strides_for(kinds[:, 1:], values.shape[:-1], chain.axes), chain.axes)
+    return sum_into(tables, np.arange(len(kinds)), kinds[:, 0], grid)
