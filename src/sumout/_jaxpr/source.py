@@ -29,8 +29,15 @@ class SourceLine(NamedTuple):
         return f"{self.filename}:{self.lineno}" + (f": {self.text}" if self.text else "")
 
 
-def _is_installed(filename: str) -> bool:
+def is_installed(filename: str) -> bool:
     return "site-packages" in filename or "dist-packages" in filename
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether the file is part of JAX, sumout or the standard library."""
+    if filename.startswith(_STANDARD_LIBRARY):
+        return not is_installed(filename)
+    return filename.startswith((*_NEVER_THE_USER, "<frozen"))
 
 
 def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> SourceLine | None:
@@ -43,12 +50,10 @@ def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> S
     for traceback in tracebacks:
         for frame in traceback.frames if traceback is not None else ():
             name = frame.file_name
-            if name.startswith(_NEVER_THE_USER) or name.startswith("<frozen"):
-                continue
-            if name.startswith(_STANDARD_LIBRARY) and not _is_installed(name):
+            if is_machinery(name):
                 continue
             line = SourceLine(name, frame.line_num)
-            if not (skip_libraries and _is_installed(name)):
+            if not (skip_libraries and is_installed(name)):
                 return line
             fallback = fallback or line
     return fallback

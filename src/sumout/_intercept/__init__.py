@@ -1,0 +1,1 @@
+"""Run any JAX program with a hand on each of its primitives."""

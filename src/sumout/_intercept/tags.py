@@ -1,0 +1,145 @@
+"""Replay one equation with a tag on each NaN that says where it came from.
+
+A clock ticks at every result that holds new NaNs. The first pass tags them with its time, so the least tag
+in the output is the earliest origin that matters. The second pass, the same compiled program, has that
+time as its `target`, and tags those NaNs with their flat index, to tell which of them gets through.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from sumout import dtypes
+from sumout._jaxpr import flow, walk
+from sumout._jaxpr.source import source_line
+from sumout._jaxpr.walk import NEVER, Place, Record
+
+NO_TARGET = -1
+OTHER = NEVER - 1  # In the second pass, the tag of NaNs from any other origin.
+
+
+class _Tagged(NamedTuple):
+    array: Any
+    tags: Any  # None unless the array can hold a NaN.
+
+
+def can_hold_nan(value: Any) -> bool:
+    dtype = getattr(jax.typeof(value), "dtype", None)
+    return dtype is not None and dtypes.is_inexact(dtype)
+
+
+def _untagged(array: Any) -> Any:
+    if not can_hold_nan(array):
+        return None
+    tags = jnp.full(jnp.shape(array), np.int32(NEVER))
+    return jax.new_ref(tags) if walk.is_ref(array) else tags
+
+
+class _Tagger(walk.Walker):
+    stops_at_hit = False
+
+    def __init__(self, target: Any) -> None:
+        super().__init__()
+        self._target = target
+
+    def wrap(self, array: Any) -> _Tagged:
+        return _Tagged(array, _untagged(array))
+
+    def unwrap(self, value: _Tagged) -> Any:
+        return value.array
+
+    def observe(
+        self, place: Place, operands: list[_Tagged], results: list[Any], record: Record
+    ) -> tuple[list[_Tagged], Record]:
+        eqn, arrays = place.equations[-1], [operand.array for operand in operands]
+        if results and not any(map(can_hold_nan, results)):
+            return [_Tagged(result, None) for result in results], record
+        inherited = flow.result_tags(eqn, arrays, [operand.tags for operand in operands], results)
+        if flow.only_spreads_a_scalar(eqn, arrays) and source_line([eqn.source_info.traceback]) is None:
+            # In `jnp.where(c, x, nan)`, leave the blame to the select.
+            return [_Tagged(results[0], jnp.broadcast_to(inherited[0], jnp.shape(results[0])))], record
+        return self.claim(place, operands, results, inherited, record)
+
+    def claim(
+        self, place: Place, operands: list[_Tagged], results: list[Any], inherited: list[Any], record: Record
+    ) -> tuple[list[_Tagged], Record]:
+        """Make this place the origin of the NaNs in `results` that inherit no tag."""
+        claimed = []
+        for result, tags in zip(results, inherited, strict=True):
+            if not can_hold_nan(result):
+                tags = None
+            elif walk.is_ref(result):
+                tags = tags if walk.is_ref(tags) else _untagged(result)
+            else:
+                is_nan = jnp.isnan(result)
+                is_new = is_nan & (tags == NEVER)
+                any_new, is_target = is_new.any(), record.clock == self._target
+                index = lax.iota(np.int32, is_nan.size).reshape(is_nan.shape)
+                others = lax.select(self._target == NO_TARGET, record.clock, np.int32(OTHER))
+                tags = jnp.where(is_new, jnp.where(is_target, index, others), jnp.where(is_nan, tags, NEVER))
+                record = self.mark(place, operands, result, any_new & is_target, record)
+                record = record._replace(clock=record.clock + np.int32(place.tick) * any_new)
+            claimed.append(_Tagged(result, tags))
+        return claimed, record
+
+
+def follow(
+    eqn: JaxprEqn,
+    refs: tuple[bool, ...],
+    replay: bool,
+    operands: list[Any],
+    tags: list[Any],
+    results: list[Any],
+    clock: Any,
+    target: Any,
+) -> tuple[list[Any], list[Any], Record, walk.Sites]:
+    """The tags of the recorded `results`, and of the operands that are refs afterwards.
+
+    Without `replay` the equation is not run again.
+    """
+    tagger, place, record = _Tagger(target), Place((eqn,)), Record(clock)
+    inputs = [tagger.wrap(x) if t is None else _Tagged(x, t) for x, t in zip(operands, tags, strict=True)]
+    inputs = walk.restore(inputs, refs)
+    if replay:
+        outputs, record = tagger.equation(eqn, inputs, record)
+    else:
+        outputs, record = tagger.observe(place, inputs, results, record)
+    # What the replay cannot account for is the equation's own: a constant, or a difference in rounding.
+    outputs, record = tagger.claim(place, inputs, results, [_read(x.tags) for x in outputs], record)
+    written = [_read(x.tags) if ref else None for x, ref in zip(inputs, refs, strict=True)]
+    return [x.tags for x in outputs], written, record, tagger.sites
+
+
+def _read(tags: Any) -> Any:
+    return tags[...] if tags is not None and walk.is_ref(tags) else tags
+
+
+class _OperandReader(walk.Walker):
+    def __init__(self, site: walk.Site, position: Any) -> None:
+        super().__init__()
+        self._site, self._position = site, position
+
+    def observe(
+        self, place: Place, operands: list[Any], results: list[Any], record: Record
+    ) -> tuple[list[Any], Record]:
+        if place.path != self._site.path:
+            return results, record
+        here = ~record.is_hit
+        for depth, step in enumerate(place.position):
+            here &= step == self._position[depth]
+        arrays, _ = walk.snapshot(operands)
+        kept = [lax.select(here, new, old) for new, old in zip(arrays, record.kept, strict=True)]
+        return results, self.mark(place, operands, (), here, record)._replace(kept=kept)
+
+
+def read_operands(
+    eqn: JaxprEqn, refs: tuple[bool, ...], site: walk.Site, operands: list[Any], position: Any
+) -> list[Any]:
+    """The operands of `site` at one position of its loops."""
+    blank = Record(kept=[jnp.zeros(aval.shape, aval.dtype) for aval in site.operands])
+    _, record = _OperandReader(site, position).equation(eqn, walk.restore(operands, refs), blank)
+    return record.kept

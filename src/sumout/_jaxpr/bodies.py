@@ -1,0 +1,268 @@
+"""Find the bodies of any primitive, and replace them."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.hijax import HiPrim
+from jax.extend import linear_util
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+
+from sumout._jaxpr.source import source_line
+from sumout._jaxpr.trace import Handler, Params, call_with
+
+# A new body, and the values that it takes before the old body's operands.
+type Replace = Callable[[Jaxpr], tuple[Jaxpr, list[Any]]]
+type _Call = tuple[list[Any], Params]
+
+# Primitives whose results are those of one body, applied to all their operands.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "remat_opt": "fwd_jaxpr",
+    "composite": "jaxpr",
+    "compute_on": "jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "program_order": "call_jaxpr",
+    "xla_metadata_call": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# Array primitives that apply a scalar function of the user's.
+_COMBINERS = {"reduce": "jaxpr", "reduce_window": "jaxpr", "scatter": "update_jaxpr"}
+
+
+def evaluate(body: Jaxpr, values: Sequence[Any]) -> list[Any]:
+    """Bind the body's equations. Those of JAX's own functions take the caller's source line."""
+    has_lines = bool(body.eqns) and source_line([body.eqns[0].source_info.traceback]) is not None
+    results = jax.core.eval_jaxpr(body, body.consts, *values, propagate_source_info=has_lines)
+    return [jax.numpy.asarray(x) if isinstance(x, int | float | complex) else x for x in results]
+
+
+def retrace(body: Jaxpr, handler: Handler) -> tuple[Jaxpr, list[Any]]:
+    """A `Replace` that runs the body under `handler`. What the handler closes over becomes operands."""
+    bare, count = body.with_consts([]), len(body.consts)
+    traced = jax.make_jaxpr(lambda *values: call_with(handler, jax.core.eval_jaxpr, bare, (), *values))(
+        *bare.in_avals
+    )
+    new = traced.replace(
+        constvars=traced.invars[:count],
+        invars=[*traced.constvars, *traced.invars[count:]],
+        consts=body.consts,
+        debug_info=body.debug_info.with_unknown_names() if traced.consts else body.debug_info,
+    )
+    return new, list(traced.consts)
+
+
+def body_to_inline(primitive: Primitive, params: Params, *, strip_calls: bool) -> Jaxpr | None:
+    """The body of a call that should leave no trace, such as the `jit` around `jnp.sin`."""
+    name = primitive.name
+    if name == "remat_opt" or (strip_calls and name in ("jit", "remat2", "eval_jaxpr")):
+        return params[_CALLS[name]]
+    if name == "jit" and params["inline"] is jax.Inline.JAX_EARLY and not any(params["donated_invars"]):
+        placed = any(s is not _unspecified() for s in (*params["in_shardings"], *params["out_shardings"]))
+        if not placed and not any((*params["in_layouts"], *params["out_layouts"])):
+            return params["jaxpr"]
+    return None
+
+
+def without_donation(params: Params) -> Params:
+    if "donated_invars" not in params:
+        return params
+    return dict(params, donated_invars=(False,) * len(params["donated_invars"]))
+
+
+def is_combiner(primitive: Primitive) -> bool:
+    """Whether the primitive does array work of its own, besides holding a body."""
+    return primitive.name in _COMBINERS
+
+
+def has_body(primitive: Primitive, params: Params) -> bool:
+    if primitive.name.startswith("scatter-"):  # Its body only spells out its name.
+        return False
+    kinds = (Jaxpr, HiPrim, linear_util.WrappedFun)
+    return any(isinstance(item, kinds) for item in _items(tuple(params.values())))
+
+
+def _items(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _items(item)
+    else:
+        yield value
+
+
+def replace_bodies(
+    primitive: Primitive, values: list[Any], params: Params, replace: Replace, handler: Handler
+) -> _Call | None:
+    """Operands and parameters for the same primitive with other bodies, or None if it is not known.
+
+    Rules that JAX will call later run under `handler`.
+    """
+    name = primitive.name
+    if name in _REPLACERS:
+        return _REPLACERS[name](values, params, replace)
+    key = _CALLS.get(name) or _COMBINERS.get(name)
+    if key is None:
+        return None
+    params = dict(params, **{key: _without_operands(name, *replace(params[key]))})
+    if name == "custom_vmap_call":
+        params["rule"] = functools.partial(call_with, handler, params["rule"])
+    if name == "linear_call":
+        params["transpose_thunk"] = functools.partial(_transposed, params["transpose_thunk"], replace)
+    return values, params
+
+
+def _without_operands(name: str, body: Jaxpr, extra: list[Any]) -> Jaxpr:
+    if extra:
+        raise TypeError(
+            f"Inside `{name}`, a rule cannot use an array or a traced value from outside: "
+            "JAX has no way to pass it in. Use Python scalars there."
+        )
+    return body
+
+
+def _transposed(thunk: Callable[[], tuple[Jaxpr, list[Any]]], replace: Replace) -> tuple[Jaxpr, list[Any]]:
+    body, consts = thunk()
+    body, extra = replace(body)
+    return body, [*extra, *consts]
+
+
+@functools.cache
+def _unspecified() -> Any:
+    """JAX's marker for a sharding left open, which has no public name."""
+    return jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns[0].params["in_shardings"][0]
+
+
+def _replace_jit(values: list[Any], params: Params, replace: Replace) -> _Call:
+    body, extra = replace(params["jaxpr"])
+    blanks = {"in_shardings": _unspecified(), "in_layouts": None, "donated_invars": False}
+    padded = {key: (blank,) * len(extra) + tuple(params[key]) for key, blank in blanks.items()}
+    return [*extra, *values], dict(params, jaxpr=body, **padded)
+
+
+def _replace_remat(values: list[Any], params: Params, replace: Replace) -> _Call:
+    body, extra = replace(params["jaxpr"])
+    prevent_cse = params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(extra) + prevent_cse
+    return [*extra, *values], dict(params, jaxpr=body, prevent_cse=prevent_cse)
+
+
+def _replace_call(values: list[Any], params: Params, replace: Replace) -> _Call:
+    body, extra = replace(params["call_jaxpr"])
+    return [*extra, *values], dict(params, call_jaxpr=body)
+
+
+def _replace_scan(values: list[Any], params: Params, replace: Replace) -> _Call:
+    body, extra = replace(params["jaxpr"])
+    layout = params["ft_in"]
+    if extra:
+        group, (consts, carry, xs) = type(layout), layout.unpack()
+        layout = group(group(*[_one_operand()] * len(extra), consts), carry, xs)
+    return [*extra, *values], dict(params, jaxpr=body, ft_in=layout)
+
+
+@functools.cache
+def _one_operand() -> Any:
+    """The entry for a single array in a scan's operand layout, which has no public constructor."""
+    scan = jax.make_jaxpr(lambda x: jax.lax.scan(lambda c, _: (-c, None), x, length=2))(0.0).eqns[0]
+    return scan.params["ft_in"].unpack()[1]
+
+
+def _replace_while(values: list[Any], params: Params, replace: Replace) -> _Call:
+    predicate, for_predicate = replace(params["cond_jaxpr"])
+    body, for_body = replace(params["body_jaxpr"])
+    split = params["cond_nconsts"]
+    return [*for_predicate, *values[:split], *for_body, *values[split:]], dict(
+        params,
+        cond_jaxpr=predicate,
+        body_jaxpr=body,
+        cond_nconsts=split + len(for_predicate),
+        body_nconsts=params["body_nconsts"] + len(for_body),
+    )
+
+
+def _replace_cond(values: list[Any], params: Params, replace: Replace) -> _Call:
+    replaced = [replace(branch) for branch in params["branches"]]
+    extra = [value for _, own in replaced for value in own]
+    branches, start = [], 0
+    for branch, own in replaced:
+        if len(own) < len(extra):  # Every branch takes every operand.
+            unused = [jax.extend.core.Var(jax.typeof(value)) for value in extra]
+            unused[start : start + len(own)] = branch.invars[: len(own)]
+            branch = branch.replace(invars=[*unused, *branch.invars[len(own) :]])
+        branches.append(branch)
+        start += len(own)
+    return [values[0], *extra, *values[1:]], dict(params, branches=tuple(branches))
+
+
+def _replace_linear_solve(values: list[Any], params: Params, replace: Replace) -> _Call:
+    bodies, lengths, operands = [], [], []
+    for body, length in zip(params["jaxprs"], params["const_lengths"], strict=True):
+        body, extra = (None, []) if body is None else replace(body)
+        bodies.append(body)
+        lengths.append(len(extra) + length)
+        operands += [*extra, *values[:length]]
+        values = values[length:]
+    group = params["jaxprs"]._make
+    return [*operands, *values], dict(params, jaxprs=group(bodies), const_lengths=group(lengths))
+
+
+_REPLACERS = {
+    "jit": _replace_jit,
+    "remat2": _replace_remat,
+    "eval_jaxpr": _replace_call,
+    "scan": _replace_scan,
+    "while": _replace_while,
+    "cond": _replace_cond,
+    "custom_linear_solve": _replace_linear_solve,
+}
+
+
+def expansion(primitive: Primitive, params: Params) -> Callable[..., Sequence[Any]] | None:
+    """The function behind a primitive that JAX expands late, such as `custom_root` or `searchsorted`.
+
+    It computes the same values, without the primitive's own derivative.
+    """
+    if primitive.name != "call_hi_primitive":
+        return None
+    operation = params["_prim"]
+    if any(aval.is_high for aval in (*operation.in_avals_flat, *operation.out_avals_flat)):
+        return None
+    return functools.partial(primitive.to_lojax, **params)
+
+
+def with_original_derivative(primitive: Primitive, params: Params) -> Callable[..., Sequence[Any]]:
+    """The `expansion`, differentiated by the primitive's own rule."""
+
+    def expanded(*values: Any) -> list[Any]:
+        return list(primitive.to_lojax(*values, **params))
+
+    def original(*values: Any) -> list[Any]:
+        return list(primitive.bind(*values, **params))
+
+    if type(params["_prim"]).jvp is not HiPrim.jvp:
+        forward = jax.custom_jvp(expanded)
+        forward.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+        return forward
+    reverse = jax.custom_vjp(expanded)
+    reverse.defvjp(lambda *values: jax.vjp(original, *values), lambda pull_back, grads: pull_back(grads))
+    return reverse
+
+
+def primal_call(eqn: JaxprEqn, avals: Sequence[Any]) -> tuple[Jaxpr, Sequence[int]] | None:
+    """A body that computes the equation's values, and the positions of the operands that it takes."""
+    name, params, everything = eqn.primitive.name, eqn.params, range(len(avals))
+    if name in _CALLS:
+        return params[_CALLS[name]], everything
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        return params["jaxprs"].solve, [*range(start, start + lengths.solve), *everything[sum(lengths) :]]
+    if (expand := expansion(eqn.primitive, params)) is not None:
+        return jax.make_jaxpr(expand)(*avals), everything
+    return None

@@ -1,0 +1,33 @@
+"""Names for the leaves of a call's arguments and result, as the user would write them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+def argument_paths(
+    fun: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> list[str]:
+    """One name, such as `size['rows']`, for each leaf of `(args, kwargs)`."""
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    names = [*positional[: len(args)], *(f"{rest}[{i}]" for i in range(len(args) - len(positional)))]
+    named = [*zip(names, args, strict=True), *((name, kwargs[name]) for name in sorted(kwargs))]
+    return [path for name, tree in named for path in _paths(name, tree, is_leaf)]
+
+
+def result_paths(result: Any) -> list[str]:
+    return _paths("result", result, None)
+
+
+def _paths(root: str, tree: Any, is_leaf: Callable[[Any], bool] | None) -> list[str]:
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree, is_leaf)]

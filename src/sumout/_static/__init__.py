@@ -1,0 +1,1 @@
+"""`jit` with the static arguments inferred."""
