@@ -19,6 +19,14 @@ class ImpossibleModelError(SumoutError, ValueError):
     """Every joint state has probability zero, so there is no posterior."""
 
 
+class AxisError(SumoutError, ValueError, IndexError):
+    """A named axis is unknown, has two sizes, or is indexed out of range."""
+
+
+class MissingRuleError(SumoutError, NotImplementedError):
+    """A term has no adjoint rule in the semiring that was asked for."""
+
+
 class FoundValue(SumoutError):
     """`find_by_value` met its query.
 
