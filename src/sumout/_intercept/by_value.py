@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from sumout import dtypes
 from sumout._intercept import guards
+from sumout._intercept.transcript import Transcript
 from sumout._jaxpr import bodies, trace, views, walk
 from sumout._jaxpr.trace import Params
 from sumout._jaxpr.walk import NEVER, Place, Record, Sites
@@ -141,17 +142,26 @@ class _Search:
         if primitive.name in views.CUSTOM_DERIVATIVES:
             return self._custom_derivative(primitive, values, params)
         if trace.has_python_bodies(params) or bodies.has_body(primitive, params):
-            # Search before running, since a loop that meets a NaN may never end.
-            eqn, operands = walk.as_equation(primitive, values, params)
-            operands, refs = walk.snapshot(operands)
-            self._check(*walk.compiled(_search_body, eqn, self._queries, refs)(_constant(operands)))
-            return primitive.bind(*values, **params)
+            return self._with_body(primitive, values, params)
         result = primitive.bind(*values, **params)
         if arrays := [x for x in trace.results_of(primitive, result) if isinstance(x, jax.Array)]:
             eqn, _ = walk.as_equation(primitive, values, params)
             arrays, _ = walk.snapshot(arrays)
             self._check(*walk.compiled(_search_results, eqn, self._queries)(_constant(arrays)))
         return result
+
+    def _with_body(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
+        """Search before running, since a loop that meets a NaN may never end."""
+        transcript = Transcript()
+        if not trace.is_traced(values):
+            primitive, values, params = transcript.install(primitive, values, params)
+        elif bodies.reads_the_outside(params):
+            guards.warn("Under a transformation, find_by_value calls each nested io_callback twice.")
+        eqn, operands = walk.as_equation(primitive, values, params)
+        operands, refs = walk.snapshot(operands)
+        self._check(*walk.compiled(_search_body, eqn, self._queries, refs)(_constant(operands)))
+        transcript.rewind()
+        return primitive.bind(*values, **params)
 
     def _custom_derivative(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
         results = trace.call_with(self, trace.primal_function(params), *_constant(values))

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching
 
 from sumout import dtypes
 from sumout._intercept import guards
-from sumout._jaxpr import bodies, trace
+from sumout._jaxpr import bodies, late, trace
 from sumout._jaxpr.compare import same_program
 from sumout._jaxpr.trace import Handler, Params
 
@@ -77,8 +77,8 @@ class _Interceptor:
             inlined = bodies.body_to_inline(primitive, params, strip_calls=self._strip_calls)
             if inlined is not None:
                 return trace.call_with(self, bodies.evaluate, inlined, values)
-            if bodies.expansion(primitive, params) is not None and not wanted:
-                return trace.call_with(self, bodies.with_original_derivative(primitive, params), *values)
+            if late.expansion(primitive, params) is not None and not wanted:
+                return late.call_expanded(self, primitive, values, params)
             replaced = bodies.replace_bodies(primitive, values, params, self._replace, self)
             if replaced is not None:
                 values, params = replaced

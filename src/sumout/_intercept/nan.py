@@ -4,24 +4,21 @@ The function runs once, as it would unwrapped, while a tape keeps each call that
 the output holds one is the tape replayed with tags; see `tags.py`.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 
 from sumout import dtypes
-from sumout._intercept import guards, tags
+from sumout._intercept import guards, payload, tags
 from sumout._intercept.origin import NanOrigin
+from sumout._intercept.transcript import Transcript
 from sumout._jaxpr import bodies, flow, trace, views, walk
 from sumout._jaxpr.trace import Params
 from sumout._jaxpr.walk import NEVER
 from sumout._paths import argument_paths, result_paths
-
-_NUMBERS = (jax.Array, np.ndarray, np.generic, float, complex)
 
 
 def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
@@ -35,8 +32,8 @@ def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
     @guards.named_like(fun)
     def find(*args: P.args, **kwargs: P.kwargs) -> NanOrigin | None:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        # NaNs are followed by the identity of their array, so each argument needs its own.
-        suspects = {i: jnp.array(leaf) for i, leaf in enumerate(leaves) if _holds_nan(leaf)}
+        positions = [i for i, leaf in enumerate(leaves) if _holds_nan(leaf)]
+        suspects = {i: payload.marked(leaves[i], number) for number, i in enumerate(positions)}
         names = argument_paths(fun, args, kwargs)
         if suspects:
             args, kwargs = jax.tree.unflatten(structure, [suspects.get(i, x) for i, x in enumerate(leaves)])
@@ -47,7 +44,7 @@ def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
         outputs = {name: leaf for name, leaf in named if _holds_nan(leaf)}
         if not outputs:
             return None
-        return _locate(tape.steps, [(names[i], array) for i, array in suspects.items()], outputs)
+        return _locate(tape, {names[i]: leaf for i, leaf in suspects.items()}, outputs)
 
     return find
 
@@ -58,9 +55,12 @@ def _holds_nan(value: Any) -> bool:
             "find_nan needs concrete values, so it cannot run under jit, grad or vmap. "
             "Put it outermost: `find_nan(jax.grad(f))(x)`."
         )
-    if not isinstance(value, _NUMBERS) or not dtypes.is_inexact(getattr(value, "dtype", type(value))):
+    if isinstance(value, jax.Array):
+        return dtypes.is_inexact(value.dtype) and bool(np.isnan(np.asarray(value)).any())
+    if isinstance(value, type) or not (isinstance(value, float | complex) or hasattr(value, "__array__")):
         return False
-    return bool(np.isnan(np.asarray(value)).any())
+    array = np.asarray(value)
+    return dtypes.is_inexact(array.dtype) and bool(np.isnan(array).any())
 
 
 class _Step(NamedTuple):
@@ -76,11 +76,14 @@ class _Step(NamedTuple):
 class _Tape:
     def __init__(self) -> None:
         self.steps: list[_Step] = []
+        self.transcript = Transcript()
 
     def __call__(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
         if primitive.name in views.CUSTOM_DERIVATIVES:
             return trace.call_with(self, trace.primal_function(params), *values)
-        params = bodies.without_donation(params)
+        primitive, values, params = self.transcript.install(
+            primitive, values, bodies.without_donation(params)
+        )
         eqn, inputs = walk.as_equation(primitive, values, params)
         operands, refs = walk.snapshot(inputs)
         result = primitive.bind(*values, **params)
@@ -98,15 +101,16 @@ class _Hit(NamedTuple):
     is_opaque: bool
 
 
-def _follow(steps: list[_Step], arguments: list[Any], target: int) -> tuple[dict[int, Any], _Hit | None]:
+def _follow(tape: _Tape, arguments: list[Any], target: int) -> tuple[dict[int, Any], _Hit | None]:
     """The tags of each array on the tape, by its id, and the place where the clock showed `target`."""
     tags_of: dict[int, Any] = {}
     for time, array in enumerate(arguments):
         others = time if target == tags.NO_TARGET else tags.OTHER
-        seed = np.arange(array.size).reshape(array.shape) if time == target else others
+        seed = np.arange(np.size(array)).reshape(np.shape(array)) if time == target else others
         tags_of[id(array)] = np.where(np.isnan(np.asarray(array)), seed, NEVER).astype(np.int32)
     clock, hit = np.int32(len(arguments)), None
-    for step in steps:
+    tape.transcript.rewind()
+    for step in tape.steps:
         replay = any(step.refs) or bodies.has_body(step.eqn.primitive, step.eqn.params)
         known = [tags_of.get(id(value)) for value in step.inputs]
         follow = walk.compiled(tags.follow, step.eqn, step.refs, replay)
@@ -129,42 +133,47 @@ def _least(outputs: dict[str, Any], tags_of: dict[int, Any]) -> tuple[int, str]:
     return least[name], name
 
 
-def _locate(steps: list[_Step], arguments: list[tuple[str, Any]], outputs: dict[str, Any]) -> NanOrigin:
-    arrays = [array for _, array in arguments]
-    time, output = _least(outputs, _follow(steps, arrays, tags.NO_TARGET)[0])
+def _locate(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any]) -> NanOrigin:
+    arrays = list(arguments.values())
+    time, output = _least(outputs, _follow(tape, arrays, tags.NO_TARGET)[0])
     if time == NEVER:
-        return _made_outside(NanOrigin(output=output), arguments)
-    tags_of, hit = _follow(steps, arrays, time)
-    element, output = _least(outputs, tags_of)
+        return _marked_argument([outputs[output]], arguments, output) or NanOrigin(output=output)
+    tags_of, hit = _follow(tape, arrays, time)
+    flat_index, output = _least(outputs, tags_of)
     if hit is None:
-        name, array = arguments[time]
-        index = tuple(map(int, np.unravel_index(element, array.shape)))
-        return NanOrigin(argument=name, element=index, output=output)
-    return _describe(hit, hit.site.index(element), output)
+        element = tuple(map(int, np.unravel_index(flat_index, np.shape(arrays[time]))))
+        return NanOrigin(argument=list(arguments)[time], element=element, output=output)
+    element = hit.site.index(flat_index)
+    operands = _operands(tape, hit, element)
+    read = flow.read_by(hit.site.equations[-1], operands)
+    return _marked_argument(read, arguments, output) or _describe(hit, element, operands, output)
 
 
-def _made_outside(origin: NanOrigin, arguments: list[tuple[str, Any]]) -> NanOrigin:
-    if not arguments:
-        return origin
-    names = ", ".join(name for name, _ in arguments)
-    return dataclasses.replace(origin, notes=(f"It may have come through NumPy from {names}.",))
+def _marked_argument(values: list[Any], arguments: dict[str, Any], output: str) -> NanOrigin | None:
+    found = payload.read(filter(_holds_nan, values), list(arguments.values()))
+    return found and NanOrigin(argument=list(arguments)[found[0]], element=found[1], output=output)
 
 
-def _describe(hit: _Hit, element: tuple[int, ...], output: str) -> NanOrigin:
-    step, site = hit.step, hit.site
-    eqn, operands = site.equations[-1], step.operands
+def _operands(tape: _Tape, hit: _Hit, element: tuple[int, ...]) -> list[Any]:
+    step, site, operands = hit.step, hit.site, hit.step.operands
     if site.path:
+        tape.transcript.rewind()
         operands = walk.compiled(tags.read_operands, step.eqn, step.refs, site)(operands, hit.record.position)
     operands = [np.asarray(x) if dtypes.is_numeric(jax.typeof(x).dtype) else x for x in operands]
-    if flow.is_elementwise(eqn):
-        operands = [np.broadcast_to(x, site.shape)[element] for x in operands]
+    if flow.is_elementwise(site.equations[-1]):
+        return [np.broadcast_to(x, site.shape)[element] for x in operands]
+    return operands
+
+
+def _describe(hit: _Hit, element: tuple[int, ...], operands: list[Any], output: str) -> NanOrigin:
+    step, site, eqn = hit.step, hit.site, hit.site.equations[-1]
     line = site.line(step.source, skip_libraries=True)
     notes = []
     if (innermost := site.line(step.source, skip_libraries=False)) != line:
         notes.append(f"within {innermost}")
     if hit.is_opaque:
         notes.append(f"The body of `{eqn.primitive}` cannot be entered; the NaN comes from somewhere in it.")
-    elif flow.is_elementwise(eqn) and any(map(_holds_nan, operands)):
+    elif flow.is_elementwise(eqn) and any(map(_holds_nan, flow.read_by(eqn, operands))):
         notes.append("The NaN operand is a constant, closed-over data, or a result of Python or NumPy.")
     return NanOrigin(
         primitive=eqn.primitive.name,

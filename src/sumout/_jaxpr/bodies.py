@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from jax.experimental.hijax import HiPrim
 from jax.extend import linear_util
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 
+from sumout._jaxpr import late
 from sumout._jaxpr.source import source_line
 from sumout._jaxpr.trace import Handler, Params, call_with
 
@@ -85,6 +86,34 @@ def has_body(primitive: Primitive, params: Params) -> bool:
         return False
     kinds = (Jaxpr, HiPrim, linear_util.WrappedFun)
     return any(isinstance(item, kinds) for item in _items(tuple(params.values())))
+
+
+def _jaxprs(params: Params) -> list[Jaxpr]:
+    return [item for item in _items(tuple(params.values())) if isinstance(item, Jaxpr)]
+
+
+def all_equations(jaxpr: Jaxpr, outer: tuple[JaxprEqn, ...] = ()) -> Iterator[tuple[JaxprEqn, ...]]:
+    """Each equation at any depth, followed by those that enclose it, innermost first."""
+    for eqn in jaxpr.eqns:
+        yield (eqn, *outer)
+        for body in _jaxprs(eqn.params):
+            yield from all_equations(body, (eqn, *outer))
+
+
+def closes_over_refs(params: Params) -> bool:
+    return any(isinstance(const, jax.Ref) for body in _jaxprs(params) for const in body.consts)
+
+
+def reads_the_outside(params: Params) -> bool:
+    """Whether a body holds an `io_callback` with results, which may differ from run to run."""
+    nested = (eqn for body in _jaxprs(params) if body.effects for eqn, *_ in all_equations(body))
+    return any(eqn.primitive.name == "io_callback" and eqn.outvars for eqn in nested)
+
+
+def as_call(fun: Callable[..., Sequence[Any]], values: list[Any]) -> tuple[Primitive, list[Any], Params]:
+    """The primitive, operands and parameters of a call to `fun`, with all it closes over as operands."""
+    staged = jax.make_jaxpr(lambda *operands: list(fun(*operands)))(*values)
+    return primitives.closed_call_p, [*staged.consts, *values], {"call_jaxpr": staged.with_consts([])}
 
 
 def _items(value: Any) -> Iterator[Any]:
@@ -223,37 +252,6 @@ _REPLACERS = {
 }
 
 
-def expansion(primitive: Primitive, params: Params) -> Callable[..., Sequence[Any]] | None:
-    """The function behind a primitive that JAX expands late, such as `custom_root` or `searchsorted`.
-
-    It computes the same values, without the primitive's own derivative.
-    """
-    if primitive.name != "call_hi_primitive":
-        return None
-    operation = params["_prim"]
-    if any(aval.is_high for aval in (*operation.in_avals_flat, *operation.out_avals_flat)):
-        return None
-    return functools.partial(primitive.to_lojax, **params)
-
-
-def with_original_derivative(primitive: Primitive, params: Params) -> Callable[..., Sequence[Any]]:
-    """The `expansion`, differentiated by the primitive's own rule."""
-
-    def expanded(*values: Any) -> list[Any]:
-        return list(primitive.to_lojax(*values, **params))
-
-    def original(*values: Any) -> list[Any]:
-        return list(primitive.bind(*values, **params))
-
-    if type(params["_prim"]).jvp is not HiPrim.jvp:
-        forward = jax.custom_jvp(expanded)
-        forward.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
-        return forward
-    reverse = jax.custom_vjp(expanded)
-    reverse.defvjp(lambda *values: jax.vjp(original, *values), lambda pull_back, grads: pull_back(grads))
-    return reverse
-
-
 def primal_call(eqn: JaxprEqn, avals: Sequence[Any]) -> tuple[Jaxpr, Sequence[int]] | None:
     """A body that computes the equation's values, and the positions of the operands that it takes."""
     name, params, everything = eqn.primitive.name, eqn.params, range(len(avals))
@@ -263,6 +261,6 @@ def primal_call(eqn: JaxprEqn, avals: Sequence[Any]) -> tuple[Jaxpr, Sequence[in
         lengths = params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
         return params["jaxprs"].solve, [*range(start, start + lengths.solve), *everything[sum(lengths) :]]
-    if (expand := expansion(eqn.primitive, params)) is not None:
+    if (expand := late.expansion(eqn.primitive, params)) is not None:
         return jax.make_jaxpr(expand)(*avals), everything
     return None

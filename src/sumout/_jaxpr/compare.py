@@ -48,13 +48,13 @@ def same_program(a: Jaxpr, b: Jaxpr, *, ignore_rules: bool = False) -> bool:
     )
 
 
-def _same_literal(a: Literal, b: Any) -> bool:
-    if not isinstance(b, Literal) or (a.aval.shape, a.aval.dtype) != (b.aval.shape, b.aval.dtype):
+def _same_literal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b) or (a.aval.shape, a.aval.dtype) != (b.aval.shape, b.aval.dtype):
         return False
     return a.val is b.val or _bytes(a) == _bytes(b)
 
 
-def _bytes(literal: Literal) -> bytes:
+def _bytes(literal: Any) -> bytes:
     return np.asarray(literal.val, literal.aval.dtype).tobytes()
 
 

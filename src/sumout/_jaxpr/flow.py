@@ -46,6 +46,11 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE or eqn.primitive.name == "select_n"
 
 
+def read_by(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The operands that make the result. Those of an element-wise primitive are given at one element."""
+    return [operands[1 + int(operands[0])]] if eqn.primitive.name == "select_n" else operands
+
+
 def only_spreads_a_scalar(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
     return eqn.primitive.name in ("broadcast_in_dim", "convert_element_type") and not jnp.ndim(operands[0])
 

@@ -27,9 +27,6 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "mul": operator.mul,
     "square": lambda x: x * x,
     "shift_left": _shift_left,
-    "_pow_int_int": _power,
-    "_power": _power,
-    "power": _power,
     "neg": operator.neg,
     "abs": abs,
     "max": max,
@@ -89,9 +86,11 @@ class IntegerArithmetic:
 
 
 def _operation(eqn: JaxprEqn) -> Callable[..., int] | None:
+    if eqn.primitive.name == "shift_right_logical":  # Part of JAX's `2**n`, which is wrong for most `n`.
+        return lambda *_: _TOO_LARGE
     if len(eqn.outvars) != 1:
         return None
-    aval = eqn.outvars[0].aval
+    aval: Any = eqn.outvars[0].aval
     if not getattr(aval, "weak_type", False) or aval.shape or aval.dtype != dtypes.default_int():
         return None
     if eqn.primitive.name == "integer_pow":

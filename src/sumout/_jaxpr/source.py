@@ -57,3 +57,24 @@ def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> S
                 return line
             fallback = fallback or line
     return fallback
+
+
+def current_origin() -> source_info_util.SourceInfo:
+    """The source of the equation being replayed."""
+    return source_info_util.current()
+
+
+def is_from_user(origin: source_info_util.SourceInfo) -> bool:
+    line = source_line([origin.traceback], skip_libraries=True)
+    return line is not None and not is_installed(line.filename)
+
+
+def describe(origin: source_info_util.SourceInfo | None) -> str | None:
+    """The user's line, after the names of any `jax.named_scope` around it."""
+    if origin is None:
+        return None
+    scopes = [entry.name for entry in origin.name_stack.stack if type(entry).__name__ == "Scope"]
+    line = source_line([origin.traceback], skip_libraries=True)
+    if scopes and (line is None or is_installed(line.filename)):
+        return "/".join(scopes)
+    return None if line is None else f"{'/'.join(scopes)}, {line}" if scopes else str(line)

@@ -142,5 +142,5 @@ def current_source() -> source_info_util.SourceInfo:
         elif name in ("eval_jaxpr", "backward_pass3"):
             break
         elif in_rule and name == "_custom_lin_transpose_fancy":
-            return source.replace(traceback=type(source.traceback).get_traceback())  # type: ignore[union-attr]
+            return source.replace(traceback=type(source.traceback).get_traceback())  # type: ignore
     return source

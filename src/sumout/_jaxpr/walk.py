@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, new_jaxpr_eqn, no_effects, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, new_jaxpr_eqn, no_effects
 from jax.sharding import PartitionSpec
 
 from sumout._jaxpr import bodies, views
@@ -90,10 +90,8 @@ class Sites:
 
 def as_equation(primitive: Primitive, values: list[Any], params: Params) -> tuple[JaxprEqn, list[Any]]:
     """A bind in the form that `Walker.equation` takes, with its operands."""
-    if has_python_bodies(params):
-        staged = jax.make_jaxpr(lambda *operands: list(primitive.bind(*operands, **params)))(*values)
-        values, params = [*staged.consts, *values], {"call_jaxpr": staged.with_consts([])}
-        primitive = primitives.eval_jaxpr_p
+    if has_python_bodies(params) or bodies.closes_over_refs(params):
+        primitive, values, params = bodies.as_call(functools.partial(primitive.bind, **params), values)
     source = source_info_util.new_source_info()
     return new_jaxpr_eqn([], [], primitive, params, no_effects, source), values
 
@@ -167,7 +165,7 @@ class Walker:
     ) -> Record:
         """Record this result if `hit` holds and nothing was recorded before."""
         avals = tuple(jax.typeof(self.unwrap(operand)) for operand in operands)
-        self.sites.numbered.append(Site(place.equations, place.path, avals, jnp.shape(result), label))
+        self.sites.numbered.append(Site(place.equations, place.path, avals, np.shape(result), label))
         number = np.int32(len(self.sites.numbered) - 1)
         return record._replace(site=lax.select(hit & ~record.is_hit, number, record.site))
 
@@ -287,9 +285,7 @@ class Walker:
 
 def _bind(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
     name = eqn.primitive.name
-    if name in ("debug_print", "debug_callback") or (
-        name == "io_callback" and not eqn.params["result_avals"]
-    ):
+    if name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars:
         return []
     # A replayed `shard_map` does not track which values vary between devices.
     if name == "pvary":

@@ -5,7 +5,7 @@ import sys
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, overload
 
 import jax
@@ -14,11 +14,11 @@ import numpy as np
 from sumout import dtypes
 from sumout._intercept import guards
 from sumout._paths import argument_paths
-from sumout._static.keys import structure_key, value_key
+from sumout._static.keys import Key, structure_key, value_key
 from sumout._static.search import Program, Search, fits_default_int, is_array
 
 # For one signature: the positions of the needed leaves, then their values, lead to a program.
-type _Programs = dict[tuple[int, ...], dict[Hashable, Program]]
+type _Programs = dict[tuple[int, ...], dict[Key, Program]]
 
 
 @overload
@@ -50,8 +50,8 @@ class Jitted[**P, R]:
         guards.named_like(fun)(self)
         self._fun, self._cache_size = fun, cache_size
         self._lock = threading.Lock()
-        self._programs: dict[Hashable, _Programs] = {}
-        self._by_age: OrderedDict[int, tuple[Hashable, tuple[int, ...], Hashable]] = OrderedDict()
+        self._programs: dict[Key, _Programs] = {}
+        self._by_age: OrderedDict[int, tuple[Key, tuple[int, ...], Key]] = OrderedDict()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         program, leaves = self._find(args, kwargs)
@@ -94,7 +94,7 @@ class Jitted[**P, R]:
         signature = self._signature(structure, leaves)  # Tracing may have set an attribute of an argument.
         return self._remember(signature, _values(leaves, program.needed), program), leaves
 
-    def _signature(self, structure: Any, leaves: list[Any]) -> Hashable:
+    def _signature(self, structure: Any, leaves: list[Any]) -> Key:
         described = []
         try:
             for leaf in leaves:
@@ -107,7 +107,7 @@ class Jitted[**P, R]:
             ) from None
         return structure_key(structure, leaves), jax.enable_x64.value, *described
 
-    def _remember(self, signature: Hashable, values: Hashable, program: Program) -> Program:
+    def _remember(self, signature: Key, values: Key, program: Program) -> Program:
         with self._lock:
             programs = self._programs.setdefault(signature, {}).setdefault(program.needed, {})
             program = programs.setdefault(values, program)  # Another thread may have been quicker.
@@ -130,7 +130,7 @@ def _unwrapped(leaf: Any) -> Any:
     return leaf
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> Key:
     """All that a trace can see of a leaf that is not needed by value."""
     kind = type(leaf)
     if kind is float or kind is complex or (kind is int and fits_default_int(leaf)):
@@ -140,5 +140,5 @@ def _describe(leaf: Any) -> Hashable:
     return (kind, leaf.shape, leaf.dtype) if is_array(leaf) else value_key(leaf)
 
 
-def _values(leaves: list[Any], needed: tuple[int, ...]) -> Hashable:
+def _values(leaves: list[Any], needed: tuple[int, ...]) -> Key:
     return tuple([value_key(leaves[i]) for i in needed])

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import pickle
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,10 +10,12 @@ import numpy as np
 
 from sumout import dtypes
 
+type Key = object
+
 _PLAIN = frozenset({str, bytes, bool, int, type(None)})
 
 
-def value_key(value: Any) -> Hashable:
+def value_key(value: Any) -> Key:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0; a NaN equals itself. Arrays go by content.
 
     Raises `TypeError` for a value that can be neither hashed nor pickled.
@@ -42,20 +43,20 @@ def value_key(value: Any) -> Hashable:
     return kind, value, _settings(value)
 
 
-def structure_key(structure: Any, leaves: list[Any]) -> Hashable:
+def structure_key(structure: Any, leaves: list[Any]) -> Key:
     """JAX compares dict keys and static fields with `==`, so their types are added."""
     types: list[Any] = []
-    structure.walk(lambda _, data: data and types.append(_types(data)), None, leaves)
+    structure.walk(lambda _, data: types.append(data if data is None else _types(data)), id, leaves)
     return structure, *types
 
 
-def _types(data: Any) -> Hashable:
+def _types(data: Any) -> Key:
     if isinstance(data, tuple | list):
         return tuple([str if type(item) is str else _types(item) for item in data])
     return value_key(data) if isinstance(data, float) else type(data)
 
 
-def _array_key(array: Any) -> Hashable:
+def _array_key(array: Any) -> Key:
     described = type(array), array.shape, array.dtype, getattr(array, "weak_type", False)
     if dtypes.is_key(array.dtype):
         array = jax.random.key_data(array)
@@ -71,7 +72,7 @@ def _pickled_digest(value: Any) -> bytes:
         raise TypeError(f"a {type(value).__name__} can be neither hashed nor pickled") from error
 
 
-def _settings(value: Any) -> Hashable:
+def _settings(value: Any) -> Key:
     """An object that hashes by identity keeps its hash when an attribute is set."""
     if type(value).__hash__ is not object.__hash__ or callable(value):
         return None
