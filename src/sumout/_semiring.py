@@ -1,10 +1,14 @@
 """Semirings, shared by elimination and the named-axis algebra."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+from sumout import dtypes
 
 type Axes = int | tuple[int, ...]
 
@@ -34,10 +38,121 @@ def softmax(values: Array, axes: Axes) -> Array:
     return weights / jnp.where(total == 0, 1, total)
 
 
-class Semiring(NamedTuple):
+def logaddexp(left: Array, right: Array) -> Array:
+    """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
+    top = lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right)))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return safe_log(jnp.exp(left - top) + jnp.exp(right - top)) + top
+
+
+@dataclass(frozen=True, eq=False)
+class Monoid:
+    """An associative and commutative operation with a unit.
+
+    `cast` gives an array a dtype that holds the unit and any total. `reducer` is a faster way to
+    combine along axes than in pairs.
+    """
+
     name: str
-    sum: Callable[[Array, Axes], Array]
+    combine: Callable[[Array, Array], Array]
+    unit: float
+    cast: Callable[[Array], Array] = dtypes.as_float
+    reducer: Callable[[Array, Axes], Array] | None = None
+
+    def reduce(self, values: Array, axes: Axes) -> Array:
+        values = self.cast(values)
+        if self.reducer is not None:
+            return self.reducer(values, axes)
+        values = flatten_first(values, axes)
+        while len(values) != 1:
+            values = self.combine(*self.halves(values))
+        return values[0]
+
+    def halves(self, values: Array) -> tuple[Array, Array]:
+        """Two equal parts of the first axis, padded with the unit."""
+        half = max(1, (len(values) + 1) // 2)
+        if missing := 2 * half - len(values):
+            units = jnp.full((missing, *values.shape[1:]), self.unit, values.dtype)
+            values = lax.concatenate([values, units], 0)
+        return lax.slice_in_dim(values, 0, half), lax.slice_in_dim(values, half, 2 * half)
 
 
-LOG = Semiring("(logaddexp, add)", logsumexp)
-MAX = Semiring("(max, add)", jnp.max)
+def flatten_first(values: Array, axes: Axes) -> Array:
+    """Move the axes to the front, as one."""
+    axes = (axes,) if isinstance(axes, int) else axes
+    values = jnp.moveaxis(values, axes, tuple(range(len(axes))))
+    return values.reshape(math.prod(values.shape[: len(axes)]), *values.shape[len(axes) :])
+
+
+def widen(values: Array) -> Array:
+    """Bools and narrow integers as the default integer, so that arithmetic treats them as numbers."""
+    if dtypes.is_integral(values.dtype) and values.dtype != dtypes.default_int():
+        return dtypes.convert(values, dtypes.default_int())
+    return values
+
+
+def _inexact(values: Array) -> Array:
+    return values if dtypes.is_inexact(values.dtype) else dtypes.as_float(values)
+
+
+def _on_numbers(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda left, right: function(widen(left), widen(right))
+
+
+def _truth(values: Array) -> Array:
+    return dtypes.convert(values, bool)
+
+
+ADD = Monoid("add", _on_numbers(jnp.add), 0.0, _inexact, jnp.sum)
+MUL = Monoid("mul", _on_numbers(jnp.multiply), 1.0, _inexact, jnp.prod)
+LOGADDEXP = Monoid("logaddexp", logaddexp, -math.inf, reducer=logsumexp)
+MAXIMUM = Monoid(
+    "max", _on_numbers(jnp.maximum), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
+)
+MINIMUM = Monoid(
+    "min", _on_numbers(jnp.minimum), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
+)
+OR = Monoid("or_", jnp.logical_or, False, _truth, jnp.any)
+AND = Monoid("and_", jnp.logical_and, True, _truth, jnp.all)
+
+
+@dataclass(frozen=True, eq=False)
+class Semiring:
+    """Two monoids, of which `times` distributes over `plus`.
+
+    `zero` is the unit of `plus` among the semiring's values, which are only those at or above it if it
+    is `nonnegative`. `to_log` turns a value into the log weight that sampling and decoding read.
+    """
+
+    plus: Monoid
+    times: Monoid
+    zero: float
+    to_log: Callable[[Array], Array] | None = None
+    nonnegative: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"({self.plus.name}, {self.times.name})"
+
+    @property
+    def one(self) -> float:
+        return self.times.unit
+
+    def cast(self, values: Array) -> Array:
+        return self.times.cast(self.plus.cast(values))
+
+    def sum(self, values: Array, axes: Axes) -> Array:
+        total = self.plus.reduce(values, axes)
+        return total if values.size or not total.size else jnp.full_like(total, self.zero)
+
+
+def _log_of_weight(values: Array) -> Array:
+    return safe_log(dtypes.as_float(values))
+
+
+REAL = Semiring(ADD, MUL, 0.0, _log_of_weight)
+LOG = Semiring(LOGADDEXP, ADD, -math.inf, dtypes.as_float)
+MAX = Semiring(MAXIMUM, ADD, -math.inf, dtypes.as_float)
+MIN = Semiring(MINIMUM, ADD, math.inf, lambda values: -dtypes.as_float(values))
+MAX_MUL = Semiring(MAXIMUM, MUL, 0.0, _log_of_weight, nonnegative=True)
+BOOLEAN = Semiring(OR, AND, False, lambda values: _log_of_weight(_truth(values)))

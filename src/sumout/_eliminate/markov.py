@@ -1,0 +1,106 @@
+"""One Markov chain given as dense tables: its plan, and the messages that a semiring adjoint needs.
+
+A table has the axes (time, *previous states, *current states), and `start` and `end` those of one
+state. Any axis may have size 1, for a table that is constant along it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sumout._arrays import Array, Shape, broadcast
+from sumout._eliminate import sweeps
+from sumout._eliminate.plan import Plan, make_plan
+from sumout._factor_graph import Block, FactorGroup, Variables
+from sumout._semiring import LOG, Semiring, finite_max
+
+
+class Markov(NamedTuple):
+    """`length` steps between states that are tuples of variables with these `sizes`."""
+
+    length: int
+    sizes: Shape
+
+
+class _Graph(NamedTuple):
+    plan: Plan
+    tables: list[Array]
+    constant: Array
+
+
+def _graph(chain: Markov, start: Array, end: Array, tables: Sequence[Array]) -> _Graph:
+    """Tables that read no variable add up to the constant."""
+    count = len(chain.sizes)
+    # Each entry is a table, with the first step and the number of steps at which it applies.
+    placed = [(start.reshape(1, *start.shape, *(1,) * count), 0, 1)]
+    placed += [(end.reshape(1, *end.shape, *(1,) * count), chain.length, 1)]
+    placed += [(table, 0, chain.length) for table in tables if chain.length]
+    constant, shapes, columns = jnp.zeros((), start.dtype), [], []
+    for table, first, steps in placed:
+        if states := [size for size in table.shape[1:] if size > 1]:
+            shapes.append((table.shape, first, steps))
+            columns.append(jnp.moveaxis(table, 0, -1).reshape(*states, len(table)))
+        else:
+            constant += table.sum() * (steps // len(table))
+    return _Graph(_plan(chain, tuple(shapes)), columns, constant)
+
+
+@functools.lru_cache(maxsize=32)
+def _plan(chain: Markov, shapes: tuple[tuple[Shape, int, int], ...]) -> Plan:
+    blocks = tuple(
+        Block(f"state {i}", size, (chain.length + 1,)) for i, size in enumerate(chain.sizes) if size > 1
+    )
+    starts = np.cumsum([0, *((chain.length + 1) * (size > 1) for size in chain.sizes)])[:-1]
+    groups = []
+    for (width, *states), first, steps in shapes:
+        read, time = np.array(states) > 1, np.arange(steps)
+        scopes = np.concatenate([starts, starts + 1])[read] + first + time[:, None]
+        groups.append(FactorGroup(scopes, time % width, tuple(size for size in states if size > 1), width))
+    return make_plan(Variables(blocks), groups)
+
+
+def log_total(chain: Markov, start: Array, end: Array, *tables: Array) -> Array:
+    graph = _graph(chain, start, end, tables)
+    return graph.constant + sweeps.log_total(graph.plan, start.dtype, graph.tables)
+
+
+def path(chain: Markov, key: Array | None, start: Array, end: Array, *tables: Array) -> Array:
+    """States of (variable, length + 1) from log tables: one joint draw, or without a key the mode."""
+    graph = _graph(chain, start, end, tables)
+    if key is None:
+        found = iter(sweeps.mode(graph.plan, start.dtype, graph.tables)[1])
+    else:
+        found = (draws[0] for draws in sweeps.sample(graph.plan, start.dtype, graph.tables, key[None])[1])
+    return jnp.stack([next(found) if n > 1 else jnp.zeros(chain.length + 1, np.int32) for n in chain.sizes])
+
+
+def messages(chain: Markov, semiring: Semiring, reverse: bool, start: Array, *tables: Array) -> Array:
+    """The total of all that comes before each of the `length + 1` states, or in `reverse` after it.
+
+    Marginals cannot give these: they are zero wherever a table is, and the adjoint there is not.
+    """
+    count, times = len(chain.sizes), semiring.times.combine
+    steady = [table[0] for table in tables if len(table) == 1]
+    varying = [table for table in tables if len(table) != 1]
+    summed = tuple(range(count, 2 * count) if reverse else range(count))
+    laid = (1,) * count + chain.sizes if reverse else chain.sizes + (1,) * count
+
+    def advance(message: Array, row: list[Array]) -> tuple[Array, tuple[Array, Array]]:
+        table = functools.reduce(times, sorted([message.reshape(laid), *row, *steady], key=jnp.size))
+        message = broadcast(semiring.sum(table, summed), chain.sizes)
+        if semiring is not LOG:
+            return message, (message, None)
+        # Keeping messages near zero keeps their differences accurate along a long chain.
+        shift = finite_max(message, tuple(range(count)))
+        return message - shift, (message - shift, shift)
+
+    start = broadcast(start, chain.sizes)
+    found, shifts = lax.scan(advance, start, varying, length=chain.length, reverse=reverse)[1]
+    if shifts is not None and math.prod(found.shape):
+        found += lax.cumsum(shifts, 0, reverse=reverse)
+    return jnp.concatenate([found, start[None]] if reverse else [start[None], found])

@@ -1,0 +1,118 @@
+"""Walk, evaluate and print the graph beneath a term, without recursion."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from sumout import dtypes
+from sumout._arrays import Array
+from sumout._factor_graph import format_bytes
+from sumout.algebra._names import align, listed
+from sumout.errors import AxisError, IntractableError
+
+if TYPE_CHECKING:
+    from sumout.algebra._term import Term
+
+type Edges = Callable[["Term"], Sequence["Term"]]
+
+_LISTED_LINES = 60
+
+
+def operands_of(term: "Term") -> Sequence["Term"]:
+    return term.operands
+
+
+def bottom_up(roots: Iterable["Term"], edges: Edges = operands_of) -> dict["Term", Sequence["Term"]]:
+    """Every term that the roots reach, with its edges, each after the terms it points to."""
+    done: dict[Term, Sequence[Term]] = {}
+    stack: list[tuple[Term, Sequence[Term] | None]] = [(root, None) for root in roots]
+    while stack:
+        term, below = stack.pop()
+        if below is not None:
+            done[term] = below
+        elif term not in done:
+            below = edges(term)
+            stack.append((term, below))
+            stack.extend((other, None) for other in reversed(below) if other not in done)
+    return done
+
+
+def value_of(root: "Term", budget: int) -> Array:
+    """The array, with axes in the order of the term's names. Nothing is allocated past the budget."""
+    if root._value is not None:
+        return root._value
+    order = bottom_up([root], _needs)
+    require_within_budget(order, budget)
+    values: dict[Term, Array] = {}
+    trace = get_opaque_trace_state()
+    for term, inputs in order.items():
+        value = term._value
+        if value is None:
+            value = _computed(term, inputs, [values[other] for other in inputs])
+            # A tracer may be kept only by a term of its own trace, which cannot outlive it.
+            if term._trace == trace or not isinstance(value, jax.core.Tracer):
+                vars(term)["_value"] = value
+        values[term] = value
+    return values[root]
+
+
+def require_tractable(root: "Term", budget: int) -> None:
+    require_within_budget(bottom_up([root], _needs), budget)
+
+
+def _needs(term: "Term") -> Sequence["Term"]:
+    if term._value is not None:
+        return ()
+    rewrite = term._rewritten()
+    return term._inputs() if rewrite is None else (rewrite.term,)
+
+
+def _computed(term: "Term", inputs: Sequence["Term"], arrays: Sequence[Array]) -> Array:
+    if term._rewritten() is not None:
+        return align(arrays[0], inputs[0].names, term.names)
+    value = term.compute(*arrays)
+    if value.shape != tuple(term.sizes.values()):
+        raise AxisError(f"{term!r} has the axes ({term.show_sizes()}) but computed the shape {value.shape}.")
+    return value
+
+
+def bytes_for(entries: int) -> int:
+    """Every entry is held twice: as a value and as its adjoint."""
+    return 2 * dtypes.default_float().itemsize * entries
+
+
+def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) -> None:
+    """A term that is no larger than an array which already exists is always allowed."""
+    limit = max([budget // bytes_for(1), *(term.entries for term in order if term._value is not None)])
+    for term in order:
+        if term.entries > limit:
+            raise IntractableError(
+                f"{term!r} is a table over {listed(term.names)} that needs "
+                f"{format_bytes(bytes_for(term.entries))}, and the memory budget is {format_bytes(budget)}. "
+                "Sum over some of these names in one `reduce` of the whole product or with `sum_product`, "
+                "couple fewer of them, or pass a larger `memory_budget`."
+            )
+
+
+def nested(term: "Term", depth: int = 2) -> str:
+    """One line, with the terms below `depth` cut short."""
+    if depth == 0 and term.operands:
+        return f"<{term.show_sizes()}>"
+    return term.show([nested(operand, depth - 1) for operand in term.operands])
+
+
+def listing(root: "Term") -> str:
+    """One numbered line for each term, the root last."""
+    if not root.operands:
+        return root.show(())
+    number = {term: f"%{i}" for i, term in enumerate(bottom_up([root]))}
+    terms = list(number)
+    lines = [f"... {len(terms) - _LISTED_LINES:,} more terms"] if len(terms) > _LISTED_LINES else []
+    for term in terms[-_LISTED_LINES:]:
+        text = term.show([number[operand] for operand in term.operands])
+        lines.append(
+            f"{number[term]} = {text}" + (f"  # {term.show_sizes() or 'scalar'}" * bool(term.operands))
+        )
+    return "\n".join(lines)

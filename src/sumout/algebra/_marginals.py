@@ -1,0 +1,99 @@
+"""Normalised marginals: each term times its adjoint, over the root."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from sumout._arrays import Array
+from sumout._semiring import Semiring
+from sumout.algebra import ops
+from sumout.algebra._adjoint import Adjoints, keys_for
+from sumout.algebra._assembly import Cat, Scatter
+from sumout.algebra._expression import Expression
+from sumout.algebra._indexing import Substitution, select
+from sumout.algebra._markov import Chain, StepMarginals
+from sumout.algebra._names import listed
+from sumout.algebra._pointwise import Binary, Expand, Op
+from sumout.algebra._reduce import Reduce
+from sumout.algebra._rules import pull_back, repeated_for
+from sumout.algebra._semirings import Ring, ring_of
+from sumout.algebra._term import Tensor, Term, as_term, is_concrete
+from sumout.errors import ImpossibleModelError
+
+
+def marginals(
+    sum_op: Op, prod_op: Op, expr: Term, *, targets: Iterable[Term] | None = None
+) -> Mapping[Term, Term]:
+    """For each term, the share of the total that passes through each of its entries.
+
+    For a factor in (logaddexp, add) or (add, mul) that is the posterior probability of its variables. With
+    a maximum or minimum it is the best weight through the entry over the best of all. A term made with
+    other operations, such as a normaliser, counts as data.
+    """
+    ring = ring_with_weights(sum_op, prod_op, expr := as_term(expr))
+    expression = Expression(ring, expr, foreign_as_data=True)
+    keys, root = keys_for(expression, targets), expression.root
+    possible = require_possible(ring, root)
+
+    if prod_op is ops.add:
+        seed = Tensor._of(jnp.where(possible.data, 0.0, jnp.nan), root.names) + expression.constant(0.0)
+        return Adjoints(expression, _shares, seed, keys, present=lambda _, share: _weight(ring, share))
+    seed = expression.constant(True) if prod_op is ops.and_ else expression.constant(1.0) / root
+    return Adjoints(expression, pull_back, seed, keys, present=lambda term, found: 1.0 * prod_op(term, found))
+
+
+def ring_with_weights(sum_op: Op, prod_op: Op, root: Term) -> Ring:
+    ring = ring_of(sum_op, prod_op, [root])
+    if ring.semiring.to_log is None:
+        raise ValueError(
+            f"The values of {ring} are not weights, so {root!r} has no posterior. Use `adjoint`."
+        )
+    return ring
+
+
+def log_weight(ring: Ring, term: Term) -> Term:
+    return term.map(ring.semiring.to_log)  # type: ignore[arg-type]
+
+
+def require_possible(ring: Ring, root: Term) -> Tensor:
+    """Where the root has a positive, finite weight. Known values must have one everywhere."""
+    weights = log_weight(ring, root).evaluate(*root.names)
+    if is_concrete(weights) and not np.isfinite(known := np.asarray(weights)).all():
+        first = tuple(np.argwhere(~np.isfinite(known))[0].tolist())
+        place = f" at {listed(root.names)} = {first}" if first else ""
+        if known[first] == -np.inf:
+            raise ImpossibleModelError(
+                f"Every joint state of {root!r} is impossible{place}, so there is no posterior. Look for "
+                "factors that rule each other out."
+            )
+        raise ValueError(
+            f"The total of {root!r} is NaN, infinite or negative{place}, so there is no posterior."
+        )
+    return Tensor._of(jnp.isfinite(weights), root.names)
+
+
+def _weight(ring: Ring, share: Term) -> Term:
+    return log_weight(ring, share).map(jnp.exp)
+
+
+def _shares(ring: Ring, term: Term, share: Term) -> Sequence[Term]:
+    """Pass on log shares, not adjoints: a large total then never has to cancel, which float32 cannot do."""
+    if isinstance(term, Substitution | Cat | Expand):
+        return pull_back(ring, term, share)
+    if isinstance(term, Binary | Reduce | Scatter) and term.op is ring.prod_op:
+        if isinstance(term, Binary):
+            return [repeated_for(operand, term, share) for operand in term.operands]
+        return [select(share, term.indices) if isinstance(term, Scatter) else share]
+    if isinstance(term, Chain) and term.runs_on_engine:
+        pairs, steps = share + StepMarginals(term), term.steps
+        return [pairs, select(pairs, {steps.time: 0}), select(pairs, {steps.time: steps.shape.length - 1})]
+    adjoints = pull_back(ring, term, share + term.map(functools.partial(_inverse, ring.semiring)))
+    return [operand + adjoint for operand, adjoint in zip(term.operands, adjoints, strict=True)]
+
+
+def _inverse(semiring: Semiring, values: Array) -> Array:
+    """An entry that is the semiring's zero has no share to pass on."""
+    values = semiring.cast(values)
+    return jnp.where(values == semiring.zero, semiring.zero, -values)

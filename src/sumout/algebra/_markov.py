@@ -1,0 +1,272 @@
+"""Markov products: chains as terms."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sumout._arrays import Array
+from sumout._eliminate import markov
+from sumout._semiring import LOG, Semiring, safe_log
+from sumout.algebra._kernels import common
+from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, require_known, without
+from sumout.algebra._pointwise import Op, combine_all, split_product
+from sumout.algebra._semirings import Ring, admitted, ring_of
+from sumout.algebra._term import Tensor, Term, as_term, derived, joint_sizes
+from sumout.errors import AxisError
+
+
+class Steps(NamedTuple):
+    """The names of a chain's axes, and its shape."""
+
+    time: str
+    previous: tuple[str, ...]
+    current: tuple[str, ...]
+    shape: markov.Markov
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.time, *self.previous, *self.current)
+
+    def sizes(self, names: Sequence[str]) -> dict[str, int]:
+        """The sizes of a state's variables, under the given names."""
+        return dict(zip(names, self.shape.sizes, strict=True))
+
+    @property
+    def advance(self) -> dict[str, str]:
+        return dict(zip(self.previous, self.current, strict=True))
+
+    @property
+    def retreat(self) -> dict[str, str]:
+        return dict(zip(self.current, self.previous, strict=True))
+
+
+class Chain(Term):
+    """The product of `trans` over time, summed over the states between the steps.
+
+    An end with a term (`start` on the previous names, `end` on the current ones) is summed too. An end
+    without one stays open.
+    """
+
+    def __init__(
+        self, ring: Ring, trans: Term, steps: Steps, start: Term | None = None, end: Term | None = None
+    ) -> None:
+        self.ring, self.steps, self.has_start, self.has_end = ring, steps, start is not None, end is not None
+        operands = [term for term in (trans, start, end) if term is not None]
+        self.batch = without(joint_sizes(operands), steps.names)
+        # An open start is carried along the chain under other names.
+        self.origin = {} if self.has_start else {name: Fresh(name) for name in steps.previous}
+        last = {} if self.has_end else steps.sizes(steps.current)
+        super().__init__(
+            operands, {**self.batch, **{name: trans.sizes[name] for name in self.origin}, **last}
+        )
+
+    @property
+    def trans(self) -> Term:
+        return self.operands[0]
+
+    @property
+    def ends(self) -> tuple[Term | None, Term | None]:
+        return self.operands[1] if self.has_start else None, self.operands[-1] if self.has_end else None
+
+    @derived
+    def start(self) -> Term:
+        sizes = self.steps.sizes(self.steps.previous)
+        return self.operands[1] if self.has_start else identity(self.ring, sizes, list(self.origin.values()))
+
+    @derived
+    def factors(self) -> list[Term]:
+        """Keeping these apart lets the kernel hold a table that does not vary in time only once."""
+        return [admitted(self.ring, factor) for factor in split_product(self.trans, self.ring.prod_op)[0]]
+
+    @property
+    def runs_on_engine(self) -> bool:
+        shape = self.steps.shape
+        closed = self.has_start and self.has_end
+        return self.ring.semiring is LOG and closed and shape.length > 0 and math.prod(shape.sizes) > 1
+
+    def _inputs(self) -> Sequence[Term]:
+        return [self.start, *self.operands[-1:] * self.has_end, *self.factors]
+
+    def compute(self, *arrays: Array) -> Array:
+        steps = self.steps
+        cores = [steps.previous, *[steps.current] * self.has_end, *[steps.names] * len(self.factors)]
+        kernel: Any = _log_total if self.runs_on_engine else _total if self.has_end else _last_message
+        batch = [*self.batch, *self.origin.values()]
+        return for_each(batch, kernel, (steps.shape, self.ring.semiring), self._inputs(), cores, arrays)
+
+    def is_batched_over(self, name: str) -> bool:
+        return name in self.batch
+
+    def show(self, operands: Sequence[str]) -> str:
+        steps = self.steps
+        ring = f"{self.ring.sum_op}, {self.ring.prod_op}"
+        return f"markov_product({ring}, {', '.join(operands)}, {steps.time!r}, {steps.advance})"
+
+
+class Messages(Term):
+    """For each state of a chain, the total of what comes before it, or in `reverse` after it.
+
+    `seed` is the first message. The time axis is one longer than the chain's.
+    """
+
+    def __init__(self, chain: Chain, seed: Term, reverse: bool) -> None:
+        self.chain, self.reverse, steps = chain, reverse, chain.steps
+        self.state = steps.current if reverse else steps.previous
+        self.batch = without(joint_sizes([seed, chain.trans]), steps.names)
+        sizes = {**self.batch, steps.time: steps.shape.length + 1, **steps.sizes(self.state)}
+        super().__init__([seed, *chain.factors], sizes)
+
+    def compute(self, *arrays: Array) -> Array:
+        steps = self.chain.steps
+        cores = [self.state, *[steps.names] * (len(arrays) - 1)]
+        options = (steps.shape, self.chain.ring.semiring, self.reverse)
+        return for_each(list(self.batch), _messages, options, self.operands, cores, arrays)
+
+
+class StepMarginals(Term):
+    """The log probability of each pair of successive states, for a chain that runs on the engine."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        sizes = {**chain.batch, **{name: chain.trans.sizes[name] for name in chain.steps.names}}
+        super().__init__([*chain.operands[1:], chain.trans], sizes)
+
+    def compute(self, *arrays: Array) -> Array:
+        steps = self.chain.steps
+        cores = [steps.previous, steps.current, steps.names]
+        return for_each(list(self.chain.batch), _step_marginals, (steps.shape,), self.operands, cores, arrays)
+
+
+def _log_total(shape: markov.Markov, semiring: Semiring, *arrays: Array) -> Array:
+    return markov.log_total(shape, *common(semiring, *arrays))
+
+
+def _step_marginals(shape: markov.Markov, *arrays: Array) -> Array:
+    return safe_log(jax.grad(functools.partial(markov.log_total, shape), 2)(*common(LOG, *arrays)))
+
+
+def _messages(shape: markov.Markov, semiring: Semiring, reverse: bool, *arrays: Array) -> Array:
+    return markov.messages(shape, semiring, reverse, *common(semiring, *arrays))
+
+
+def _last_message(shape: markov.Markov, semiring: Semiring, *arrays: Array) -> Array:
+    return _messages(shape, semiring, False, *arrays)[-1]
+
+
+def _total(shape: markov.Markov, semiring: Semiring, start: Array, end: Array, *tables: Array) -> Array:
+    last = semiring.times.combine(_last_message(shape, semiring, start, *tables), end)
+    return semiring.sum(last, tuple(range(last.ndim)))
+
+
+def for_each(
+    batch: Sequence[str],
+    kernel: Callable[..., Array],
+    options: tuple[Any, ...],
+    terms: Sequence[Term],
+    cores: Sequence[Sequence[str]],
+    arrays: Sequence[Array],
+) -> Array:
+    """`kernel(*options, *arrays)` along the `batch` axes, which come first in the result.
+
+    The kernel sees each term's array laid out on its core names.
+    """
+    laid = [
+        align(values, term.names, [*(name for name in batch if name in term.sizes), *core])
+        for term, core, values in zip(terms, cores, arrays, strict=True)
+    ]
+    axes = tuple(tuple(0 if name in term.sizes else None for term in terms) for name in batch)
+    return _mapped(kernel, options, axes, *laid)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _mapped(kernel: Callable[..., Array], options: tuple[Any, ...], axes: Any, *arrays: Array) -> Array:
+    kernel = functools.partial(kernel, *options)
+    for in_axes in reversed(axes):
+        kernel = jax.vmap(kernel, in_axes)
+    return kernel(*arrays)
+
+
+def identity(ring: Ring, sizes: Sizes, copies: Sequence[str]) -> Term:
+    """One where each axis equals its copy, and zero elsewhere."""
+    same = np.eye(math.prod(sizes.values()), dtype=bool).reshape(2 * tuple(sizes.values()))
+    with jax.ensure_compile_time_eval():
+        return Tensor._of(jnp.where(same, ring.semiring.one, ring.semiring.zero), [*copies, *sizes])
+
+
+def markov_product(sum_op: Op, prod_op: Op, trans: Term, time: str, step: Mapping[str, str]) -> Term:
+    """Multiply `trans` along `time`, summing out the state between each step and the next.
+
+    Args:
+        sum_op: The semiring's sum.
+        prod_op: The semiring's product.
+        trans: The factor of each step.
+        time: The name of the axis of steps.
+        step: For each variable of the state, its name before a step and its name after it.
+
+    Returns:
+        A term without `time`. The names before a step now stand for the first state, and those after it
+        for the last. Summing over them, with any initial factor multiplied in, costs K² a step for K states.
+    """
+    trans = as_term(trans)
+    ring = ring_of(sum_op, prod_op, [trans])
+    if not isinstance(step, Mapping):
+        raise TypeError(f"`step` must map names before a step to names after it, but is {step!r}.")
+    names = as_names([time, *step, *step.values()])
+    require_known(names, trans.sizes, "run a chain along", trans.brief)
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise AxisError(f"The chain over {trans!r} uses {listed(sorted(repeated))} in more than one role.")
+    for previous, current in step.items():
+        if trans.sizes[previous] != trans.sizes[current]:
+            raise AxisError(
+                f"The axes {previous!r} and {current!r} of {trans!r} are one state, but have the sizes "
+                f"{trans.sizes[previous]} and {trans.sizes[current]}."
+            )
+    if not step:
+        return trans.reduce(prod_op, time)
+    shape = markov.Markov(trans.sizes[time], tuple(trans.sizes[name] for name in step))
+    return Chain(ring, trans, Steps(time, tuple(step), tuple(step.values()), shape))
+
+
+def attach_ends(ring: Ring, factors: list[Term], over: list[str]) -> tuple[list[Term], list[str], list[Term]]:
+    """Move the factors on a chain's first and last states into it, where those states are summed.
+
+    Returns the factors and names that are left, and the chains that were replaced.
+    """
+    replaced: list[Term] = []
+    for chain in [f for f in factors if isinstance(f, Chain) and f.ring is ring and len(f.operands) == 1]:
+        if chain not in factors:
+            continue
+        others, steps = list(factors), chain.steps
+        others.remove(chain)
+        # An open start costs as much as a batch of this size.
+        start = _absorbed(chain, steps.previous, others, over, spare=math.prod(steps.shape.sizes))
+        if start is None:
+            continue
+        others, over = [f for f in others if f not in start], [n for n in over if n not in steps.previous]
+        end = _absorbed(chain, steps.current, others, over, spare=1)
+        if end is not None:
+            others, over = [f for f in others if f not in end], [n for n in over if n not in steps.current]
+        ends = [None if group is None else _product(ring, group) for group in (start, end)]
+        factors = [*others, Chain(ring, chain.trans, steps, *ends)]
+        replaced.append(chain)
+    return factors, over, replaced
+
+
+def _absorbed(
+    chain: Chain, state: Sequence[str], others: Sequence[Term], over: Sequence[str], spare: int
+) -> list[Term] | None:
+    """The factors that read the state, if the chain can sum it with at most `spare` times the batch."""
+    readers = [factor for factor in others if any(name in factor.sizes for name in state)]
+    extra = without(joint_sizes(readers), [*state, *chain.batch])
+    if any(name not in over for name in state) or any(name in extra for name in chain.steps.names):
+        return None
+    return readers if math.prod(extra.values()) <= spare else None
+
+
+def _product(ring: Ring, factors: Sequence[Term]) -> Term:
+    return combine_all(ring.prod_op, [admitted(ring, factor) for factor in factors])

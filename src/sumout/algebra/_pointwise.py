@@ -1,0 +1,180 @@
+"""Operations, and the terms that apply them entry by entry."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from sumout import _semiring
+from sumout._arrays import Array
+from sumout._semiring import Monoid
+from sumout.algebra import _kernels
+from sumout.algebra._names import Sizes, layout
+from sumout.algebra._term import Term, as_term, joint_sizes
+
+# A product that shares its operands can stand for exponentially many factors.
+_MAX_FACTORS = 10**6
+
+
+class Op:
+    """An associative and commutative operation. `function` combines two JAX arrays that broadcast."""
+
+    def __init__(self, name: str, function: Callable[[Array, Array], Array], unit: float) -> None:
+        if not callable(function):
+            raise TypeError(f"Op(name, function, unit) needs a function of two arrays, but got {function!r}.")
+        self.monoid = Monoid(
+            name, function, unit, lambda values: values.astype(jnp.result_type(values, unit))
+        )
+
+    @classmethod
+    def _of(cls, monoid: Monoid) -> "Op":
+        op = object.__new__(cls)
+        op.monoid = monoid
+        return op
+
+    @property
+    def name(self) -> str:
+        return self.monoid.name
+
+    @property
+    def unit(self) -> float:
+        return self.monoid.unit
+
+    def __call__(self, left: Any, right: Any) -> Term:
+        """Combine two terms, or a term and a scalar. Axes match by name."""
+        return Binary(self, as_term(left), as_term(right))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def require_op(op: Any) -> Op:
+    if not isinstance(op, Op):
+        raise TypeError(f"Expected an operation from `sumout.algebra.ops`, or an `Op`, but got {op!r}.")
+    return op
+
+
+add = Op._of(_semiring.ADD)
+mul = Op._of(_semiring.MUL)
+logaddexp = Op._of(_semiring.LOGADDEXP)
+maximum = Op._of(_semiring.MAXIMUM)
+minimum = Op._of(_semiring.MINIMUM)
+or_ = Op._of(_semiring.OR)
+and_ = Op._of(_semiring.AND)
+
+
+class Binary(Term):
+    """`op(left, right)`. It is `wide` if its table is better never built: larger than those of its factors."""
+
+    def __init__(self, op: Op, left: Term, right: Term) -> None:
+        self.op = op
+        super().__init__(
+            (left, right), left.sizes if left.sizes == right.sizes else joint_sizes((left, right))
+        )
+        count = _factor_count(left, op) + _factor_count(right, op)
+        grows = count > 2 or len(self.names) > max(len(left.names), len(right.names))
+        # Listing more factors than the table has entries would cost more than building it.
+        self.wide: bool = grows and count <= min(self.entries, _MAX_FACTORS)
+        self.factor_count: int = count
+
+    def compute(self, *arrays: Array) -> Array:
+        layouts = tuple(layout(operand.names, self.names) for operand in self.operands)
+        return _kernels.combine(self.op.monoid, layouts, len(self.names), *arrays)
+
+    def is_batched_over(self, name: str) -> bool:
+        return True
+
+    def show(self, operands: Sequence[str]) -> str:
+        return f"{self.op}({', '.join(operands)})"
+
+
+def is_wide(term: Term, op: Op) -> bool:
+    return isinstance(term, Binary) and term.op is op and term.wide
+
+
+def _factor_count(term: Term, op: Op) -> int:
+    return term.factor_count if isinstance(term, Binary) and is_wide(term, op) else 1
+
+
+def split_product(term: Term, op: Op) -> tuple[list[Term], list[Term]]:
+    """The factors of a wide product, and the partial products between them and it."""
+    factors, partial, stack = [], [], [term]
+    while stack:
+        if is_wide(term := stack.pop(), op):
+            partial.append(term)
+            stack.extend(reversed(term.operands))
+        else:
+            factors.append(term)
+    return factors, partial
+
+
+def combine_all(op: Op, terms: Sequence[Term]) -> Term:
+    """Combine in a balanced tree, which keeps the partial results' lists of names short."""
+    while len(terms) > 1:
+        pairs = [Binary(op, *pair) for pair in zip(terms[::2], terms[1::2], strict=False)]
+        terms = [*pairs, *terms[2 * len(pairs) :]]
+    return terms[0] if terms else as_term(op.unit)
+
+
+class Map(Term):
+    """An element-wise function of one term."""
+
+    def __init__(self, function: Callable[[Array], Array], source: Term) -> None:
+        if not callable(function):
+            raise TypeError(f"`map` needs a function of one array, but got {function!r}.")
+        self.function = function
+        super().__init__((source,), source.sizes)
+
+    def compute(self, *arrays: Array) -> Array:
+        return self.function(jnp.asarray(arrays[0]))
+
+    def is_batched_over(self, name: str) -> bool:
+        return True
+
+    def show(self, operands: Sequence[str]) -> str:
+        return f"{getattr(self.function, '__name__', 'map').strip('_')}({operands[0]})"
+
+
+class Expand(Term):
+    """A term repeated along more axes."""
+
+    def __init__(self, source: Term, sizes: Sizes) -> None:
+        super().__init__((source,), {**source.sizes, **sizes})
+
+    def compute(self, *arrays: Array) -> Array:
+        return lax.broadcast_in_dim(arrays[0], tuple(self.sizes.values()), range(arrays[0].ndim))
+
+    def is_batched_over(self, name: str) -> bool:
+        return True
+
+
+def expand(term: Term, sizes: Sizes) -> Term:
+    return term if all(name in term.sizes for name in sizes) else Expand(term, sizes)
+
+
+def reciprocal(values: Array) -> Array:
+    return 1 / values
+
+
+def _subtract(left: Any, right: Any) -> Term:
+    return add(left, _folded(-as_term(right), right))
+
+
+def _divide(left: Any, right: Any) -> Term:
+    return mul(left, _folded(as_term(right).map(reciprocal), right))
+
+
+def _folded(term: Term, source: Any) -> Term:
+    """A function of a plain number is a constant, and needs no adjoint rule."""
+    return term if isinstance(source, Term) else as_term(term.evaluate())
+
+
+OPERATORS: dict[str, Callable[[Any, Any], Term]] = {
+    "+": add,
+    "-": _subtract,
+    "*": mul,
+    "/": _divide,
+    "|": or_,
+    "&": and_,
+}

@@ -1,0 +1,101 @@
+"""The result of decoding: the states of the summed variables, by name."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from sumout._arrays import Array
+from sumout.algebra._expression import Expression
+from sumout.algebra._graph import bottom_up
+from sumout.algebra._names import Fresh, align, listed
+from sumout.algebra._term import Tensor, Term, as_term, joint_sizes
+
+
+class Choice(NamedTuple):
+    """A variable's state, and where it is in use. A chain's path `extends` the choice of one of its ends."""
+
+    state: Tensor
+    active: Tensor
+    extends: Tensor | None = None
+
+
+# None stands for a sum that the expression uses several times at once, and so has no single state.
+type Choices = Mapping[Term, Mapping[str, Choice | None]]
+
+
+def pointwise(function: Callable[..., Array], *operands: Any) -> Tensor:
+    """Apply a function now, with axes matched by name."""
+    terms = [as_term(operand) for operand in operands]
+    names = list(joint_sizes(terms))
+    return Tensor._of(function(*(align(t.evaluate(*t.names), t.names, names) for t in terms)), names)
+
+
+class States(Mapping[str, Tensor]):
+    """For each summed name, a Tensor of states with the sample axes, the root's names and its plates.
+
+    A name that is summed in several places is not a key. `states[name, term]` gives the one summed by
+    `term`, or nearest beneath it. A state is -1 where its variable takes no part.
+    """
+
+    def __init__(self, expression: Expression, choices: Choices, valid: Array) -> None:
+        self._expression, self._choices, self._valid = expression, choices, valid
+        self._by_name: dict[str, list[Choice | None]] = {}
+        self._extended: dict[tuple[str, Tensor], Choice] = {}
+        made = [(name, choice) for found in choices.values() for name, choice in found.items()]
+        for name, choice in made:
+            if choice is not None and choice.extends is not None:
+                self._extended[name, choice.extends] = choice
+        for name, choice in made:
+            if not isinstance(name, Fresh) and (choice is None or (name, choice.state) not in self._extended):
+                self._by_name.setdefault(name, []).append(choice)
+
+    def __getitem__(self, key: str | tuple[str, Term]) -> Tensor:
+        name, found = (
+            (key[0], self._beneath(*key)) if isinstance(key, tuple) else (key, self._by_name.get(key))
+        )
+        if not found:
+            raise KeyError(
+                f"No variable {name!r} is summed there. The summed names: {listed(self._by_name)}."
+            )
+        if len(found) > 1:
+            raise KeyError(
+                f"The name {name!r} is summed in {len(found)} places. Say which with `states[{name!r}, term]`, "
+                "where `term` is the result of the sum."
+            )
+        if (choice := found[0]) is None:
+            raise KeyError(
+                f"The sum over {name!r} is used several times in one product, so it has no single state. "
+                "Build the sum once for each use, or put it in a plate."
+            )
+        states = pointwise(jnp.where, choice.active & self._valid, choice.state, -1)
+        names = list(dict.fromkeys([*choice.state.names, *states.names]))
+        return Tensor._of(states.evaluate(*names), _spelt_out(names))
+
+    def _beneath(self, name: str, term: Term) -> list[Choice | None]:
+        graph = self._expression.computed
+        starts = [version for version in self._expression.versions(term) if version in graph][:1]
+        reached = bottom_up(
+            starts, lambda other: () if name in self._choices.get(other, ()) else graph[other]
+        )
+        found = [self._choices[other][name] for other in reached if name in self._choices.get(other, ())]
+        return [choice and self._extended.get((name, choice.state), choice) for choice in found]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, found in self._by_name.items() if len(found) == 1 and found[0] is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<states of {listed(self._by_name)}>"
+
+
+def _spelt_out(names: Sequence[str]) -> list[str]:
+    """Plain strings for private names. A second axis with the same spelling gets a prime."""
+    plain: list[str] = []
+    for name in map(str, names):
+        while name in plain:
+            name += "'"
+        plain.append(name)
+    return plain
