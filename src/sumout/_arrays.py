@@ -7,10 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import opt_einsum
 from jax import lax
 
 type Array = Any  # a NumPy array, or a JAX array or tracer
 type Shape = tuple[int, ...]
+
+# Multiplying and summing beats a matrix product below this many multiplications.
+_MIN_DOT_WORK = 1024
 
 
 def is_known(values: Array) -> bool:
@@ -203,3 +207,22 @@ def _placed(values: Array, source: np.ndarray) -> Array:
     for axis, (start, stop) in enumerate(bounds):
         result = pad(result, axis - len(shape), start, shape[axis] - stop)
     return result
+
+
+def contract(left: Array, right: Array, shape: Shape) -> Array:
+    """The product of two arrays of equal rank, summed down to `shape`."""
+    full = np.broadcast_shapes(left.shape, right.shape, shape)
+    if math.prod(full) < max(_MIN_DOT_WORK, 4 * max(left.size, right.size)):
+        with np.errstate(all="ignore"):
+            return broadcast(sum_to(left * right, shape), shape)
+    kept = tuple(min(n, max(a, b)) for n, a, b in zip(shape, left.shape, right.shape, strict=True))
+    names = (
+        "".join(opt_einsum.get_symbol(i) for i, n in enumerate(s) if n > 1)
+        for s in (left.shape, right.shape, kept)
+    )
+    formula = "{},{}->{}".format(*names)
+    if is_known(left) and is_known(right):
+        product = np.asarray(np.einsum(formula, left.squeeze(), right.squeeze(), optimize=True))
+    else:
+        product = jnp.einsum(formula, left.squeeze(), right.squeeze(), precision="highest")
+    return broadcast(reshape(product, kept), shape)

@@ -71,9 +71,12 @@ class Variables:
         return self.bytes_for(entries) <= self.budget
 
     def refusal(self, ids: np.ndarray, entries: int, lines: Iterable[object]) -> IntractableError:
+        return self.refusal_of(self.describe(ids), entries, lines)
+
+    def refusal_of(self, names: str, entries: int, lines: Iterable[object]) -> IntractableError:
         places = "".join(f"\n    {line}" for line in dict.fromkeys(lines) if line is not None)
         return IntractableError(
-            f"Summing exactly over {self.describe(ids)} needs {format_bytes(self.bytes_for(entries))} or "
+            f"Summing exactly over {names} needs {format_bytes(self.bytes_for(entries))} or "
             f"more, and the memory budget is {format_bytes(self.budget)}."
             + (f" They are coupled at{places}\n" if places else " ")
             + "Write the log density as a sum of terms that each read only a few of these variables, give "

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -68,6 +69,22 @@ class Cond(NamedTuple):
 
 def cond_view(params: dict[str, Any]) -> Cond:
     return Cond(params["branches"], params.get("branches_platforms") is not None)
+
+
+def platform_branch(eqn: JaxprEqn) -> Jaxpr | None:
+    """The branch that this machine would run, if the equation is a choice by platform."""
+    if eqn.primitive.name != "cond" or not cond_view(eqn.params).by_platform:
+        return None
+    here = {"cuda", "rocm"} if jax.default_backend() == "gpu" else {jax.default_backend()}
+    named = [i for i, names in enumerate(eqn.params["branches_platforms"]) if here & set(names or ())]
+    return eqn.params["branches"][named[0] if named else -1]
+
+
+def loop_or_branch_bodies(eqn: JaxprEqn) -> Sequence[Jaxpr]:
+    """A scan's body, or a cond's branches."""
+    if eqn.primitive.name == "scan":
+        return [eqn.params["jaxpr"]]
+    return eqn.params["branches"] if eqn.primitive.name == "cond" else []
 
 
 def bind(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:

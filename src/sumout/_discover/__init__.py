@@ -1,0 +1,1 @@
+"""From a traced log density to a factor graph."""

@@ -1,0 +1,125 @@
+"""Calls with derivative rules of their own. Dependence comes from body and rule, and the rule survives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sumout._arrays import Array
+from sumout._discover import linear
+from sumout._discover.align import Layout, common_layout
+from sumout._discover.lazy import Value, force
+from sumout._discover.protocol import Interpreting
+from sumout._discover.rebind import by_colour, everything, joint_slots, stand_in
+from sumout._discover.table import Table, require_room
+from sumout._jaxpr import rules
+from sumout._jaxpr.elementwise import is_elementwise
+from sumout._jaxpr.program import Program, Step
+from sumout.errors import SumoutError
+
+
+def _forced(interpreter: Interpreting, program: Program, inputs: Sequence[Value]) -> list[Table]:
+    return [force(value) for value in interpreter.run(program, inputs)]
+
+
+def _rule(step: Step, active: Sequence[int]) -> Program | None:
+    try:
+        return rules.tangent_program(step, active)
+    except Exception:
+        # JAX raises it again if a derivative is ever asked for. A backward rule need not be linear.
+        return None
+
+
+def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence[Value]:
+    """A custom derivative, a linear solve, or any primitive that has no rule here."""
+    found = rules.body_of(step)
+    if found is None:
+        tables = [force(value) for value in values]
+        return by_colour(step.bind, tables, [everything(tables, kind.shape) for kind in step.result_types])
+    body, taken = found
+    moving = [not (isinstance(value, Table) and value.known) for value in values]
+    if not interpreter.keeps_rules or not rules.inexact_results(step) or not any(moving):
+        return interpreter.values_only().run(body, [values[i] for i in taken])
+    tables = [force(value) for value in values]
+    active = [i for i in rules.differentiable_operands(step) if not tables[i].known]
+    if not active:
+        return interpreter.values_only().run(body, [tables[i] for i in taken])
+    if step.name == "custom_jvp_call":
+        return _forward_rule(interpreter, step, body, tables, active)
+
+    sketch = interpreter.values_only()
+    unknown = [stand_in(table.slots, table.shape, table.dtype) for table in tables]
+    reads = [[table] for table in _forced(sketch, body, [unknown[i] for i in taken])]
+    if (rule := _rule(step, active)) is not None:
+        slopes = _forced(sketch, rule, [*unknown, *(unknown[i] for i in active)])
+        for i, slope in zip(rules.inexact_results(step), slopes, strict=True):
+            reads[i].append(slope)
+    else:
+        for own in reads:
+            own += [linear.stretch(t, own[0].shape) for t in unknown if t.shape in ((), own[0].shape)]
+    return by_colour(step.bind, tables, [joint_slots(own) for own in reads])
+
+
+def _forward_rule(
+    interpreter: Interpreting, step: Step, body: Program, tables: list[Table], active: list[int]
+) -> list[Table]:
+    """A new `custom_jvp` on the tables' values, which runs the old body and rule on tables."""
+    sketch, inexact, rule = interpreter.values_only(), rules.inexact_results(step), _rule(step, active)
+    staged = [i for i, table in enumerate(tables) if not table.known]
+    if is_elementwise(body):
+        tables = _lined_up(tables, staged, step.result_types[0].shape)
+    results = _forced(sketch, body, tables)
+    slopes = [results[i] for i in inexact]
+    if rule is not None:
+        slopes = _forced(sketch, rule, [*tables, *(tables[i] for i in active)])
+    layouts = [common_layout([results[i], slope]) for i, slope in zip(inexact, slopes, strict=True)]
+    for layout in layouts:
+        require_room(layout.slots, layout.entries)
+
+    def holding(values: Sequence[Array]) -> list[Table]:
+        given = dict(zip(staged, values, strict=True))
+        return [table.holding(given[i]) if i in given else table for i, table in enumerate(tables)]
+
+    @jax.custom_jvp
+    def on_values(*values: Array) -> list[Array]:
+        found = _forced(sketch, body, holding(values))
+        return [_fitted(found[i], layout) for i, layout in zip(inexact, layouts, strict=True)]
+
+    @on_values.defjvp
+    def _(values: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        inputs = [*holding(values), *(holding(tangents)[i] for i in active)]
+        found = _forced(interpreter, rule or rules.tangent_program(step, active), inputs)
+        return on_values(*values), [_fitted(*pair) for pair in zip(found, layouts, strict=True)]
+
+    for i, layout, values in zip(
+        inexact, layouts, on_values(*(tables[i].values for i in staged)), strict=True
+    ):
+        results[i] = layout.table(values)
+    return results
+
+
+def _lined_up(tables: list[Table], staged: list[int], shape: tuple[int, ...]) -> list[Table]:
+    """Give the staged operands the result's layout, so that the new call is element-wise too."""
+    stretched = [linear.stretch(table, shape) for table in tables]
+    layout = common_layout(stretched)
+    require_room(layout.slots, layout.entries)
+    values = layout.values(stretched)
+    return [
+        layout.table(values[i]) if i in staged and table.shape == shape else table
+        for i, table in enumerate(tables)
+    ]
+
+
+def _fitted(table: Table, layout: Layout) -> Any:
+    wider = common_layout([Table(None, layout.shape, layout.slots, layout.runs), table])
+    if wider.sizes != layout.sizes or any(
+        not np.array_equal(a.ids, b.ids) for a, b in zip(wider.slots, layout.slots, strict=True)
+    ):
+        raise SumoutError(
+            "A higher derivative of a `custom_jvp` reads discrete variables that its value and its first "
+            "derivative do not. Pass those variables through the function's body as well."
+        )
+    values = wider._replace(places=wider.places[1:]).values([table])[0]
+    return jnp.broadcast_to(values, layout.sizes)

@@ -1,0 +1,127 @@
+"""Keep impossible states and masked data out of derivatives.
+
+Plain autodiff meets 0 * inf at `log(z * p)` for z = 0. An entry that is the same whatever the parameters
+has no slope, so it is frozen around each non-linear primitive. So is a NaN, which is either masked later
+or makes the value NaN. A zero that the parameters cause is left alone: its slope is real.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sumout import dtypes
+from sumout._arrays import Array, is_known, shrink
+from sumout._discover import shadows
+from sumout._discover.shadows import VARIES, Shadow
+from sumout._jaxpr import rules, views
+from sumout._jaxpr.carries import moved_operands
+from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, is_elementwise
+from sumout._jaxpr.program import Program, Step, flatten
+
+_BOUNDED_SLOPE = PASSIVE | {"add", "add_any", "sub", "neg", "convert_element_type", "stop_gradient", "clamp"}
+_BOUNDED_SLOPE |= {
+    "max",
+    "min",
+    "abs",
+    "sign",
+    "floor",
+    "ceil",
+    "round",
+    "reduce_sum",
+    "cumsum",
+    "scatter-add",
+}
+_DROPPING = frozenset({"select_n", "gather", "slice", "dynamic_slice", "cond"})
+_NOWHERE = np.asarray(False)
+
+
+class _Shadowed(NamedTuple):
+    value: Array
+    shadow: Shadow | None
+
+    @property
+    def fixed(self) -> np.ndarray:
+        return _NOWHERE if self.shadow is None else self.shadow.fixed
+
+
+def run_protected(program: Program, *inputs: Array) -> list[Array]:
+    maskable: set[int | None] = set()
+    for step in reversed(program.steps):
+        if step.name in _DROPPING or maskable.intersection(step.outputs):
+            maskable.update(var for var in step.inputs if var is not None)
+
+    def apply(step: Step, operands: list[_Shadowed]) -> list[_Shadowed]:
+        return _protected(step, operands, bool(maskable.intersection(step.outputs)))
+
+    results = program.walk(
+        [_Shadowed(x, None) for x in inputs], lambda x: _Shadowed(x, shadows.of_constant(x)), apply
+    )
+    return [result.value for result in results]
+
+
+def _freeze(value: Array, where: Array) -> Array:
+    if is_known(value) or not dtypes.is_inexact(value.dtype):
+        return value
+    if is_known(where):
+        if not where.any():
+            return value
+        where = shrink(where)
+    shape = np.broadcast_shapes(where.shape, value.shape)
+    where, value = (x if x.shape == shape else jnp.broadcast_to(x, shape) for x in (where, value))
+    return lax.select(where, lax.stop_gradient(value), value)
+
+
+def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
+    values, given = [x.value for x in operands], [x.shadow for x in operands]
+    acts_by_element, found = step.name in ELEMENTWISE, shadows.results(step, given)
+    if step.name in _BOUNDED_SLOPE or moved_operands(step) is not None or not rules.inexact_results(step):
+        return list(map(_Shadowed, step.bind(*values), found))
+    if step.name == "dot_general":
+        return [_Shadowed(_dot(step, values, found[0]), found[0])]
+    if step.name in views.CUSTOM_DERIVATIVES:
+        acts_by_element, found = _through_custom(step, operands)
+    if not acts_by_element:
+        results = step.bind(*(_freeze(x.value, x.fixed) for x in operands))
+        return [_Shadowed(_freeze(x.value, x.fixed), x.shadow) for x in map(_Shadowed, results, found)]
+
+    shadow = found[0]
+    if step.name == "mul":
+        frozen = _NOWHERE if shadow is None else shadow.not_finite
+        values = [_freeze(value, frozen) for value in values]
+    else:
+        frozen = _NOWHERE if shadow is None else shadow.fixed
+        values = [_freeze(x.value, frozen | x.fixed) for x in operands]
+    if maskable and not _scales_by_data(step, values):
+        (result,) = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+        is_nan = lax.ne(result, result)
+        values = [_freeze(value, is_nan) for value in values]
+    return [_Shadowed(_freeze(step.bind(*values)[0], frozen), shadow)]
+
+
+def _scales_by_data(step: Step, values: Sequence[Array]) -> bool:
+    return (step.name == "mul" and any(map(is_known, values))) or (step.name == "div" and is_known(values[1]))
+
+
+def _dot(step: Step, values: Sequence[Array], shadow: Shadow | None) -> Array:
+    """Rows of data that hold NaN may be masked later, and must not reach the other operand's slope."""
+    (result,) = step.bind(*values)
+    if shadow is None or not shadow.not_finite.any():
+        return result
+    (finite,) = step.bind(*(np.where(np.isfinite(x), x, 0) if is_known(x) else x for x in values))
+    return jnp.where(shadow.not_finite, lax.stop_gradient(result), finite)
+
+
+def _through_custom(step: Step, operands: Sequence[_Shadowed]) -> tuple[bool, list[Shadow | None]]:
+    """Whether the call is element-wise, and its shadows. A rule may give a slope where the body has none."""
+    body = flatten(views.custom_body(step.eqn))
+    found = body.walk([x.shadow for x in operands], shadows.of_constant, shadows.results)
+    by_element = is_elementwise(body) and all(
+        x.value.shape in ((), step.result_types[0].shape) for x in operands
+    )
+    all_fixed = functools.reduce(np.logical_and, [x.fixed for x in operands]) if by_element else _NOWHERE
+    kept = [s and s._replace(kind=np.where(s.not_finite | all_fixed, s.kind, VARIES)) for s in found]
+    return by_element, kept

@@ -1,0 +1,228 @@
+"""Run a program on tables: one rule for each family of primitives."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sumout import dtypes
+from sumout._arrays import along
+from sumout._discover import control, custom, indexing, linear, products, scans
+from sumout._discover.align import apply
+from sumout._discover.cumulative import running_sum
+from sumout._discover.lazy import All, Value, force, reads_variables, size_of
+from sumout._discover.linear import number
+from sumout._discover.rebind import along_core, call_plain
+from sumout._discover.table import Table, plain
+from sumout._jaxpr import axes, elementwise
+from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, op_of
+from sumout._jaxpr.program import Program, Step, zeros
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    keeps_rules: bool = True
+
+    def values_only(self) -> "Interpreter":
+        return Interpreter(keeps_rules=False)
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
+        return program.walk(inputs, plain, self.apply)
+
+    def apply(self, step: Step, values: list[Value]) -> Sequence[Value]:
+        if all(math.prod(kind.shape) == 0 for kind in step.result_types):
+            return [plain(zeros(kind)) for kind in step.result_types]
+        values = [plain(zeros(value)) if size_of(value) == 0 else value for value in values]
+        results = self._dispatch(step, values)
+        traced = frozenset().union(*(value.traced for value in values if isinstance(value, Table)))
+        if traced:
+            return [_from_traced(result, traced) for result in results]
+        return results
+
+    def _dispatch(self, step: Step, values: list[Value]) -> Sequence[Value]:
+        if step.name == "iota":
+            return [_iota(step)]
+        if step.name == "cond" and control.is_data(values[0]):
+            return control.cond(self, step, values)
+        if not any(map(reads_variables, values)):
+            tables = [force(value) for value in values]
+            if not _gains_from_rule(step, tables):
+                return _as_written(step, tables)
+        if step.name in PASSIVE:
+            return values
+        if step.name in _WITH_BODIES:
+            return _WITH_BODIES[step.name](self, step, values)
+        if step.name in ELEMENTWISE:
+            return [_elementwise(step, [linear.stretch(x, step.result_types[0].shape) for x in values])]
+        if step.name in _REARRANGING and (order := axes.rearrangement(step)) is not None:
+            return [linear.rearrange(values[0], order, step.result_types[0].shape)]
+        if step.name in axes.MOVES:
+            return [_move(step, values[0], i) for i in range(len(step.outputs))]
+        if step.name in _RULES and (result := _RULES[step.name](step, *values)) is not None:
+            return [result]
+        if (lanes := axes.lanes(step)) is not None:
+            return along_core(step.bind, [force(value) for value in values], *lanes)
+        return custom.call(self, step, values)
+
+
+def _from_traced(value: Value, traced: frozenset[str]) -> Value:
+    return replace(value, traced=traced) if isinstance(value, Table) and not value.known else value
+
+
+def _gains_from_rule(step: Step, tables: Sequence[Table]) -> bool:
+    """For operands that read no variable: whether a rule saves a compilation, or keeps elements shared."""
+    if not all(dtypes.is_numeric(x.dtype) for x in (*tables, *step.result_types)):
+        return False
+    if step.name in ELEMENTWISE or step.name == "broadcast_in_dim":
+        return True
+    if any(size_of(table) == 0 for table in tables) and step.name != "concatenate":
+        return False
+    known = all(table.known for table in tables)
+    if step.name in PASSIVE or step.name in ("pad", "scatter-add") or axes.scatter_sets(step):
+        return known
+    if step.name in ("gather", "dynamic_slice"):
+        return all(table.known for table in tables[1:])
+    shares = any(table.is_compact and not table.known for table in tables)
+    if step.name in _REARRANGING or step.name in axes.MOVES or step.name in _KEEP_SHARING:
+        return known or shares
+    return shares and axes.lanes(step) is not None
+
+
+def _as_written(step: Step, tables: Sequence[Table]) -> list[Table]:
+    results = call_plain(step.bind, tables)
+    # A loop may count steps beside its other work, and the count may be an index later.
+    known = {i for i, table in enumerate(tables) if table.known}
+    from_data = [i for i, own in enumerate(step.sources()) if step.outputs[i] is not None and own <= known]
+    if from_data and len(known) < len(tables):
+        found = call_plain(step.bind, [x if x.known else plain(zeros(x)) for x in tables])
+        return [found[i] if i in from_data else result for i, result in enumerate(results)]
+    return results
+
+
+def _iota(step: Step) -> Table:
+    kind, axis = step.result_types[0], axes.named_axis(step)
+    return plain(
+        np.broadcast_to(along(np.arange(kind.shape[axis]).astype(kind.dtype), axis, kind.ndim), kind.shape)
+    )
+
+
+def _elementwise(step: Step, values: list[Value]) -> Value:
+    name, op, dtype = step.name, op_of(step), step.result_types[0].dtype
+    if name == "select_n":
+        return linear.select(*values)
+    if name == "convert_element_type":
+        return linear.cast(values[0], dtype, op)
+    if dtypes.is_bool(dtype):
+        if name in ("and", "or", "min", "max"):
+            return linear.conjoin(values[0], values[1], name in ("or", "max"), op)
+        if name == "not":
+            return linear.invert(values[0])
+    if name == "stop_gradient":
+        return values[0] if isinstance(values[0], All) else linear.stop_gradient(values[0])
+    if dtypes.is_numeric(dtype) and not dtypes.is_bool(dtype) and all(x.dtype == dtype for x in values):
+        terms = [number(value) for value in values]
+        if name in ("add", "add_any", "mul"):
+            return (linear.multiply if name == "mul" else linear.add)(*terms)
+        if name in ("sub", "div"):
+            return (linear.subtract if name == "sub" else linear.divide)(terms[0], terms[1], op)
+        if name == "neg":
+            return linear.negate(terms[0])
+    return apply(op, *map(force, values))
+
+
+def _move(step: Step, value: Value, result: int) -> Any:
+    kind = step.result_types[result]
+    if step.outputs[result] is None or math.prod(kind.shape) == 0:
+        return plain(zeros(kind))
+    return linear.pick(value, axes.coordinates(step, result), kind.shape)
+
+
+def _join(step: Step, *values: Value) -> Value:
+    axis = axes.named_axis(step)
+    if step.name == "stack":
+        order = [*range(axis), None, *range(axis, len(values[0].shape))]
+        values = tuple(linear.rearrange(value, order) for value in values)
+    return linear.join(values, axis)
+
+
+def _pad(step: Step, operand: Value, padding: Value) -> Value:
+    shape = step.result_types[0].shape
+    positions = [along(own, axis, len(shape)) for axis, own in enumerate(axes.padded_positions(step))]
+    return indexing.padded(operand, padding, positions, shape)
+
+
+def _gather(step: Step, operand: Value, *indices: Value) -> Value:
+    return indexing.gather(operand, axes.indexing(step), [force(index) for index in indices])
+
+
+_COMBINE = {
+    "scatter-mul": elementwise.MULTIPLY,
+    "scatter-min": elementwise.MINIMUM,
+    "scatter-max": elementwise.MAXIMUM,
+}
+
+
+def _scatter(step: Step, operand: Value, *rest: Value) -> Value | None:
+    *indices, updates = rest if step.name.startswith("scatter") else (*rest[1:], rest[0])
+    if size_of(updates) == 0:
+        return operand
+    if step.name == "scatter" and not axes.scatter_sets(step):
+        return None
+    if step.name == "scatter-sub":
+        updates = linear.negate(number(updates))
+    where = indexing.address(axes.indexing(step), [force(index) for index in indices])
+    writes = indexing.writes(updates, where, operand.shape)
+    if step.name in ("scatter-add", "scatter-sub"):
+        return indexing.scatter_add(operand, writes)
+    return indexing.scatter(operand, writes, _COMBINE.get(step.name))
+
+
+def _reduce_flags(step: Step, value: Value) -> Value | None:
+    if not dtypes.is_bool(value.dtype):
+        return None
+    negated = step.name in ("reduce_or", "reduce_max")
+    return linear.flags(linear.total(linear.violations(value, negated), axes.worked_axes(step)), negated)
+
+
+def _reduce_window(step: Step, value: Value) -> Value | None:
+    count = len(value.shape)
+    window = tuple(range(count, 2 * count))
+    if step.name == "reduce_window_sum":
+        return linear.total(number(products.patches(value, 0, axes.window_positions(step))), window)
+    if dtypes.is_bool(value.dtype):
+        return None
+    low, high = (-np.inf, np.inf) if dtypes.is_inexact(value.dtype) else _integer_range(value.dtype)
+    is_max = step.name == "reduce_window_max"
+    patches = force(products.patches(value, low if is_max else high, axes.window_positions(step)))
+    lanes = tuple(range(count))
+    return along_core(lambda x: [x.max(window) if is_max else x.min(window)], [patches], lanes, lanes)[0]
+
+
+def _integer_range(dtype: Any) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+_REARRANGING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
+_KEEP_SHARING = frozenset({"concatenate", "stack", "reduce_sum", "cumsum", "dot_general", "custom_jvp_call"})
+_WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
+    "scan": scans.scan,
+    "while": control.while_loop,
+    "cond": control.cond,
+}
+# A rule may return None, to leave the primitive to the general ones.
+_RULES: dict[str, Callable[..., Value | None]] = {
+    **dict.fromkeys(["concatenate", "stack"], _join),
+    "pad": _pad,
+    **dict.fromkeys(["gather", "dynamic_slice"], _gather),
+    **dict.fromkeys(["dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", *_COMBINE], _scatter),
+    "reduce_sum": lambda step, x: linear.total(number(x), axes.worked_axes(step)),
+    **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max"], _reduce_flags),
+    "cumsum": lambda step, x: running_sum(number(x), axes.worked_axes(step)[0], axes.runs_backwards(step)),
+    "dot_general": lambda step, x, y: products.dot(x, y, axes.dot(step), step.result_types[0].dtype),
+    "conv_general_dilated": lambda step, x, y: products.convolve(
+        x, y, axes.convolution(step), step.result_types[0].dtype
+    ),
+    **dict.fromkeys(["reduce_window_sum", "reduce_window_max", "reduce_window_min"], _reduce_window),
+}

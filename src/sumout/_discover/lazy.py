@@ -1,0 +1,169 @@
+"""Values that stay unevaluated because they cross many variables: sums and conjunctions.
+
+A Sum goes one of two ways. A non-linear consumer forces it, which replays its operations on tables. At
+the root, a Demand travels back through it instead, and finds the tables that are added up.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sumout import dtypes
+from sumout._arrays import Array, Shape
+from sumout._discover.align import apply
+from sumout._discover.movement import pick, pick_flat
+from sumout._discover.table import Table, filled
+from sumout._jaxpr.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
+
+_serial = itertools.count()
+
+
+class Use(NamedTuple):
+    """How a term counts. Under a guard its NaNs may be harmless; a violation rules its states out."""
+
+    guarded: bool = False
+    violation: bool = False
+    frozen: bool = False  # under stop_gradient
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """The root includes `where(mask, weight * value[elements], 0)`. Elements are flat and may repeat."""
+
+    elements: np.ndarray
+    dtype: Any
+    weight: Table | None = None
+    mask: Table | None = None
+    use: Use = Use()  # noqa: RUF009
+
+    def at(self, elements: np.ndarray, entries: np.ndarray | None = None) -> "Demand":
+        """The same demand on other elements; `entries` says which old entry each comes from."""
+        if entries is None:
+            return replace(self, elements=elements)
+        weight, mask = (
+            None if x is None or not len(entries) else pick(x, [entries], entries.shape)
+            for x in (self.weight, self.mask)
+        )
+        return Demand(elements, self.dtype, weight, mask, self.use)
+
+    def only(self, wanted: np.ndarray) -> "Demand":
+        return self if wanted.all() else self.at(self.elements[wanted], np.flatnonzero(wanted))
+
+    def times(self, table: Table, op: Op = MULTIPLY) -> "Demand":
+        """Multiply or divide by the elements of a table of the value's shape."""
+        factor = pick_flat(table, self.elements)
+        if factor.dtype != self.dtype:
+            factor = apply(cast_to(self.dtype), factor)
+        if self.use.frozen:
+            factor = apply(STOP_GRADIENT, factor)
+        if self.weight is None and op is MULTIPLY:
+            return replace(self, weight=factor)
+        return replace(self, weight=apply(op, self.weight or filled(1, self.dtype, factor.shape), factor))
+
+    def where(self, condition: Table) -> "Demand":
+        mask = pick_flat(condition, self.elements)
+        if mask.is_data:
+            return self.only(mask.dense())
+        result = replace(self, mask=mask if self.mask is None else apply(AND, self.mask, mask))
+        if mask.known:
+            possible = mask.values.any(tuple(range(len(mask.slots))))
+            return result.only(Table(possible, mask.shape, (), mask.runs).dense())
+        return result
+
+    def masked_weights(self) -> Array:
+        """For a demand whose weights and mask read no variable: each entry's weight, or zero."""
+        zero, one = (filled(x, self.dtype, self.elements.shape) for x in (0, 1))
+        weight = self.weight or one
+        return (weight if self.mask is None else apply(SELECT, self.mask, zero, weight)).dense()
+
+
+class Part(NamedTuple):
+    """One linear contribution to a Sum. Each element takes at most `fan_in` of the value's, times `scale`."""
+
+    value: "Table | Sum"
+    pull: Callable[[Demand], Demand] = lambda demand: demand
+    fan_in: int = 1
+    scale: Table | None = None
+
+
+@dataclass(eq=False)
+class Sum:
+    shape: Shape
+    dtype: Any
+    parts: Sequence[Part]
+    operands: Sequence["Table | Sum"]
+    build: Callable[..., Table]  # of the forced operands
+    forced: Table | None = None
+    serial: int = field(default_factory=lambda: next(_serial))
+    width: float = field(init=False)  # a bound on that of the forced table
+
+    def __post_init__(self) -> None:
+        widths = (p.fan_in * (p.value.width + (p.scale.width if p.scale else 0)) for p in self.parts)
+        self.width = min(sum(widths), 1e100)
+
+
+@dataclass(eq=False)
+class All:
+    """True where the count of violations is zero; or, if negated, where it is not."""
+
+    violations: "Table | Sum"
+    negated: bool = False
+    dtype = np.dtype(bool)
+
+    @property
+    def shape(self) -> Shape:
+        return self.violations.shape
+
+
+type Value = Table | Sum | All
+
+
+def in_order(root: Sum, below: Callable[[Sum], Sequence[Table | Sum]]) -> Iterator[Sum]:
+    """The Sums under the root, each after those that it is made from. No recursion: loops make deep ones."""
+    seen, waiting = {root}, [root]
+    while waiting:
+        for value in below(waiting.pop()):
+            if isinstance(value, Sum) and value not in seen:
+                seen.add(value)
+                waiting.append(value)
+    return iter(sorted(seen, key=lambda node: node.serial))
+
+
+def force(value: Value) -> Table:
+    """One table, as wide as it takes. Raises IntractableError past the budget."""
+    if isinstance(value, All):
+        counts = force(value.violations)
+        holds = apply(EQUAL, counts, filled(0, counts.dtype, counts.shape))
+        return apply(NOT, holds) if value.negated else holds
+    if isinstance(value, Table):
+        return value
+    if value.forced is None:
+        for node in in_order(value, lambda node: node.operands if node.forced is None else ()):
+            node.forced = node.forced or node.build(*map(force, node.operands))
+    return value.forced  # type: ignore[return-value]
+
+
+def magnitude(value: Sum) -> Any:
+    """A bound on an integer Sum's absolute value if nothing wrapped. It is traced if a term is."""
+    bounds: dict[Table | Sum, Any] = {}
+
+    def bound(term: Table | Sum) -> Any:
+        if isinstance(term, Table) and term not in bounds:
+            bounds[term] = abs(term.values.astype(float if term.known else dtypes.default_float())).max()
+        return bounds[term]
+
+    for node in in_order(value, lambda node: [part.value for part in node.parts]):
+        bounds[node] = sum(p.fan_in * bound(p.value) * (bound(p.scale) if p.scale else 1) for p in node.parts)
+    return bounds[value]
+
+
+def reads_variables(value: Value) -> bool:
+    return not isinstance(value, Table) or bool(value.slots)
+
+
+def size_of(value: Value) -> int:
+    return math.prod(value.shape)

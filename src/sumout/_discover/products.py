@@ -1,0 +1,123 @@
+"""Dot products and convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sumout._arrays import Shape, along, broadcast, contract
+from sumout._discover import linear
+from sumout._discover.align import apply, common_layout, is_level, widen
+from sumout._discover.indexing import padded
+from sumout._discover.lazy import Value, force, reads_variables
+from sumout._discover.linear import Number
+from sumout._discover.table import Table, filled, plain, require_room, tidy
+from sumout._jaxpr import axes as views
+from sumout._jaxpr.elementwise import MULTIPLY
+
+
+def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Number:
+    sizes = [
+        left.shape[a] if a is not None else right.shape[b or 0]
+        for a, b in zip(view.left, view.right, strict=True)
+    ]
+    first, second = (
+        linear.rearrange(linear.number(linear.cast(value, dtype)), order, tuple(sizes))
+        for value, order in ((left, view.left), (right, view.right))
+    )
+    return inner(first, second, view.count)
+
+
+def inner(left: Number, right: Number, count: int) -> Number:
+    """The product of values of one shape, summed along the last `count` axes."""
+    ndim = len(left.shape)
+    axes = list(range(ndim - count, ndim))
+    if not axes:
+        return linear.multiply(left, right)
+    lazy, other = sorted((left, right), key=lambda x: (isinstance(x, Table), -x.width))
+    factor = force(other)
+    if lazy is other:
+        lazy = factor
+    if isinstance(lazy, Table):
+        level = [axis for axis in axes if is_level(lazy, [axis]) and is_level(factor, [axis])]
+        if level and (len(level) == count or reads_variables(factor)):
+            return linear.total(_contracted(lazy, factor, level), axes)
+        zeros = None if factor.slots else linear.zeros_of(factor)
+        if zeros is not None and (lazy.known or zeros.mean() >= 0.25):
+            return _sparse(lazy, factor, ~zeros, count)
+        if factor.slots:
+            return linear.total(apply(MULTIPLY, lazy, factor), axes)
+
+    def build(table: Table) -> Table:
+        is_sparse = (
+            not factor.slots and (zeros := linear.zeros_of(factor)) is not None and zeros.mean() >= 0.25
+        )
+        if is_sparse:
+            return force(inner(table, factor, count))
+        return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
+
+    return linear.forced_as(linear.total(linear.scaled(lazy, factor), axes), [lazy], build)
+
+
+def _contracted(left: Table, right: Table, axes: Sequence[int]) -> Table:
+    """A true dot product in each state. The contracted axes stay, at size 1."""
+    tables = [widen(left, axes), widen(right, axes)]
+    layout = common_layout(tables)
+    layout = layout._replace(
+        runs=tuple(range(n) if a in axes else layout.runs[a] for a, n in enumerate(left.shape))
+    )
+    result = layout._replace(
+        shape=tuple(1 if axis in axes else size for axis, size in enumerate(left.shape)),
+        runs=tuple(range(1) if axis in axes else runs for axis, runs in enumerate(layout.runs)),
+    )
+    require_room(result.slots, result.entries)
+    first, second = layout.values(tables)
+    lead = len(layout.slots)
+    full = [left.shape[a - lead] if a - lead in axes else size for a, size in enumerate(first.shape)]
+    return tidy(result.table(contract(broadcast(first, full), second, result.sizes)))
+
+
+def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Number:
+    """Skip the factor's zeros, so that each result reads only the variables that count for it."""
+    shape = table.shape[:-count]
+    where = np.nonzero(np.broadcast_to(nonzero, table.shape))
+    with np.errstate(invalid="ignore"):  # What the skipped products would add: zero, or NaN.
+        result: Number = linear.stretch(plain((0 * table.values).sum(dtype=table.dtype)), shape)
+    if len(where[0]):
+        terms = apply(MULTIPLY, *(linear.pick(x, where, where[0].shape) for x in (table, factor)))
+        targets = np.ravel_multi_index(where[:-count], shape) if shape else np.zeros_like(where[0])
+        result = linear.add(result, linear.route(terms, np.arange(len(targets)), targets, shape))
+    return result
+
+
+def patches(operand: Value, fill: Any, positions: Sequence[np.ndarray]) -> Value:
+    """Windows of the operand, as (*results, *window) from positions of (result, window) for each axis."""
+    count = len(positions)
+    shape = (*(p.shape[0] for p in positions), *(p.shape[1] for p in positions))
+    laid = [_laid(position, axis, count + axis, shape) for axis, position in enumerate(positions)]
+    return padded(operand, filled(fill, operand.dtype, ()), laid, shape)
+
+
+def _laid(positions: np.ndarray, first: int, second: int, shape: Shape) -> np.ndarray:
+    return positions.reshape([size if axis in (first, second) else 1 for axis, size in enumerate(shape)])
+
+
+def convolve(signal: Value, kernel: Value, view: views.Convolution, dtype: Any) -> Number:
+    """A product of windows and filters, over axes (batch, out, *space, in, *window)."""
+    signal, kernel = linear.rearrange(signal, view.signal), linear.rearrange(kernel, view.kernel)
+    (outputs, inputs, *window), count = kernel.shape, len(view.positions)
+    batch = signal.shape[0] // view.batch_groups
+    shape = (batch, outputs, *(p.shape[0] for p in view.positions), inputs, *window)
+    grid = linear.grid(shape)
+
+    def group(groups: int, size: int) -> Any:
+        return along(np.arange(outputs) // (outputs // groups) * size, 1, len(shape)) if groups > 1 else 0
+
+    where = [grid[0] + group(view.batch_groups, batch), grid[2 + count] + group(view.feature_groups, inputs)]
+    where += [_laid(position, 2 + i, 3 + count + i, shape) for i, position in enumerate(view.positions)]
+    windows = padded(linear.cast(signal, dtype), filled(0, dtype, ()), where, shape)
+    filters = linear.rearrange(
+        linear.cast(kernel, dtype), [None, 0, *[None] * count, *range(1, 2 + count)], shape
+    )
+    result = inner(linear.number(windows), linear.number(filters), 1 + count)
+    return linear.rearrange(result, np.argsort(view.result).tolist())
