@@ -1,0 +1,1 @@
+"""What the PyMC and NumPyro front ends share."""
