@@ -69,7 +69,7 @@ def sample(sum_op: Op, prod_op: Op, expr: Term, key: Array, sample_sizes: Sizes 
             )
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"`sample` needs a key from `jax.random.key`, but got {key!r}.")
-    key = key if dtypes.is_key(key.dtype) else jax.random.wrap_key_data(key)
+    key = key if dtypes.is_key(key.dtype) else jax.random.wrap_key_data(jnp.asarray(key))
     return _Decoder(ring, expr, key, sizes).run()
 
 
@@ -137,7 +137,7 @@ class _Decoder:
         return States(self.expression, self.choices, self.valid)
 
     def _merged(self, term: Term, arrived: Sequence[_Visit | None]) -> _Visit | None:
-        """One visit from those that exclude one another. None if the term is used more than once at a time."""
+        """One visit from those that exclude one another. None if several can happen at once."""
         visits = [visit for visit in arrived if visit is not None]
         if len(arrived) == 1:
             return arrived[0]

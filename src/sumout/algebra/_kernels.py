@@ -53,7 +53,8 @@ def contract(
 ) -> Array:
     """The product laid out on `ndim` axes and summed over the last `summed`, which both operands have."""
     left, right = lay_out(left, layouts[0], ndim), lay_out(right, layouts[1], ndim)
-    return sum_of_product(semiring, *common(semiring, left, right), summed)
+    left, right = common(semiring, left, right)
+    return _sum_of_product(semiring, left, right, summed)
 
 
 def common(semiring: Semiring, *arrays: Array) -> list[Array]:
@@ -62,7 +63,7 @@ def common(semiring: Semiring, *arrays: Array) -> list[Array]:
     return [semiring.cast(values.astype(dtype)) for values in arrays]
 
 
-def sum_of_product(semiring: Semiring, left: Array, right: Array, summed: int) -> Array:
+def _sum_of_product(semiring: Semiring, left: Array, right: Array, summed: int) -> Array:
     shape = jnp.broadcast_shapes(left.shape, right.shape)
     kept = len(shape) - summed
     if not summed:

@@ -3,24 +3,28 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sumout._arrays import Array
-from sumout._semiring import Semiring
+from sumout._semiring import LOG, Semiring, finite_max
 from sumout.algebra import ops
 from sumout.algebra._adjoint import Adjoints, keys_for
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._expression import Expression
 from sumout.algebra._indexing import Substitution, select
 from sumout.algebra._markov import Chain, StepMarginals
-from sumout.algebra._names import listed
-from sumout.algebra._pointwise import Binary, Expand, Op
-from sumout.algebra._reduce import Reduce
+from sumout.algebra._names import Layout, layout, listed
+from sumout.algebra._pointwise import Binary, Expand, Op, combine_all, expand
+from sumout.algebra._reduce import Contract, Reduce, sum_over
 from sumout.algebra._rules import pull_back, repeated_for
 from sumout.algebra._semirings import Ring, ring_of
 from sumout.algebra._term import Tensor, Term, as_term, is_concrete
 from sumout.errors import ImpossibleModelError
+
+# A contraction's joint table is built, and normalised on its own, up to this size.
+_MAX_JOINT = 2**16
 
 
 def marginals(
@@ -86,14 +90,52 @@ def _shares(ring: Ring, term: Term, share: Term) -> Sequence[Term]:
         if isinstance(term, Binary):
             return [repeated_for(operand, term, share) for operand in term.operands]
         return [select(share, term.indices) if isinstance(term, Scatter) else share]
-    if isinstance(term, Chain) and term.runs_on_engine:
-        pairs, steps = share + StepMarginals(term), term.steps
-        return [pairs, select(pairs, {steps.time: 0}), select(pairs, {steps.time: steps.shape.length - 1})]
-    adjoints = pull_back(ring, term, share + term.map(functools.partial(_inverse, ring.semiring)))
+    if isinstance(term, Chain) and term.suits_engine:
+        return _chain_shares(term, share)
+    if isinstance(term, Reduce | Contract):
+        joint = combine_all(ops.add, term.operands)
+        if joint.entries <= max(_MAX_JOINT, *(operand.entries for operand in term.operands)):
+            return [share + _Conditional(ring, joint, term.over)] * len(term.operands)
+    adjoints = pull_back(ring, term, share + _inverse(ring, term))
     return [operand + adjoint for operand, adjoint in zip(term.operands, adjoints, strict=True)]
 
 
-def _inverse(semiring: Semiring, values: Array) -> Array:
-    """An entry that is the semiring's zero has no share to pass on."""
+def _chain_shares(chain: Chain, share: Term) -> Sequence[Term]:
+    ring, steps = chain.ring, chain.steps
+    share = select(expand(share, chain.sizes), chain.origin)
+    end = chain.ends[1]
+    if end is None:
+        # Close the chain with the weights that give its last state the share that it has.
+        end = share + _inverse(ring, select(chain, chain.origin))
+        share = sum_over(ring, share, steps.current)
+    pairs = share + StepMarginals(Chain(ring, chain.trans, steps, chain.start, end))
+    first, last = (select(pairs, {steps.time: t}) for t in (0, steps.shape.length - 1))
+    return [pairs, *[first] * chain.has_start, *[last] * chain.has_end]
+
+
+class _Conditional(Term):
+    """Log weights, normalised along the axes `over`."""
+
+    def __init__(self, ring: Ring, source: Term, over: Sequence[str]) -> None:
+        self.semiring, self.axes = ring.semiring, layout(over, source.names)
+        super().__init__((source,), source.sizes)
+
+    def compute(self, *arrays: Array) -> Array:
+        return _normalised(self.semiring, self.axes, arrays[0])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _normalised(semiring: Semiring, axes: Layout, values: Array) -> Array:
+    values = semiring.cast(values)
+    values -= finite_max(values, axes) if semiring is LOG else 0
+    return values + jnp.expand_dims(_negated(semiring, semiring.sum(values, axes)), axes)
+
+
+def _inverse(ring: Ring, term: Term) -> Term:
+    return term.map(functools.partial(_negated, ring.semiring))
+
+
+def _negated(semiring: Semiring, values: Array) -> Array:
+    """An entry that is the semiring's zero has no share to pass on, and stays zero."""
     values = semiring.cast(values)
     return jnp.where(values == semiring.zero, semiring.zero, -values)

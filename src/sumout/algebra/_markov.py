@@ -66,6 +66,10 @@ class Chain(Term):
         )
 
     @property
+    def _absorbs_factors(self) -> bool:  # type: ignore[override]
+        return not self.has_start
+
+    @property
     def trans(self) -> Term:
         return self.operands[0]
 
@@ -85,9 +89,12 @@ class Chain(Term):
 
     @property
     def runs_on_engine(self) -> bool:
+        return self.has_start and self.has_end and self.suits_engine
+
+    @property
+    def suits_engine(self) -> bool:
         shape = self.steps.shape
-        closed = self.has_start and self.has_end
-        return self.ring.semiring is LOG and closed and shape.length > 0 and math.prod(shape.sizes) > 1
+        return self.ring.semiring is LOG and shape.length > 0 and math.prod(shape.sizes) > 1
 
     def _inputs(self) -> Sequence[Term]:
         return [self.start, *self.operands[-1:] * self.has_end, *self.factors]

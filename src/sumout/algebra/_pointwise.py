@@ -65,7 +65,7 @@ and_ = Op._of(_semiring.AND)
 
 
 class Binary(Term):
-    """`op(left, right)`. It is `wide` if its table is better never built: larger than those of its factors."""
+    """`op(left, right)`. It is `wide` if a sum over it should read its factors, and not build its table."""
 
     def __init__(self, op: Op, left: Term, right: Term) -> None:
         self.op = op
@@ -74,6 +74,7 @@ class Binary(Term):
         )
         count = _factor_count(left, op) + _factor_count(right, op)
         grows = count > 2 or len(self.names) > max(len(left.names), len(right.names))
+        grows = grows or left._absorbs_factors or right._absorbs_factors
         # Listing more factors than the table has entries would cost more than building it.
         self.wide: bool = grows and count <= min(self.entries, _MAX_FACTORS)
         self.factor_count: int = count

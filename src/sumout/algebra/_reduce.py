@@ -88,7 +88,7 @@ def _as_contraction(term: Reduce, last: frozenset[str]) -> Rewrite | None:
     source, over, bypassed = term.operands[0], list(term.over), list[Term]()
     while isinstance(source, Reduce) and source.op is term.op and source.entries > _MAX_INNER_SUM:
         bypassed.append(source)
-        source, over = source.operands[0], [*over, *source.over]
+        over, source = [*over, *source.over], source.operands[0]
     ring = term.ring or _ring_within(term.op, source)
     if ring is None:
         return None

@@ -60,8 +60,8 @@ class States(Mapping[str, Tensor]):
             )
         if len(found) > 1:
             raise KeyError(
-                f"The name {name!r} is summed in {len(found)} places. Say which with `states[{name!r}, term]`, "
-                "where `term` is the result of the sum."
+                f"The name {name!r} is summed in {len(found)} places. Say which with "
+                f"`states[{name!r}, term]`, where `term` is the result of the sum."
             )
         if (choice := found[0]) is None:
             raise KeyError(

@@ -79,6 +79,7 @@ class Term:
 
     __array_ufunc__ = None  # NumPy then leaves `array * term` to the term.
     _value: Array = None
+    _absorbs_factors = False  # Whether a sum of a product with this term is cheaper than the term itself.
 
     def __init__(self, operands: Iterable["Term"], sizes: Sizes) -> None:
         self.operands = tuple(operands)
