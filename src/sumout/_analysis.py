@@ -10,71 +10,23 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._arguments import Arguments
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.factors import Values
-from sumout._eliminate import sweeps
+from sumout._eliminate import cavity, sweeps
 from sumout._eliminate.plan import make_plan
-from sumout._jaxpr.program import Program, flatten
-from sumout._paths import argument_paths
-from sumout._support import Support
+from sumout._factor_graph import Variables
+from sumout._jaxpr.program import Program
+from sumout._semiring import logsumexp
 from sumout.errors import IntractableError
-
-
-def trace_density(logp: Callable[..., Any], support: Support, arguments: Arguments) -> tuple[Program, Any]:
-    """The program from the discrete variables and the traced arguments, and its result's shapes."""
-    states = [jax.ShapeDtypeStruct(leaf.shape, dtypes.default_int()) for leaf in support.leaves]
-
-    def traced(as_jax_arrays: bool) -> tuple[Program, Any]:
-        def log_density(states: list[Array], parameters: list[Array]) -> Any:
-            args, kwargs = arguments.rebuilt(parameters, as_jax_arrays)
-            return logp(support.tree.unflatten(states), *args, **kwargs)
-
-        jaxpr, result = jax.make_jaxpr(log_density, return_shape=True)(states, arguments.parameters)
-        return flatten(jaxpr), result
-
-    try:
-        return traced(as_jax_arrays=False)
-    except (TypeError, AttributeError) as error:
-        try:
-            return traced(as_jax_arrays=True)
-        except (TypeError, AttributeError):
-            if isinstance(error, jax.errors.TracerArrayConversionError):
-                error.add_note(
-                    "A NumPy array cannot be indexed by a discrete variable: write `jnp.asarray(x)[z]`."
-                )
-            elif isinstance(error, jax.errors.JAXTypeError):
-                error.add_note(
-                    "sumout traces the log density as `jax.jit` does: discrete variables and floating "
-                    "arguments have no values there. Use `jnp.where` or `lax.cond` in place of `if`."
-                )
-        raise
-
-
-def require_scalar(result: Any) -> None:
-    if not isinstance(result, jax.ShapeDtypeStruct):
-        found = "None" if result is None else f"a {type(result).__name__}"
-        raise TypeError(f"The log density must return one scalar, but it returned {found}.")
-    if result.shape != ():
-        raise ValueError(
-            f"The log density must return a scalar, but its result has shape {result.shape}. Add up its "
-            "terms with `.sum()`, or use `jax.vmap` for a batch."
-        )
-    if not dtypes.is_numeric(result.dtype) or dtypes.is_complex(result.dtype):
-        raise TypeError(f"The log density must return a real scalar, but its result is {result.dtype}.")
-
-
-def parameter_names(logp: Callable[..., Any], arguments: Arguments) -> list[str]:
-    args, kwargs = arguments.tree.unflatten(arguments.leaves)
-    names = argument_paths(logp, [(), *args], kwargs)
-    return [f"the argument `{names[i]}`" for i in arguments.traced]
 
 
 class Analysis:
     """Each method takes the traced arguments. Those for the posterior give the log normaliser first."""
 
-    def __init__(self, program: Program, support: Support, names: Sequence[str], budget: int) -> None:
-        variables, self.lows = support.variables(budget), [leaf.low for leaf in support.leaves]
+    def __init__(
+        self, program: Program, variables: Variables, lows: Sequence[int], names: Sequence[str], result: Any
+    ) -> None:
+        self.lows, self.result = lows, result
         try:
             self.found: Discovered = discover(program, variables, self.lows, names)
             self.plan = make_plan(variables, self.found.groups)
@@ -88,14 +40,15 @@ class Analysis:
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in program.constants.values())
         self.value = jax.jit(self._value)
         self.marginals = jax.jit(self._marginals)
+        self.leave_one_out = jax.jit(self._leave_one_out)
         self.mode = jax.jit(functools.partial(self._states, sweeps.mode))
         self.sample = jax.jit(lambda parameters, keys: self._states(sweeps.sample, parameters, keys))
 
     def _values(self, parameters: Sequence[Array]) -> Values:
-        values = self.found.values(*parameters)
+        values = self.found.evaluate(*parameters)[0]
         return values._replace(tables=[jnp.asarray(table) for table in values.tables])
 
-    def _with_constant(self, values: Values, total: Array) -> Array:
+    def with_constant(self, values: Values, total: Array) -> Array:
         """A guarded NaN counts only if a state that is otherwise possible has it."""
         total, spoilt = total + values.constant, jnp.asarray(False)
         if values.constant_marked is not None:
@@ -110,12 +63,12 @@ class Analysis:
 
     def _value(self, parameters: Sequence[Array]) -> Array:
         values = self._values(parameters)
-        return self._with_constant(values, sweeps.log_total(self.plan, self.found.dtype, values.tables))
+        return self.with_constant(values, sweeps.log_total(self.plan, self.found.dtype, values.tables))
 
     def _marginals(self, parameters: Sequence[Array]) -> tuple[Array, list[Array]]:
         values = self._values(parameters)
         total, found = sweeps.marginals(self.plan, self.found.dtype, values.tables)
-        total = self._with_constant(values, total)
+        total = self.with_constant(values, total)
         return total, [jnp.where(jnp.isfinite(total), p, np.nan) for p in found]
 
     def _states(
@@ -123,8 +76,24 @@ class Analysis:
     ) -> tuple[Array, list[Array]]:
         values = self._values(jax.lax.stop_gradient(parameters))
         total, found = sweep(self.plan, self.found.dtype, values.tables, *keys)
-        total, kind = self._with_constant(values, total), dtypes.default_int()
+        total, kind = self.with_constant(values, total), dtypes.default_int()
         exists = jnp.isfinite(total)
         return total, [
             jnp.where(exists, z, -1).astype(kind) + low for z, low in zip(found, self.lows, strict=True)
         ]
+
+    def _leave_one_out(self, parameters: Sequence[Array]) -> Any:
+        found, (kinds, tree) = self.found, jax.tree.flatten(self.result[1])
+        values, alone = found.evaluate(*parameters)
+        tables = [jnp.asarray(table) for table in values.tables]
+        total, adjoints = cavity.adjoints(self.plan, found.dtype, tables, len(found.coupled))
+        is_nan = jnp.isnan(self.with_constant(values._replace(tables=tables), total))
+        scores = [
+            logsumexp(adjoint + table, states) - logsumexp(adjoint, states)
+            for adjoint, table in zip(adjoints, tables, strict=False)
+            for states in [tuple(range(table.ndim - 1))]
+        ]
+        results = [jnp.zeros(kind.size, found.dtype) for kind in kinds]
+        for (i, elements), own in zip([*found.coupled, *found.alone], [*scores, *alone], strict=True):
+            results[i] = results[i].at[elements].set(jnp.where(is_nan, np.nan, own), unique_indices=True)
+        return tree.unflatten(x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True))

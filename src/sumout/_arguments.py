@@ -66,7 +66,7 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
             keys.append((type(leaf), leaf))
         else:
             raise TypeError(
-                f"An argument of the log density holds {type(leaf).__name__} {leaf!r:.60}, which is neither a "
-                "numeric array nor hashable. Convert it to numbers, or close over it."
+                f"An argument of the log density holds {type(leaf).__name__} {leaf!r:.60}, which is neither "
+                "a numeric array nor hashable. Convert it to numbers, or close over it."
             )
     return Arguments(tree, leaves, traced, (tree, tuple(keys), dtypes.default_float()))

@@ -49,7 +49,8 @@ def _factors(variables: Variables, group: FactorGroup) -> str:
     shared = f", sharing {_count(group.width, 'table')}" if group.width < count else ""
     example = ", ".join(map(variables.name, group.scopes[0]))
     lines = "".join(f"\n      {line}" for line in group.lines[:3])
-    return f"{count:,} of shape {_times(group.shape)}{shared}, {'such as ' if count > 1 else ''}on {example}{lines}"
+    where = f"{'such as ' if count > 1 else ''}on {example}"
+    return f"{count:,} of shape {_times(group.shape)}{shared}, {where}{lines}"
 
 
 def _step(variables: Variables, step: Step) -> str:

@@ -1,10 +1,7 @@
 """`marginalize`: a log density with its discrete variables summed out."""
 
-import inspect
 import math
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +9,11 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._analysis import Analysis, parameter_names, require_scalar, trace_density
-from sumout._arguments import split_arguments
+from sumout._density import Density
 from sumout._explain import Explanation, explain
 from sumout._factor_graph import DEFAULT_BUDGET
-from sumout._support import as_shape, read_support
+from sumout._support import as_shape
 from sumout.errors import ImpossibleModelError
-
-_CACHED_ANALYSES = 16
 
 
 def marginalize(
@@ -48,89 +42,49 @@ class Marginal:
     def __init__(
         self, logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET
     ) -> None:
-        if not callable(logp):
-            raise TypeError(f"The log density must be a function `logp(z, *args)`, not {logp!r:.60}.")
-        is_number = isinstance(memory_budget, int | float | np.number) and not isinstance(memory_budget, bool)
-        if not is_number or not memory_budget > 0:
-            raise ValueError(f"`memory_budget` must be a positive number of bytes, not {memory_budget!r}.")
-        self._logp, self._support = logp, read_support(support, _first_parameter(logp))
-        self._budget = int(min(memory_budget, 2**62))
-        self._analyses: OrderedDict[Hashable, Analysis] = OrderedDict()
-        self._lock = threading.RLock()
+        self._density = Density(logp, support, memory_budget)
         self.__name__ = f"marginal_{getattr(logp, '__name__', 'density')}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._logp, self._support.tree.unflatten(self._support.leaves), self._budget)
-
-    def _analysed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Analysis, list[Any]]:
-        arguments = split_arguments(args, kwargs)
-        with self._lock:
-            analysis = self._analyses.pop(arguments.key, None)
-            if analysis is None:
-                self._support.variables(self._budget)
-                program, result = trace_density(self._logp, self._support, arguments)
-                require_scalar(result)
-                analysis = Analysis(
-                    program, self._support, parameter_names(self._logp, arguments), self._budget
-                )
-            if analysis.reusable:
-                self._analyses[arguments.key] = analysis
-                if len(self._analyses) > _CACHED_ANALYSES:
-                    self._analyses.popitem(last=False)
-        return analysis, arguments.parameters
 
     def _posterior(self, total: Array, leaves: Sequence[Array]) -> Any:
         if not isinstance(total, jax.core.Tracer):
             if total == -np.inf:
                 raise ImpossibleModelError(
                     "Every joint state has log density -inf at these arguments, so there is no posterior. "
-                    "Look for data or parameters outside a distribution's support, or constraints that conflict."
+                    "Look for data or parameters outside a distribution's support, or a contradiction."
                 )
             if not np.isfinite(total):
                 raise FloatingPointError(
                     f"The log density is {total} in a possible state, so there is no posterior. "
                     "`sumout.find_nan(m)(*args)` gives the line where a NaN arises."
                 )
-        return self._support.tree.unflatten(leaves)
+        return self._density.support.tree.unflatten(leaves)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
         """The log of the sum over all states; minus infinity if none is possible."""
-        analysis, parameters = self._analysed(args, kwargs)
+        analysis, parameters = self._density.analysed(args, kwargs)
         return analysis.value(parameters)
 
     def marginals(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `z`, with a last axis of each variable's posterior probabilities, from `low` up."""
-        analysis, parameters = self._analysed(args, kwargs)
+        analysis, parameters = self._density.analysed(args, kwargs)
         return self._posterior(*analysis.marginals(parameters))
 
     def mode(self, /, *args: Any, **kwargs: Any) -> Any:
         """The jointly most probable `z`."""
-        analysis, parameters = self._analysed(args, kwargs)
+        analysis, parameters = self._density.analysed(args, kwargs)
         return self._posterior(*analysis.mode(parameters))
 
     def sample(self, key: Array, /, *args: Any, sample_shape: int | Sequence[int] = (), **kwargs: Any) -> Any:
         """Exact joint draws of `z` from its posterior, with leading axes of `sample_shape`."""
         shape = as_shape(sample_shape, "`sample_shape`")
         keys = jax.random.split(_one_key(key), math.prod(shape))
-        analysis, parameters = self._analysed(args, kwargs)
+        analysis, parameters = self._density.analysed(args, kwargs)
         total, draws = analysis.sample(parameters, keys)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""
-        return explain(self._analysed(args, kwargs)[0].plan)
-
-
-def _restore(logp: Callable[..., Any], support: Any, budget: int) -> Marginal:
-    return Marginal(logp, support, memory_budget=budget)
-
-
-def _first_parameter(logp: Callable[..., Any]) -> str:
-    try:
-        first = next(iter(inspect.signature(logp).parameters.values()))
-    except (TypeError, ValueError, StopIteration):
-        return "z"
-    return "z" if first.kind is first.VAR_POSITIONAL else first.name
+        return explain(self._density.analysed(args, kwargs)[0].plan)
 
 
 def _one_key(key: Any) -> Array:
@@ -138,6 +92,7 @@ def _one_key(key: Any) -> Array:
         key = jax.random.wrap_key_data(key)
     if not (hasattr(key, "dtype") and dtypes.is_key(key.dtype) and key.ndim == 0):
         raise TypeError(
-            f"The first argument of `sample` must be one JAX key, such as `jax.random.key(0)`, not {key!r:.60}."
+            f"The first argument of `sample` must be one JAX key, such as `jax.random.key(0)`, "
+            f"not {key!r:.60}."
         )
     return key

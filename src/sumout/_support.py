@@ -76,7 +76,7 @@ def read_support(support: Any, root: str) -> Support:
         names.append(f"{key}{jax.tree_util.keystr(path[1:])}" if named else root + jax.tree_util.keystr(path))
         if not isinstance(leaf, Discrete):
             raise TypeError(
-                f"The support must be a `sumout.Discrete(size, shape)` or a pytree of them, but {names[-1]} is "
-                f"{leaf!r}."
+                f"The support must be a `sumout.Discrete(size, shape)` or a pytree of them, but "
+                f"{names[-1]} is {leaf!r}."
             )
     return Support(tree, [leaf for _, leaf in pairs], names)

@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
 from sumout._arrays import Array
 from sumout._discover import linear
 from sumout._discover.derivatives import run_protected
-from sumout._discover.factors import Values, factor_graph
+from sumout._discover.factors import Values, factor_graph, observations
 from sumout._discover.interpret import Interpreter
+from sumout._discover.lazy import force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
 from sumout._factor_graph import FactorGroup, Variables
@@ -23,33 +25,57 @@ from sumout._jaxpr.program import Program, trace
 CLOSED_OVER = "a traced integer array that the log density closes over"
 
 
+class Observed(NamedTuple):
+    """Some flat elements of one array of observations' log densities."""
+
+    array: int
+    elements: np.ndarray
+
+
 class Discovered(NamedTuple):
+    """Observations that read variables are the first groups; those that read none have values alone."""
+
     groups: list[FactorGroup]
     dtype: np.dtype
-    values: Callable[..., Values]  # of the program's other inputs
+    evaluate: Callable[..., tuple[Values, list[Array]]]  # of the program's other inputs
+    coupled: list[Observed]
+    alone: list[Observed]
 
 
 def discover(program: Program, variables: Variables, lows: Sequence[int], names: Sequence[str]) -> Discovered:
-    """The program takes the arrays of variables, then inputs with these `names`, and gives a scalar."""
-    dtype = program.types[program.outputs[0]].dtype
+    """The program takes the arrays of variables, then inputs with these `names`.
+
+    It gives a scalar, then any arrays of observations' terms, which are kept apart as factors.
+    """
+    dtype = jnp.result_type(*(program.types[var].dtype for var in program.outputs))
     if not dtypes.is_floating(dtype) or dtype.itemsize < 4:
         dtype = dtypes.default_float()
     groups: list[FactorGroup] = []
+    coupled: list[Observed] = []
+    alone: list[Observed] = []
     structure: list[Any] = []
 
     def stage(*inputs: Array) -> list[Array]:
         tables = [_states(variables, i, low) for i, low in enumerate(lows)]
         tables += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
-        (root,) = program.walk(tables, lambda value: _lifted(value, CLOSED_OVER), Interpreter().apply)
-        found, values = factor_graph(terms(linear.number(linear.cast(root, dtype))), variables, dtype)
-        leaves, tree = jax.tree.flatten(values)
+        results = program.walk(tables, lambda value: _lifted(value, CLOSED_OVER), Interpreter().apply)
+        root, *pointwise = (linear.cast(result, dtype) for result in results)
+        apart, fixed = [], []
+        for i, value in enumerate(pointwise):
+            for piece in observations(force(value), variables):
+                (coupled if piece.group.shape else alone).append(Observed(i, piece.entries))
+                (apart if piece.group.shape else fixed).append(piece)
+        found, values = factor_graph(apart, terms(linear.number(root)), variables, dtype)
+        leaves, tree = jax.tree.flatten((values, [piece.values for piece in fixed]))
         groups.extend(found)
         structure.append(tree)
         return leaves
 
     kinds = [program.types[var] for var in program.inputs[len(lows) :]]
     protected = trace(functools.partial(run_protected, trace(stage, kinds)), kinds)
-    return Discovered(groups, dtype, lambda *inputs: structure[0].unflatten(protected(*inputs)))
+    return Discovered(
+        groups, dtype, lambda *inputs: structure[0].unflatten(protected(*inputs)), coupled, alone
+    )
 
 
 def _states(variables: Variables, which: int, low: int) -> Table:

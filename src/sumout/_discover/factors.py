@@ -1,5 +1,6 @@
 """Turn the terms of a log density into groups of factors and a constant."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from sumout._arrays import Array, concatenate, cut, is_known, members, reshape, take, unique_rows
 from sumout._discover.movement import by_column, columns_at, ids_at, unravel
+from sumout._discover.table import Table
 from sumout._discover.terms import Term
 from sumout._factor_graph import FactorGroup, Variables
 from sumout._jaxpr.source import describe
@@ -74,7 +76,18 @@ def _unmarked(values: Array, stand_in: float) -> tuple[Array, Array | None]:
     return (values, None) if xp is np and not marked.any() else (xp.where(marked, stand_in, values), marked)
 
 
-def factor_graph(terms: Iterable[Term], variables: Variables, dtype: Any) -> tuple[list[FactorGroup], Values]:
+def observations(table: Table, variables: Variables) -> Iterator[Piece]:
+    """Every element of a table as a factor with a column of its own."""
+    elements = np.arange(math.prod(table.shape))
+    for piece in pieces(Term(table, elements, True, table.origin), variables) if len(elements) else ():
+        group = replace(piece.group, columns=np.arange(len(piece.entries)), width=len(piece.entries))
+        yield piece._replace(group=group, values=take(piece.values, piece.group.columns))
+
+
+def factor_graph(
+    apart: Sequence[Piece], terms: Iterable[Term], variables: Variables, dtype: Any
+) -> tuple[list[FactorGroup], Values]:
+    """The pieces that are kept `apart` come first among the groups, in order."""
     pools: dict[object, list[Piece]] = {}
     constants: dict[bool, list[Array]] = {False: [], True: []}
     for term in terms:
@@ -88,7 +101,7 @@ def factor_graph(terms: Iterable[Term], variables: Variables, dtype: Any) -> tup
                 pools.setdefault((piece.group.shape, piece.guarded), []).append(piece)
             else:
                 pools[len(pools)] = [piece]
-    found = [_pooled(pool) for pool in pools.values()]
+    found = [*apart, *map(_pooled, pools.values())]
     pairs = [_unmarked(piece.values, -np.inf) if piece.guarded else (piece.values, None) for piece in found]
     with np.errstate(invalid="ignore"):
         guarded, marked = _unmarked(sum(constants[True], np.zeros((), dtype)), 0)

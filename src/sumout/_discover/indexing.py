@@ -70,7 +70,8 @@ def _refuse_if_traced(where: Address) -> None:
         raise TracedStructureError(
             f"An index computed from {' and '.join(sorted(where.traced))} decides which discrete variables "
             f"meet, but its value is traced, at\n    {describe(current_origin())}\nClose over the index as a "
-            "NumPy array, pass it outside `jax.jit` and `jax.vmap`, or use `sumout.jit`, which keeps it concrete."
+            "NumPy array, pass it outside `jax.jit` and `jax.vmap`, or use `sumout.jit`, which keeps it "
+            "concrete."
         )
 
 

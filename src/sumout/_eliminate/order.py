@@ -183,16 +183,18 @@ def _attempts(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) ->
     """Ever better orders; or, if none fits, only ones that were cut short."""
     sizes, limit = variables.sizes[ids], variables.budget // variables.bytes_for(1)
     tried: list[np.ndarray] = []
+    swept = None
     for sweep in _SWEEPS:
         order = sweep(variables, graph, ids)
         if not any(np.array_equal(order, earlier) for earlier in tried):
             tried.append(order)
             yield (found := greedy.in_order(graph, sizes, order, limit))
-            limit = min(limit, found.entries * 3 // 4)
-            if len(ids) > _TRIAL_SIZE and found.entries <= 32 * len(ids) == 32 * len(found.order):
-                return
-    if variables.fits(2 * limit):
-        limit //= _SWEEP_ADVANTAGE - 1
+            if found.entries <= limit:
+                limit, swept = found.entries * 3 // 4, found.entries
+                if len(ids) > _TRIAL_SIZE and found.entries <= 32 * len(ids):
+                    return
+    if swept is not None:
+        limit = swept // _SWEEP_ADVANTAGE
     if len(ids) > _TRIAL_SIZE:
         piece = np.sort(_breadth_first(graph, np.array([len(ids) // 2]))[:_TRIAL_SIZE])
         trial = greedy.min_fill(graph[piece][:, piece], sizes[piece], limit)

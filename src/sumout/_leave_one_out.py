@@ -1,0 +1,27 @@
+"""Each observation's exact log density given all the others, with the discrete variables summed out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sumout._density import Density
+from sumout._explain import Explanation, explain
+from sumout._factor_graph import DEFAULT_BUDGET
+
+
+class LeaveOneOut:
+    """`logp(z, *args)` gives `(rest, pointwise)`: a scalar, and a pytree of observations' log densities.
+
+    The joint is the sum of them all. A call gives a pytree like `pointwise`, of log p(y_i | the others).
+    """
+
+    def __init__(
+        self, logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET
+    ) -> None:
+        self._density = Density(logp, support, memory_budget, pointwise=True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        analysis, parameters = self._density.analysed(args, kwargs)
+        return analysis.leave_one_out(parameters)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        return explain(self._density.analysed(args, kwargs)[0].plan)
