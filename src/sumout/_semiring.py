@@ -6,29 +6,48 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from sumout import dtypes
 
 type Axes = int | tuple[int, ...]
+type Combine = Callable[[Array, Array], Array]
+
+
+# These are written in `lax`, which traces several times faster than `jax.numpy`.
 
 
 def finite_max(values: Array, axes: Axes) -> Array:
     """A shift for log-space arithmetic: the maximum where it is finite, else zero. Axes are kept."""
-    top = jnp.max(lax.stop_gradient(values), axes, keepdims=True, initial=-jnp.inf)
-    return jnp.where(jnp.isfinite(top), top, 0)
+    axes = normalize_axis_tuple(axes, values.ndim)
+    return lax.expand_dims(_finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes)), axes)
+
+
+def _finite_or_zero(values: Array) -> Array:
+    return lax.select(lax.is_finite(values), values, lax.full_like(values, 0))
 
 
 def safe_log(values: Array) -> Array:
     """The logarithm, with zero derivatives at zero."""
-    zero = values == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, values)))
+    zero = lax.eq(values, np.zeros((), values.dtype))
+    logs = lax.log(lax.select(zero, lax.full_like(values, 1), values))
+    return lax.select(zero, lax.full_like(values, -np.inf), logs)
 
 
 def logsumexp(values: Array, axes: Axes) -> Array:
     """Derivatives of every order are zero, not NaN, where all the terms are minus infinity."""
-    top = finite_max(values, axes)
-    return safe_log(jnp.exp(values - top).sum(axes)) + jnp.squeeze(top, axes)
+    axes = normalize_axis_tuple(axes, values.ndim)
+    top = _finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes))
+    weights = lax.exp(lax.sub(values, lax.expand_dims(top, axes)))
+    return lax.add(safe_log(_sum(weights, axes)), top)
+
+
+def _sum(values: Array, axes: Axes) -> Array:
+    if values.dtype.itemsize < 4:  # Narrow floats need a wider accumulator.
+        return jnp.sum(values, axes)
+    return lax.reduce_sum(values, normalize_axis_tuple(axes, values.ndim))
 
 
 def softmax(values: Array, axes: Axes) -> Array:
@@ -40,8 +59,7 @@ def softmax(values: Array, axes: Axes) -> Array:
 
 def logaddexp(left: Array, right: Array) -> Array:
     """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
-    top = lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right)))
-    top = jnp.where(jnp.isfinite(top), top, 0)
+    top = _finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))
     return safe_log(jnp.exp(left - top) + jnp.exp(right - top)) + top
 
 
@@ -54,7 +72,7 @@ class Monoid:
     """
 
     name: str
-    combine: Callable[[Array, Array], Array]
+    combine: Combine
     unit: float
     cast: Callable[[Array], Array] = dtypes.as_float
     reducer: Callable[[Array, Axes], Array] | None = None
@@ -72,7 +90,7 @@ class Monoid:
         """Two equal parts of the first axis, padded with the unit."""
         half = max(1, (len(values) + 1) // 2)
         if missing := 2 * half - len(values):
-            units = jnp.full((missing, *values.shape[1:]), self.unit, values.dtype)
+            units = lax.full((missing, *values.shape[1:]), self.unit, values.dtype)
             values = lax.concatenate([values, units], 0)
         return lax.slice_in_dim(values, 0, half), lax.slice_in_dim(values, half, 2 * half)
 
@@ -95,22 +113,27 @@ def _inexact(values: Array) -> Array:
     return values if dtypes.is_inexact(values.dtype) else dtypes.as_float(values)
 
 
-def _on_numbers(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    return lambda left, right: function(widen(left), widen(right))
+def _on_numbers(general: Combine, primitive: Combine) -> Combine:
+    def combine(left: Array, right: Array) -> Array:
+        if left.dtype == right.dtype and left.dtype.kind == "f" and left.ndim == right.ndim:
+            return primitive(left, right)
+        return general(widen(left), widen(right))
+
+    return combine
 
 
 def _truth(values: Array) -> Array:
     return dtypes.convert(values, bool)
 
 
-ADD = Monoid("add", _on_numbers(jnp.add), 0.0, _inexact, jnp.sum)
-MUL = Monoid("mul", _on_numbers(jnp.multiply), 1.0, _inexact, jnp.prod)
+ADD = Monoid("add", _on_numbers(jnp.add, lax.add), 0.0, _inexact, _sum)
+MUL = Monoid("mul", _on_numbers(jnp.multiply, lax.mul), 1.0, _inexact, jnp.prod)
 LOGADDEXP = Monoid("logaddexp", logaddexp, -math.inf, reducer=logsumexp)
 MAXIMUM = Monoid(
-    "max", _on_numbers(jnp.maximum), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
+    "max", _on_numbers(jnp.maximum, lax.max), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
 )
 MINIMUM = Monoid(
-    "min", _on_numbers(jnp.minimum), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
+    "min", _on_numbers(jnp.minimum, lax.min), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
 )
 OR = Monoid("or_", jnp.logical_or, False, _truth, jnp.any)
 AND = Monoid("and_", jnp.logical_and, True, _truth, jnp.all)

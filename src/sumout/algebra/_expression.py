@@ -13,7 +13,7 @@ from sumout.algebra._pointwise import Binary, Expand
 from sumout.algebra._reduce import Contract, Reduce
 from sumout.algebra._rules import user_rules
 from sumout.algebra._semirings import Nonnegative, Ring, admitted
-from sumout.algebra._term import Tensor, Term, as_term
+from sumout.algebra._term import Tensor, Term
 
 
 def is_native(ring: Ring, term: Term) -> bool:
@@ -51,10 +51,11 @@ class Expression:
 
     def constant(self, value: float) -> Term:
         """A scalar in the dtype that the leaves have together."""
-        leaves = (term.data for term in bottom_up([self.root]) if isinstance(term, Tensor))
+        graph = bottom_up([self.root]) if self._foreign_as_data else self.given
+        leaves = (term.data for term in graph if isinstance(term, Tensor))
         kinds = {(data.dtype, getattr(data, "weak_type", False)): data for data in leaves}
         dtype = bool if isinstance(value, bool) else jnp.result_type(*kinds.values(), self.ring.semiring.one)
-        return as_term(np.asarray(value, jnp.result_type(dtype, value)))
+        return Tensor._of(np.asarray(value, jnp.result_type(dtype, value)))
 
     def _operands(self, term: Term) -> Sequence[Term]:
         is_data = self._foreign_as_data and not (is_native(self.ring, term) or user_rules(term))

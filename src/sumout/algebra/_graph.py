@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 type Edges = Callable[["Term"], Sequence["Term"]]
 
 _LISTED_LINES = 60
+_MOST_BYTES = 16  # The most that `bytes_for` gives for one entry.
 
 
 def operands_of(term: "Term") -> Sequence["Term"]:
@@ -85,9 +86,9 @@ def bytes_for(entries: int) -> int:
 
 def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) -> None:
     """A term that is no larger than an array which already exists is always allowed."""
-    limit = max([budget // bytes_for(1), *(term.entries for term in order if term._value is not None)])
+    existing = max((term.entries for term in order if term._value is not None), default=0)
     for term in order:
-        if term.entries > limit:
+        if (entries := term.entries) > max(existing, budget // _MOST_BYTES) and bytes_for(entries) > budget:
             raise IntractableError(
                 f"{term!r} is a table over {listed(term.names)} that needs "
                 f"{format_bytes(bytes_for(term.entries))}, and the memory budget is {format_bytes(budget)}. "

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sumout._arrays import Array, reshape, transpose
+from jax import lax
+
+from sumout._arrays import Array, is_known
 from sumout.errors import AxisError
 
 type Sizes = Mapping[str, int]
@@ -79,10 +81,16 @@ def layout(names: Iterable[str], within: Sequence[str]) -> Layout:
 
 def lay_out(values: Array, places: Layout, ndim: int) -> Array:
     """Move each axis to its place among `ndim` axes. The others get size 1."""
+    if places == tuple(range(ndim)):
+        return values
     shape = [1] * ndim
     for place, size in zip(places, values.shape, strict=True):
         shape[place] = size
-    return reshape(transpose(values, sorted(range(len(places)), key=places.__getitem__)), shape)
+    order = sorted(range(len(places)), key=places.__getitem__)
+    if is_known(values):
+        return values.transpose(order).reshape(shape)
+    # `lax` traces faster than an array's methods, and stages nothing for an identity.
+    return lax.reshape(lax.transpose(values, order), shape)
 
 
 def align(values: Array, names: Iterable[str], within: Sequence[str]) -> Array:

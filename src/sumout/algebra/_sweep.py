@@ -139,7 +139,7 @@ class Sweep:
         if uneven := {name for part in parts for name in without(sizes, part.names)}:
             raise AxisError(
                 f"{term!r} is used both inside and outside the batch {listed(sorted(uneven))}, so its "
-                "adjoint cannot be split along it. Use a separate Tensor in each place, or change `batch_vars`."
+                "adjoint cannot be split along it. Use a separate Tensor in each place."
             )
         return combine_all(self.ring.sum_op, parts)
 

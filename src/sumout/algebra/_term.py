@@ -122,7 +122,8 @@ class Term:
                 f"To evaluate {self!r}, give each of its names once: {listed(self.names)}. "
                 f"Got {listed(names)}."
             )
-        return jnp.asarray(align(_graph.value_of(self, memory_budget), self.names, names))
+        values = align(_graph.value_of(self, memory_budget), self.names, names)
+        return values if isinstance(values, jax.Array) else jnp.asarray(values)
 
     def reduce(self, op: "Op", names: Names | None = None) -> "Term":
         """Combine the entries along `names`, or along all axes. A sum eliminates; a product is a plate."""
