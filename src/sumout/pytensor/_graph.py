@@ -1,0 +1,140 @@
+"""A lowered graph with each node's conversion, and which of its values must be concrete."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.math import Argmax
+from pytensor.tensor.shape import Shape, Shape_i
+
+from sumout.pytensor._host import HostNode
+from sumout.pytensor._lowering import is_forced_static, lower
+from sumout.pytensor._registry import Conversion, plan_last_resort, planner_of
+from sumout.pytensor._values import Value, enters_jax, is_array
+
+
+def conversion_of(node: Apply) -> Conversion:
+    """The node's conversion. Only lowered nodes come here, so the tag is ours to write on."""
+    if not hasattr(node.tag, "conversion"):
+        planner = planner_of(node.op)
+        conversion = (planner and planner(node)) or plan_last_resort(node)
+        foreign = {i for i, x in enumerate(node.inputs) if not enters_jax(x) and not isinstance(x, Constant)}
+        if foreign:
+            static = tuple(sorted({*conversion.static, *foreign}))
+            conversion = replace(conversion, static=static, static_is_data=True)
+        node.tag.conversion = conversion
+    return node.tag.conversion
+
+
+def perform(node: Apply, inputs: Sequence[Value]) -> list[Value]:
+    """Run a lowered node on the host."""
+    if not hasattr(node.tag, "host"):
+        node.tag.host = HostNode(node)
+    return node.tag.host(inputs)
+
+
+def reads_only_shape(node: Apply) -> bool:
+    return isinstance(node.op, Shape | Shape_i) and enters_jax(node.inputs[0])
+
+
+def value_ancestors(variables: Iterable[Variable], inputs: Iterable[Variable]) -> set[Variable]:
+    """The variables, and all back to `inputs` whose values (not just shapes) go into them."""
+    found: set[Variable] = set()
+    pending, boundary = list(variables), set(inputs)
+    while pending:
+        variable = pending.pop()
+        if variable not in found:
+            found.add(variable)
+            if variable not in boundary and variable.owner and not reads_only_shape(variable.owner):
+                pending.extend(variable.owner.inputs)
+    return found
+
+
+def is_shape_arithmetic(node: Apply) -> bool:
+    """Whether the node works on sizes rather than on data, so that NumPy is the place for it."""
+    conversion = conversion_of(node)
+    if conversion.on_host or conversion.inner or conversion.static_is_data or conversion.folds == "never":
+        return False
+    if isinstance(node.op, CAReduce | Argmax) and None in node.inputs[0].type.shape:
+        return False
+    arrays = [x for x in node.inputs if not isinstance(x, Constant)]
+    return all(is_array(x) and x.type.ndim <= (2 if "int" in x.type.dtype else 1) for x in arrays)
+
+
+class Graph:
+    """The lowered nodes between some inputs and outputs."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.nodes: list[Apply] = list(toposort(self.outputs, blockers=self.inputs))
+
+    @classmethod
+    def lowered(
+        cls, inputs: Sequence[Variable], outputs: Sequence[Variable], staged: bool = False
+    ) -> "Graph":
+        fresh = [variable.type(name=variable.name) for variable in inputs]
+        for old, new in zip(inputs, fresh, strict=True):
+            new.tag.is_static_jax = is_forced_static(old)
+        return cls(fresh, lower(inputs, outputs, fresh, staged))
+
+    @cached_property
+    def concrete(self) -> set[Variable]:
+        """The variables that must be concrete while the graph is traced."""
+        shapes = [node.inputs[i] for node in self.nodes for i in conversion_of(node).static]
+        forced = [x for x in self.inputs if is_forced_static(x) or not enters_jax(x)]
+        return value_ancestors([*shapes, *forced], self.inputs)
+
+    @cached_property
+    def static(self) -> tuple[int, ...]:
+        """The positions of the inputs that must be concrete."""
+        return tuple(i for i, variable in enumerate(self.inputs) if variable in self.concrete)
+
+    @cached_property
+    def fixed(self) -> set[Variable]:
+        """The variables that follow from constants, shapes and inputs that the user made static."""
+        fixed = {x for x in self.inputs if is_forced_static(x) and is_array(x)}
+        for node in self.nodes:
+            if reads_only_shape(node) or (
+                all(x in fixed or isinstance(x, Constant) for x in node.inputs)
+                and not (conversion_of(node).on_host or conversion_of(node).inner)
+                and all(map(is_array, node.outputs))
+            ):
+                fixed.update(node.outputs)
+        return fixed
+
+    def is_shaped_by_data(self, node: Apply) -> bool:
+        conversion = conversion_of(node)
+        deciders = [node.inputs[i] for i in conversion.static if conversion.static_is_data]
+        return not all(x in self.fixed or isinstance(x, Constant) for x in deciders)
+
+    @cached_property
+    def static_is_data(self) -> bool:
+        """Whether some shape follows from data rather than from sizes."""
+        varying = self.concrete - self.fixed
+        deciding = [node for node in self.nodes if not varying.isdisjoint(node.outputs)]
+        return any(map(self.is_shaped_by_data, self.nodes)) or not all(map(is_shape_arithmetic, deciding))
+
+    def callback_ops(self) -> Iterator[Op]:
+        """The Ops, at any depth, that a trace of the graph leaves to the host."""
+        for node in self.nodes:
+            if not reads_only_shape(node) and self.concrete.isdisjoint(node.outputs):
+                conversion = conversion_of(node)
+                if conversion.on_host:
+                    yield node.op
+                for graph in conversion.inner:
+                    yield from graph.callback_ops()
+
+    def run_on_host(self, arguments: Sequence[Value]) -> list[Value]:
+        values = dict(zip(self.inputs, arguments, strict=True))
+        for node in self.nodes:
+            results = perform(node, [lookup(values, x) for x in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
+        return [lookup(values, x) for x in self.outputs]
+
+
+def lookup(values: dict[Variable, Value], variable: Variable) -> Value:
+    return variable.data if isinstance(variable, Constant) else values[variable]

@@ -1,0 +1,131 @@
+"""Copy a graph into the form that is analysed and traced. The user's graph is left as it was."""
+
+from collections.abc import Sequence
+
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import DeepCopyOp
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import AND
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import All, Sum
+from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    IncSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
+
+from sumout.pytensor._masks import lower_masked_sum, lower_masked_write
+from sumout.pytensor._ops import ElementwiseCheck, PaddedScan, Trim
+from sumout.pytensor._registry import planner_of, planner_of_class
+from sumout.pytensor._stock import has_stock_conversion
+from sumout.pytensor._windows import lower_windows
+
+_PAST_THE_END = ElementwiseCheck(CheckAndRaise(IndexError, "index is out of bounds for the steps of a scan"))
+
+
+def lower(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], replacements: Sequence[Variable], staged: bool
+) -> list[Variable]:
+    """The outputs computed from `replacements`. In a `staged` graph the host may run between nodes."""
+    copies = dict(zip(inputs, replacements, strict=True))
+    for node in toposort(outputs, blockers=inputs):
+        lowered = _lower_node(node, [copies.get(x, x) for x in node.inputs], staged)
+        for old, new in zip(node.outputs, lowered, strict=True):
+            copies.setdefault(old, new)
+    return [copies.get(x, x) for x in outputs]
+
+
+def is_forced_static(variable: Variable) -> bool:
+    return bool(getattr(getattr(variable, "tag", None), "is_static_jax", False))
+
+
+def _lower_node(node: Apply, inputs: list[Variable], staged: bool) -> Sequence[Variable]:
+    op = node.op
+    if isinstance(op, DeepCopyOp):
+        return inputs
+    if _is_inlined(op, staged):
+        return lower(op.fgraph.inputs, op.fgraph.outputs, inputs, staged)
+    if isinstance(op, CheckAndRaise) and type(op).perform is CheckAndRaise.perform:
+        return [ElementwiseCheck(op)(inputs[0], *_conjuncts(inputs[1:]))]
+    if isinstance(op, Scan) and op.info.as_while:
+        return _pad_scan(node, inputs)
+    if (single := _lower_to_one(op, inputs, staged)) is not None:
+        return [single]
+    return Apply(op, inputs, [variable.type(name=variable.name) for variable in node.outputs]).outputs
+
+
+def _is_inlined(op: Op, staged: bool) -> bool:
+    if not isinstance(op, OpFromGraph) or type(op).perform is not OpFromGraph.perform:
+        return False
+    if planner_of(op) not in (None, planner_of_class(OpFromGraph)) or has_stock_conversion(op):
+        return False
+    return staged or op.pullback_overrides is None  # JAX never differentiates a staged graph.
+
+
+def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | None:
+    trim = inputs[0].owner if inputs and inputs[0].owner and isinstance(inputs[0].owner.op, Trim) else None
+    if trim and (untrimmed := _avoid_trim(op, *trim.inputs, inputs[1:])) is not None:
+        return untrimmed
+    if type(op) in (Subtensor, IncSubtensor):
+        return lower_windows(op, inputs, staged)
+    if type(op) is AdvancedIncSubtensor:
+        return lower_masked_write(op, inputs)
+    if type(op) is Sum:
+        return lower_masked_sum(op, inputs[0])
+    return None
+
+
+def _conjuncts(conditions: Sequence[Variable]) -> list[Variable]:
+    """The arrays that must be true throughout for the conditions to hold."""
+    found, pending, seen = [], list(reversed(conditions)), set()
+    while pending:
+        condition = pending.pop()
+        if condition in seen:
+            continue
+        seen.add(condition)
+        op, inputs = (condition.owner.op, condition.owner.inputs) if condition.owner else (None, [])
+        op = op.scalar_op if isinstance(op, Elemwise) else op
+        # An `and` of arrays may broadcast to an empty one, which is true whatever its operands are.
+        splits = isinstance(op, All | MakeVector | ScalarFromTensor | TensorFromScalar) or (
+            isinstance(op, AND) and condition.type.ndim == 0
+        )
+        if splits and all(x.type.dtype == "bool" for x in inputs):
+            pending.extend(reversed(inputs))
+        else:
+            found.append(condition)
+    return found
+
+
+def _pad_scan(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    op = PaddedScan(node.op)
+    outputs = [variable.type() for variable in node.outputs]
+    lengths = [pt.lscalar() for _ in op.traces]
+    Apply(op, inputs, [*outputs, *lengths])
+    for position, length in zip(op.traces, lengths, strict=True):
+        outputs[position] = Trim()(outputs[position], length)
+    return outputs
+
+
+def _avoid_trim(op: Op, padded: Variable, length: Variable, rest: list[Variable]) -> Variable | None:
+    """Read a stopped scan's trace without a shape that depends on the number of steps."""
+    if isinstance(op, Shape_i):
+        return length if op.i == 0 else op(padded)
+    if type(op) is not Subtensor or not op.idx_list:
+        return None
+    first, *others = unflatten_index_variables(rest, op.idx_list)
+    if not isinstance(first, slice):
+        row = pt.as_tensor_variable(first).astype("int64")
+        row = _PAST_THE_END(pt.where(row < 0, row + length, row), row >= -length, row < length)
+        return padded[(row, *others)]
+    skipped = first.start
+    if first.stop is None and first.step is None and isinstance(skipped, Constant) and skipped.data >= 0:
+        return Trim()(padded[(first, *others)], pt.maximum(length - int(skipped.data), 0))
+    return None

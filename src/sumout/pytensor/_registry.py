@@ -1,0 +1,99 @@
+"""The table of conversions, keyed by the class of an Op."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.scalar import ScalarOp
+from pytensor.tensor.random.op import RandomVariable
+
+if TYPE_CHECKING:
+    from sumout.pytensor._graph import Graph
+
+# A rule takes a `Call` and the node's input values, and returns a value or a list of values.
+type Rule = Callable[..., Any]
+type Folds = Literal["always", "for shapes", "never"]
+
+# A subclass that overrides one of these computes something else than its parent does.
+_IMPLEMENTATION = ("perform", "impl", "rng_fn", "rng_fn_scipy", "build_inner_graph")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How one node runs under JAX."""
+
+    rule: Rule
+    static: tuple[int, ...] = ()
+    """The inputs that must be concrete."""
+    static_is_data: bool = False
+    """The static inputs are data, such as a mask: run on the host rather than compile for each value."""
+    on_host: bool = False
+    """JAX cannot run the node; the rule calls back to the host."""
+    folds: Folds = "always"
+    """When concrete inputs go to the Op's own `perform` instead of the rule."""
+    falls_back: bool = True
+    """If the rule raises, the host may try instead."""
+    condition: int | None = None
+    """An input to make static before the node is left to the host."""
+    inner: tuple["Graph", ...] = ()
+
+
+type Planner = Callable[[Apply], Conversion | None]
+
+# A class of an optional package is listed by its dotted name, so that it need not be imported.
+type Table[T] = dict[type | str, T]
+
+_planners: Table[Planner] = {}
+
+
+def plans[P: Planner](*classes: type) -> Callable[[P], P]:
+    """Register a function that gives a node's conversion, or None if the host must run it."""
+
+    def register(planner: P) -> P:
+        _planners.update(dict.fromkeys(classes, planner))
+        return planner
+
+    return register
+
+
+def converts[R: Rule](*classes: type, static: Sequence[int] | slice = (), **options: Any) -> Callable[[R], R]:
+    """Register a rule that serves every node of these classes. `options` go to its `Conversion`."""
+
+    def register(rule: R) -> R:
+        @plans(*classes)
+        def plan(node: Apply) -> Conversion:
+            inputs = range(len(node.inputs))
+            positions = inputs[static] if isinstance(static, slice) else [inputs[i] for i in static]
+            return Conversion(rule, tuple(positions), **options)
+
+        return rule
+
+    return register
+
+
+def inherited[T](table: Table[T], op: Op) -> T | None:
+    """The entry of the Op's nearest class, unless a subclass on the way changes what it computes."""
+    for cls in type(op).__mro__[:-1]:
+        for key in (cls, f"{cls.__module__}.{cls.__qualname__}"):
+            if key in table:
+                return table[key]
+        if any(name in vars(cls) for name in _IMPLEMENTATION):
+            break
+    return None
+
+
+def planner_of(op: Op) -> Planner | None:
+    # These two families keep tables of their own.
+    family = next((_planners[cls] for cls in (RandomVariable, ScalarOp) if isinstance(op, cls)), None)
+    return inherited(_planners, op) or family
+
+
+def planner_of_class(cls: type) -> Planner:
+    return _planners[cls]
+
+
+def plan_last_resort(node: Apply) -> Conversion:
+    """The conversion registered for `object`, which takes any node."""
+    return cast(Conversion, _planners[object](node))

@@ -1,0 +1,252 @@
+"""Scan as a JAX loop.
+
+PyTensor hands each recurrent state a buffer whose first rows are its initial values, and writes the
+steps after them, wrapping round. What comes back is the last rows, as many as the buffer has.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.scan.op import Scan, ScanInfo
+
+from sumout.pytensor._graph import Graph
+from sumout.pytensor._ops import PaddedScan
+from sumout.pytensor._registry import Conversion, plans
+from sumout.pytensor._trace import PASSED, Call, first_failure
+from sumout.pytensor._values import Value, cast, namespace
+
+
+def _split[T](items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Groups of these lengths, and then the rest."""
+    ends = np.cumsum([0, *counts]).tolist()
+    return [list(items[start:stop]) for start, stop in zip(ends, [*ends[1:], None], strict=True)]
+
+
+class Operands(NamedTuple):
+    """The inputs of a Scan after its number of steps."""
+
+    sequences: list[Any]
+    gradients: list[Any]
+    """Buffers that are read and written at several taps. Only gradients of scans have them."""
+    recurrent: list[Any]
+    untraced: list[Any]
+    mapped_lengths: list[Any]
+    invariant: list[Any]
+
+    @classmethod
+    def of(cls, info: ScanInfo, inputs: Sequence[Any]) -> "Operands":
+        recurrent = info.n_mit_sot + info.n_sit_sot
+        counts = info.n_seqs, info.n_mit_mot, recurrent, info.n_untraced_sit_sot, info.n_nit_sot
+        return cls(*_split(inputs, *counts))
+
+
+class State(NamedTuple):
+    step: Value | None
+    gradients: list[Value]
+    recent: list[list[Value]]
+    """The latest values of each recurrent state, oldest first."""
+    untraced: list[Value]
+
+
+class Step(NamedTuple):
+    state: State
+    rows: list[Value]
+    """This step's value of each recurrent output, then of each mapped one."""
+    stop: Value | None
+    status: Value | None
+
+
+@plans(Scan, PaddedScan)
+def plan_scan(node: Apply) -> Conversion | None:
+    op = getattr(node.op, "original", node.op)
+    info = op.info
+    body = Graph.lowered(op.fgraph.inputs, op.fgraph.outputs)
+    outer = Operands.of(info, range(1, len(node.inputs)))
+    carried = len(body.inputs) - info.n_seqs - info.n_non_seqs
+    sources = [*outer.sequences, *[None] * carried, *outer.invariant]
+    needed = [sources[i] for i in body.static]
+    is_ragged = any(i < info.n_seqs for i in body.static)
+    if None in needed or (is_ragged and info.as_while):
+        return None
+    static = (0, *outer.mapped_lengths, *needed)
+    rule = partial(_scan, info, body, is_ragged)
+    return Conversion(rule, static, is_ragged or body.static_is_data, folds="for shapes", inner=(body,))
+
+
+def _scan(
+    info: ScanInfo, body: Graph, is_ragged: bool, call: Call, steps: Value, *inputs: Value
+) -> list[Value]:
+    loop = _Loop(call, info, body, int(steps), Operands.of(info, inputs))
+    if loop.steps < 0:
+        raise IndexError(f"Scan was asked to run for negative number of step {steps}")
+    for position, sequence in enumerate(loop.operands.sequences):
+        if len(sequence) < steps:
+            raise ValueError(
+                f"Sequence {position} has shape {sequence.shape} but the Scan's required number of steps is {steps}"
+            )
+    if loop.steps == 0:
+        return loop.without_steps()
+    if info.as_while:
+        return loop.until_stopped()
+    return loop.unrolled() if is_ragged else loop.scanned()
+
+
+@dataclass
+class _Loop:
+    call: Call
+    info: ScanInfo
+    body: Graph
+    steps: int
+    operands: Operands
+
+    def __post_init__(self) -> None:
+        self.taps = self.info.tap_array[self.info.n_mit_mot :]
+        self.depths = [-min(taps) for taps in self.taps] + [0] * self.info.n_nit_sot
+        self.lengths = [*map(len, self.operands.recurrent), *map(int, self.operands.mapped_lengths)]
+        self.sequences = [sequence[: self.steps] for sequence in self.operands.sequences]
+
+    def start(self, counted: bool) -> State:
+        operands = self.operands
+        buffers = zip(operands.recurrent, self.depths, strict=False)
+        recent = [[buffer[row] for row in range(depth)] for buffer, depth in buffers]
+        step = np.int64(0) if counted or operands.gradients else None
+        return State(step, operands.gradients, recent, operands.untraced)
+
+    def advance(self, state: State, items: Sequence[Value]) -> Step:
+        info = self.info
+        now = [state.step - min(taps) for taps in info.mit_mot_in_slices]
+        reads = zip(state.gradients, now, info.mit_mot_in_slices, strict=True)
+        tapped = [_row(buffer, here + tap) for buffer, here, taps in reads for tap in taps]
+        tapped += [recent[tap] for recent, taps in zip(state.recent, self.taps, strict=True) for tap in taps]
+        arguments = [*items, *tapped, *state.untraced, *self.operands.invariant]
+        results, status = self.call.trace.run_inner(self.body, arguments)
+        written, rows, untraced, stop = _split(
+            results, info.n_mit_mot_outs, len(self.lengths), info.n_untraced_sit_sot
+        )
+        gradients = list(state.gradients)
+        writes = [(i, tap) for i, taps in enumerate(info.mit_mot_out_slices) for tap in taps]
+        for (i, tap), value in zip(writes, written, strict=True):
+            gradients[i] = _with_row(gradients[i], now[i] + tap, value)
+        recent = [[*old[1:], _like(old[0], new)] for old, new in zip(state.recent, rows, strict=False)]
+        rows[: len(recent)] = [values[-1] for values in recent]
+        state = State(None if state.step is None else state.step + 1, gradients, recent, untraced)
+        return Step(state, rows, cast(stop[0], bool) if stop else None, status)
+
+    def traced_once(self, state: State) -> tuple[Callable[..., Step], Step]:
+        """`advance`, and the shapes of its result. Tracing twice would double with each level of nesting."""
+        advance = jax.jit(self.advance, inline=True)
+        items = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.sequences]
+        return advance, advance.eval_shape(state, items)
+
+    def without_steps(self) -> list[Value]:
+        operands = self.operands
+        mapped = self.call.node.outputs[len(self.info.tap_array) :][: self.info.n_nit_sot]
+        traces = [*operands.recurrent, *(np.zeros((0,) * x.type.ndim, x.type.dtype) for x in mapped)]
+        lengths = [len(trace) for trace in traces if self.info.as_while]
+        return [*operands.gradients, *traces, *operands.untraced, *lengths]
+
+    def scanned(self) -> list[Value]:
+        start = self.start(counted=False)
+        advance, kinds = self.traced_once(start)
+        # An output of which only the last steps are wanted is carried, so that its memory does not grow.
+        stacked = [i for i, length in enumerate(self.lengths) if length > max(self.depths[i], 1)]
+        last_only = [i for i in range(len(start.recent), len(self.lengths)) if i not in stacked]
+
+        def step(carry: Any, items: list[Value]) -> tuple[Any, list[Value]]:
+            result = advance(carry[0], items)
+            last = [result.rows[i] for i in last_only]
+            return (result.state, last, first_failure(carry[2], result.status)), [
+                result.rows[i] for i in stacked
+            ]
+
+        last = [jnp.zeros_like(kinds.rows[i]) for i in last_only]
+        carry = start, last, None if kinds.status is None else PASSED
+        (state, last, status), stacks = jax.lax.scan(step, carry, self.sequences, self.steps)
+        self.call.trace.record(status)
+        rows = {i: jnp.stack(values) for i, values in enumerate(state.recent) if i not in stacked}
+        rows |= {i: value[None] for i, value in zip(last_only, last, strict=True)}
+        rows |= {i: self._after_initial(i, stack) for i, stack in zip(stacked, stacks, strict=True)}
+        return self._results(state, [rows[i] for i in range(len(self.lengths))])
+
+    def unrolled(self) -> list[Value]:
+        """Each step is traced on its own, so shapes may follow from the items of concrete sequences."""
+        state, history = self.start(counted=False), []
+        for i in range(self.steps):
+            state, rows, _, status = self.advance(state, [sequence[i] for sequence in self.sequences])
+            self.call.trace.record(status)
+            history.append(rows)
+        stacks = [jnp.stack(rows) for rows in zip(*history, strict=True)]
+        return self._results(state, [self._after_initial(i, stack) for i, stack in enumerate(stacks)])
+
+    def _after_initial(self, output: int, stack: Value) -> Value:
+        if self.depths[output] == 0 or self.lengths[output] <= self.steps:
+            return stack
+        return jnp.concatenate([self.operands.recurrent[output][: self.depths[output]], stack])
+
+    def _results(self, state: State, traces: list[Value]) -> list[Value]:
+        return [*state.gradients, *map(_last_rows, traces, self.lengths), *state.untraced]
+
+    def until_stopped(self) -> list[Value]:
+        start = self.start(counted=True)
+        advance, kinds = self.traced_once(start)
+        mapped = list(zip(kinds.rows, self.lengths, strict=True))[len(start.recent) :]
+        buffers = [*self.operands.recurrent, *(jnp.zeros((n, *row.shape), row.dtype) for row, n in mapped)]
+
+        def running(carry: Any) -> Value:
+            state, _, stop, status = carry
+            return (state.step < self.steps) & ~stop & (status is None or status == PASSED)
+
+        def step(carry: Any) -> Any:
+            state, buffers, _, _ = carry
+            result = advance(state, [_row(sequence, state.step) for sequence in self.sequences])
+            writes = zip(buffers, self.depths, result.rows, strict=True)
+            buffers = [
+                _with_row(buffer, (state.step + depth) % len(buffer), row) for buffer, depth, row in writes
+            ]
+            return result.state, buffers, result.stop, result.status
+
+        carry = start, buffers, np.False_, None if kinds.status is None else PASSED
+        if self.call.trace.standalone:  # A `while_loop` has no reverse derivative.
+            carry, _ = jax.lax.scan(
+                lambda old, _: (jax.lax.cond(running(old), step, lambda same: same, old), None),
+                carry,
+                length=self.steps,
+            )
+        else:
+            carry = jax.lax.while_loop(running, step, carry)
+        state, buffers, _, status = carry
+        self.call.trace.record(status)
+        traces, lengths = [], []
+        for buffer, depth in zip(buffers, self.depths, strict=True):
+            size, written = len(buffer), state.step + depth
+            wraps = size < self.steps + depth
+            traces.append(jnp.roll(buffer, -jnp.where(written > size, written, 0), 0) if wraps else buffer)
+            lengths.append(jnp.where(written >= size, size, jnp.maximum(size - self.steps + state.step, 0)))
+        return [*state.gradients, *traces, *state.untraced, *lengths]
+
+
+def _row(buffer: Value, position: Value) -> Value:
+    return jax.lax.dynamic_index_in_dim(buffer, position, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(buffer: Value, position: Value, row: Value) -> Value:
+    row = jnp.broadcast_to(cast(row, buffer.dtype), buffer.shape[1:])
+    return jax.lax.dynamic_update_index_in_dim(buffer, row, position, 0, allow_negative_indices=False)
+
+
+def _like(old: Value, new: Value) -> Value:
+    """A state's new value as its buffer would store it."""
+    new = cast(new, old.dtype)
+    return new if new.shape == old.shape else namespace(new).broadcast_to(new, old.shape)
+
+
+def _last_rows(trace: Value, length: int) -> Value:
+    if length <= len(trace):
+        return trace[len(trace) - length :]
+    return jnp.concatenate([trace, jnp.zeros((length - len(trace), *trace.shape[1:]), trace.dtype)])
