@@ -24,8 +24,9 @@ from sumout._discover.table import (
 from sumout._factor_graph import Variables
 from sumout._jaxpr.elementwise import SELECT, Op
 
-# A known table that outgrows its operands this much is left to XLA, which need not store it.
-_MAX_KNOWN_ENTRIES, _MAX_KNOWN_GROWTH = 2**24, 16
+# A large table that is wide, or far outgrows its operands, is left to XLA even if it is known. That need
+# not store it, and a model that is past the budget is then refused before anything is allocated.
+_LARGE, _WIDE, _MAX_GROWTH = 2**22, math.log(4096), 64
 # Past this many entries for each element, save a slot even if that makes the layout irregular.
 _CROWDED = 16
 
@@ -142,7 +143,9 @@ def apply(op: Op, *tables: Table, layout: Layout | None = None) -> Table:
     require_room(layout.slots, layout.entries)
     values = layout.values(tables)
     if all(table.known for table in tables):
-        if layout.entries <= max(_MAX_KNOWN_ENTRIES, _MAX_KNOWN_GROWTH * max(x.size for x in values)):
+        is_wide = sum(math.log(slot.size) for slot in layout.slots) > _WIDE
+        limit = _LARGE if is_wide else max(_LARGE, _MAX_GROWTH * max(x.size for x in values))
+        if layout.entries <= limit:
             return tidy(layout.table(op.now(*values)))
         values = lax.optimization_barrier(values)
     return layout.table(op.device(*values))
@@ -174,6 +177,15 @@ def _collapsed(slot: Slot, axes: tuple[int, ...]) -> Slot | None:
 def is_level(table: Table, axes: Sequence[int]) -> bool:
     """Whether each slot stands for one variable all along these axes."""
     return all(_collapsed(slot, tuple(axes)) is not None for slot in table.slots)
+
+
+def level_axes(tables: Sequence[Table], axes: Sequence[int]) -> list[int]:
+    """As many of the axes as are level together. A diagonal is level along either of its two."""
+    found: list[int] = []
+    for axis in axes:
+        if all(is_level(table, [*found, axis]) for table in tables):
+            found.append(axis)
+    return found
 
 
 def widen(table: Table, axes: Sequence[int]) -> Table:

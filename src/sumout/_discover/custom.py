@@ -24,12 +24,8 @@ def _forced(interpreter: Interpreting, program: Program, inputs: Sequence[Value]
     return [force(value) for value in interpreter.run(program, inputs)]
 
 
-def _rule(step: Step, active: Sequence[int]) -> Program | None:
-    try:
-        return rules.tangent_program(step, active)
-    except Exception:
-        # JAX raises it again if a derivative is ever asked for. A backward rule need not be linear.
-        return None
+def _is_known(value: Value) -> bool:
+    return (value if isinstance(value, Table) else force(value)).known
 
 
 def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence[Value]:
@@ -39,24 +35,22 @@ def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence
         tables = [force(value) for value in values]
         return by_colour(step.bind, tables, [everything(tables, kind.shape) for kind in step.result_types])
     body, taken = found
-    moving = [not (isinstance(value, Table) and value.known) for value in values]
-    if not interpreter.keeps_rules or not rules.inexact_results(step) or not any(moving):
+    active = [i for i in rules.differentiable_operands(step) if not _is_known(values[i])]
+    is_forward = step.name == "custom_jvp_call"
+    if not active or not rules.inexact_results(step) or (is_forward and not interpreter.keeps_rules):
         return interpreter.values_only().run(body, [values[i] for i in taken])
     tables = [force(value) for value in values]
-    active = [i for i in rules.differentiable_operands(step) if not tables[i].known]
-    if not active:
-        return interpreter.values_only().run(body, [tables[i] for i in taken])
-    if step.name == "custom_jvp_call":
+    if is_forward:
         return _forward_rule(interpreter, step, body, tables, active)
 
     sketch = interpreter.values_only()
     unknown = [stand_in(table.slots, table.shape, table.dtype) for table in tables]
     reads = [[table] for table in _forced(sketch, body, [unknown[i] for i in taken])]
-    if (rule := _rule(step, active)) is not None:
+    if interpreter.keeps_rules and (rule := rules.tangents_if_linear(step, active)) is not None:
         slopes = _forced(sketch, rule, [*unknown, *(unknown[i] for i in active)])
         for i, slope in zip(rules.inexact_results(step), slopes, strict=True):
             reads[i].append(slope)
-    else:
+    elif interpreter.keeps_rules:
         for own in reads:
             own += [linear.stretch(t, own[0].shape) for t in unknown if t.shape in ((), own[0].shape)]
     return by_colour(step.bind, tables, [joint_slots(own) for own in reads])
@@ -66,7 +60,11 @@ def _forward_rule(
     interpreter: Interpreting, step: Step, body: Program, tables: list[Table], active: list[int]
 ) -> list[Table]:
     """A new `custom_jvp` on the tables' values, which runs the old body and rule on tables."""
-    sketch, inexact, rule = interpreter.values_only(), rules.inexact_results(step), _rule(step, active)
+    sketch, inexact, rule = (
+        interpreter.values_only(),
+        rules.inexact_results(step),
+        rules.tangents_if_linear(step, active),
+    )
     staged = [i for i, table in enumerate(tables) if not table.known]
     if is_elementwise(body):
         tables = _lined_up(tables, staged, step.result_types[0].shape)
@@ -114,7 +112,7 @@ def _lined_up(tables: list[Table], staged: list[int], shape: tuple[int, ...]) ->
 
 def _fitted(table: Table, layout: Layout) -> Any:
     wider = common_layout([Table(None, layout.shape, layout.slots, layout.runs), table])
-    if wider.sizes != layout.sizes or any(
+    if len(wider.slots) != len(layout.slots) or any(
         not np.array_equal(a.ids, b.ids) for a, b in zip(wider.slots, layout.slots, strict=True)
     ):
         raise SumoutError(
@@ -122,4 +120,7 @@ def _fitted(table: Table, layout: Layout) -> Any:
             "derivative do not. Pass those variables through the function's body as well."
         )
     values = wider._replace(places=wider.places[1:]).values([table])[0]
+    for axis, (runs, finer) in enumerate(zip(layout.runs, wider.runs, strict=True), len(layout.slots)):
+        if values.shape[axis] > len(runs):
+            values = jnp.take(values, np.searchsorted(finer, runs), axis)
     return jnp.broadcast_to(values, layout.sizes)

@@ -5,7 +5,6 @@ has no slope, so it is frozen around each non-linear primitive. So is a NaN, whi
 or makes the value NaN. A zero that the parameters cause is left alone: its slope is real.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from jax import lax
 from sumout import dtypes
 from sumout._arrays import Array, is_known, shrink
 from sumout._discover import shadows
-from sumout._discover.shadows import VARIES, Shadow
+from sumout._discover.shadows import KNOWN, VARIES, Shadow
 from sumout._jaxpr import rules, views
 from sumout._jaxpr.carries import moved_operands
 from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, is_elementwise
@@ -47,6 +46,10 @@ class _Shadowed(NamedTuple):
     def fixed(self) -> np.ndarray:
         return _NOWHERE if self.shadow is None else self.shadow.fixed
 
+    @property
+    def masked(self) -> tuple[Array, np.ndarray]:
+        return self.value, self.fixed
+
 
 def run_protected(program: Program, *inputs: Array) -> list[Array]:
     maskable: set[int | None] = set()
@@ -76,17 +79,26 @@ def _freeze(value: Array, where: Array) -> Array:
 
 
 def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
-    values, given = [x.value for x in operands], [x.shadow for x in operands]
-    acts_by_element, found = step.name in ELEMENTWISE, shadows.results(step, given)
+    values, found = [x.value for x in operands], shadows.results(step, [x.shadow for x in operands])
     if step.name in _BOUNDED_SLOPE or moved_operands(step) is not None or not rules.inexact_results(step):
         return list(map(_Shadowed, step.bind(*values), found))
     if step.name == "dot_general":
-        return [_Shadowed(_dot(step, values, found[0]), found[0])]
+        return [_Shadowed(_past_missing_data(step, values, found[0]), found[0])]
+    by_element = step.name in ELEMENTWISE
     if step.name in views.CUSTOM_DERIVATIVES:
-        acts_by_element, found = _through_custom(step, operands)
-    if not acts_by_element:
-        results = step.bind(*(_freeze(x.value, x.fixed) for x in operands))
-        return [_Shadowed(_freeze(x.value, x.fixed), x.shadow) for x in map(_Shadowed, results, found)]
+        by_element, found = (
+            is_elementwise(flatten(views.custom_body(step.eqn))),
+            _by_rule(step, operands, found),
+        )
+        # The call was traced at its operands' shapes, so they cannot be broadcast to be frozen.
+        if by_element and any(not is_known(x) and x.shape != step.result_types[0].shape for x in values):
+            result = _Shadowed(
+                _past_missing_data(step, [_freeze(*x.masked) for x in operands], found[0]), found[0]
+            )
+            return [result._replace(value=_freeze(*result.masked))]
+    if not by_element:
+        results = step.bind(*(_freeze(*x.masked) for x in operands))
+        return [x._replace(value=_freeze(*x.masked)) for x in map(_Shadowed, results, found)]
 
     shadow = found[0]
     if step.name == "mul":
@@ -106,22 +118,32 @@ def _scales_by_data(step: Step, values: Sequence[Array]) -> bool:
     return (step.name == "mul" and any(map(is_known, values))) or (step.name == "div" and is_known(values[1]))
 
 
-def _dot(step: Step, values: Sequence[Array], shadow: Shadow | None) -> Array:
-    """Rows of data that hold NaN may be masked later, and must not reach the other operand's slope."""
+def _past_missing_data(step: Step, values: Sequence[Array], shadow: Shadow | None) -> Array:
+    """Results that NaN in the data spoils may be masked later, and must not spoil the others' slopes."""
     (result,) = step.bind(*values)
     if shadow is None or not shadow.not_finite.any():
         return result
-    (finite,) = step.bind(*(np.where(np.isfinite(x), x, 0) if is_known(x) else x for x in values))
+    (finite,) = step.bind(*(np.where(np.isnan(x), np.ones_like(x), x) if is_known(x) else x for x in values))
     return jnp.where(shadow.not_finite, lax.stop_gradient(result), finite)
 
 
-def _through_custom(step: Step, operands: Sequence[_Shadowed]) -> tuple[bool, list[Shadow | None]]:
-    """Whether the call is element-wise, and its shadows. A rule may give a slope where the body has none."""
-    body = flatten(views.custom_body(step.eqn))
-    found = body.walk([x.shadow for x in operands], shadows.of_constant, shadows.results)
-    by_element = is_elementwise(body) and all(
-        x.value.shape in ((), step.result_types[0].shape) for x in operands
-    )
-    all_fixed = functools.reduce(np.logical_and, [x.fixed for x in operands]) if by_element else _NOWHERE
-    kept = [s and s._replace(kind=np.where(s.not_finite | all_fixed, s.kind, VARIES)) for s in found]
-    return by_element, kept
+def _by_rule(step: Step, operands: Sequence[_Shadowed], found: list[Shadow | None]) -> list[Shadow | None]:
+    """A custom rule may give a slope where its body has none, so it must confirm each fixed entry."""
+    if all(shadow is None for shadow in found):
+        return found
+    active = [i for i in rules.differentiable_operands(step) if not is_known(operands[i].value)]
+    slopes: dict[int, Shadow | None] = {}
+    if (rule := rules.tangents_if_linear(step, active)) is not None:
+        still = [
+            Shadow(np.where(operands[i].fixed, KNOWN, VARIES), np.zeros((), operands[i].value.dtype))
+            for i in active
+        ]
+        found_slopes = shadows.through(rule, [*(x.shadow for x in operands), *still])
+        slopes = dict(zip(rules.inexact_results(step), found_slopes, strict=True))
+    confirmed: list[Shadow | None] = []
+    for i, shadow in enumerate(found):
+        flat = _NOWHERE if (slope := slopes.get(i)) is None else slope.equals(0) | slope.not_finite
+        confirmed.append(
+            shadow and shadow._replace(kind=np.where(flat | shadow.not_finite, shadow.kind, VARIES))
+        )
+    return confirmed

@@ -114,6 +114,11 @@ def _elementwise(step: Step, values: list[Value]) -> Value:
         return linear.select(*values)
     if name == "convert_element_type":
         return linear.cast(values[0], dtype, op)
+    if isinstance(values[0], All):
+        if name == "log":
+            return linear.log_of_flags(values[0])
+        if name in ("eq", "ne", "gt") and isinstance(values[1], Table) and values[1].is_all(0):
+            return linear.compare_with_zero(values[0], name == "eq")
     if dtypes.is_bool(dtype):
         if name in ("and", "or", "min", "max"):
             return linear.conjoin(values[0], values[1], name in ("or", "max"), op)

@@ -19,6 +19,7 @@ from sumout._discover.movement import pick, pick_flat
 from sumout._discover.table import Table, filled
 from sumout._jaxpr.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
 
+_BOOL = np.dtype(bool)
 _serial = itertools.count()
 
 
@@ -112,7 +113,7 @@ class All:
 
     violations: "Table | Sum"
     negated: bool = False
-    dtype = np.dtype(bool)
+    dtype: Any = _BOOL  # a branch index, say, is an All of integers
 
     @property
     def shape(self) -> Shape:
@@ -138,7 +139,8 @@ def force(value: Value) -> Table:
     if isinstance(value, All):
         counts = force(value.violations)
         holds = apply(EQUAL, counts, filled(0, counts.dtype, counts.shape))
-        return apply(NOT, holds) if value.negated else holds
+        holds = apply(NOT, holds) if value.negated else holds
+        return holds if value.dtype == _BOOL else apply(cast_to(value.dtype), holds)
     if isinstance(value, Table):
         return value
     if value.forced is None:

@@ -11,7 +11,7 @@ import numpy as np
 from sumout import dtypes
 from sumout._arrays import Shape, along, is_known, ragged_arange
 from sumout._discover import movement
-from sumout._discover.align import apply, choose, common_layout, is_level
+from sumout._discover.align import apply, choose, common_layout, level_axes
 from sumout._discover.lazy import All, Demand, Part, Sum, Value, force, magnitude, size_of
 from sumout._discover.movement import Coordinates, unravel
 from sumout._discover.table import Table, filled, plain
@@ -66,7 +66,7 @@ def _moved(
     value: Value, shape: Shape, move: Callable[[Table], Table], find: Callable[[], Coordinates]
 ) -> Any:
     if isinstance(value, All):
-        return All(_moved(value.violations, shape, move, find), value.negated)
+        return replace(value, violations=_moved(value.violations, shape, move, find))
     if isinstance(value, Table):
         return move(value)
 
@@ -120,7 +120,7 @@ def rows[V: Value](value: V, positions: np.ndarray | int) -> V:
 def join(values: Sequence[Value], axis: int) -> Value:
     values = [value for value in values if value.shape[axis]]
     lazy = next((value for value in values if isinstance(value, All)), None)
-    if lazy is not None:
+    if lazy is not None and dtypes.is_bool(lazy.dtype):
         return All(number(join([violations(value, lazy.negated) for value in values], axis)), lazy.negated)
     terms = [number(value) for value in values]
     if not any(isinstance(term, Sum) for term in terms):
@@ -220,6 +220,8 @@ def cast(value: Value, dtype: Any, op: Op | None = None) -> Value:
     """A Sum stays lazy only if the cast keeps its value, and its own arithmetic cannot have wrapped."""
     if value.dtype == dtype:
         return value
+    if isinstance(value, All):
+        return replace(value, dtype=dtype)
     op = op or cast_to(dtype)
     to_float = dtypes.is_floating(dtype) and dtype.itemsize >= 4
     if isinstance(value, Sum):
@@ -307,6 +309,14 @@ def conjoin(left: Value, right: Value, negated: bool, op: Op = AND) -> Value:
     return flags(add(violations(left, negated), violations(right, negated)), negated)
 
 
+def compare_with_zero(value: All, is_equal: bool) -> All:
+    return All(value.violations, value.negated != is_equal)
+
+
+def log_of_flags(value: All) -> Sum:
+    return _guarded(filled(0, value.dtype, value.shape), violations(cast(value, np.dtype(bool))))
+
+
 def invert(value: Value) -> Value:
     return All(value.violations, not value.negated) if isinstance(value, All) else apply(NOT, force(value))
 
@@ -318,7 +328,7 @@ def total(value: Number, axes: Sequence[int]) -> Number:
     """Sum along axes, which go."""
     kept = other_axes(len(value.shape), axes)
     if isinstance(value, Table):
-        value = movement.sum_level(value, [axis for axis in axes if is_level(value, [axis])])
+        value = movement.sum_level(value, level_axes([value], axes))
     axes = [axis for axis in axes if value.shape[axis] > 1]
     if not axes:
         return rearrange(value, kept)
@@ -339,7 +349,7 @@ def total(value: Number, axes: Sequence[int]) -> Number:
         return demand.at(sources(demand.elements), np.repeat(np.arange(len(demand.elements)), count))
 
     def build(table: Table) -> Table:
-        if any(is_level(table, [axis]) for axis in axes):
+        if level_axes([table], axes):
             return force(total(table, other_axes(len(table.shape), kept)))
         targets = np.arange(math.prod(shape))
         return movement.summed(table, sources(targets), np.repeat(targets, count), shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sumout._arrays import Shape, along, broadcast, contract
 from sumout._discover import linear
-from sumout._discover.align import apply, common_layout, is_level, widen
+from sumout._discover.align import apply, common_layout, level_axes, widen
 from sumout._discover.indexing import padded
 from sumout._discover.lazy import Value, force, reads_variables
 from sumout._discover.linear import Number
@@ -39,7 +39,7 @@ def inner(left: Number, right: Number, count: int) -> Number:
     if lazy is other:
         lazy = factor
     if isinstance(lazy, Table):
-        level = [axis for axis in axes if is_level(lazy, [axis]) and is_level(factor, [axis])]
+        level = level_axes([lazy, factor], axes)
         if level and (len(level) == count or reads_variables(factor)):
             return linear.total(_contracted(lazy, factor, level), axes)
         zeros = None if factor.slots else linear.zeros_of(factor)

@@ -12,7 +12,7 @@ class Interpreting(Protocol):
     def keeps_rules(self) -> bool: ...
 
     def values_only(self) -> "Interpreting":
-        """An interpreter that runs the bodies of custom derivatives and drops their rules."""
+        """An interpreter that runs the body of a `custom_jvp`, and looks at no derivative rule."""
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
         """Inputs that the program does not read may be None."""

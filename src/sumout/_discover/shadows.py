@@ -13,10 +13,10 @@ from sumout._discover import indexing, linear
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import force
 from sumout._discover.table import plain
-from sumout._jaxpr import axes
+from sumout._jaxpr import axes, views
 from sumout._jaxpr.carries import moved_operands
 from sumout._jaxpr.elementwise import ELEMENTWISE, op_of
-from sumout._jaxpr.program import Step
+from sumout._jaxpr.program import Program, Step, flatten
 
 # An entry varies; or it has no slope; or it is some infinity or NaN; or its value is known.
 VARIES, FIXED, WILD, KNOWN = map(np.uint8, range(4))
@@ -81,11 +81,17 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
             return _moved(step, given, moved) or nothing
         elif step.name == "reduce_sum":
             found = [_sum(given[0], kinds[0].shape, axes.worked_axes(step))]
+        elif step.name in views.CUSTOM_DERIVATIVES:
+            return through(flatten(views.custom_body(step.eqn)), operands)
         elif step.name == "dot_general":
             found = [_dot(step, *given)]
         else:
             return nothing
     return [shadow if shadow.fixed.any() else None for shadow in found]
+
+
+def through(program: Program, inputs: Sequence[Shadow | None]) -> list[Shadow | None]:
+    return program.walk(inputs, of_constant, results)
 
 
 def _elementwise(step: Step, given: Sequence[Shadow]) -> Shadow:

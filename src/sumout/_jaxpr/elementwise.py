@@ -117,7 +117,7 @@ def is_elementwise(program: Program) -> bool:
     shape, varying = program.types[program.outputs[0]].shape, set[int | None](program.inputs)
     for step in program.steps:
         if varying.intersection(step.inputs):
-            spreads = step.name == "broadcast_in_dim" and step.operand_types[0].shape == ()
+            spreads = step.name == "broadcast_in_dim" and step.operand_types[0].ndim in (0, len(shape))
             if not (spreads or step.name in ELEMENTWISE or _is_elementwise_call(step)):
                 return False
             varying.update(step.outputs)

@@ -47,3 +47,11 @@ def tangent_program(step: Step, active: Sequence[int]) -> Program:
 
     kinds = [*step.operand_types, *(step.operand_types[i] for i in active)]
     return trace(transposed_backward if step.name == "custom_vjp_call" else forward, kinds)
+
+
+def tangents_if_linear(step: Step, active: Sequence[int]) -> Program | None:
+    """None for a backward rule that is not linear, and for a rule that fails."""
+    try:
+        return tangent_program(step, active)
+    except Exception:  # JAX raises it again if a derivative is ever asked for.
+        return None

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+import sumout
+from tests.core.brute import assert_exact
+from tests.core.idioms import NARROW, WIDE
+
+THETA = np.random.default_rng(0).normal(size=12)
+
+
+@pytest.mark.parametrize("logp", [*NARROW, *WIDE])
+def test_matches_brute_force(logp):
+    assert_exact(logp, sumout.Discrete(3, 6), THETA)
+
+
+@pytest.mark.parametrize("logp", NARROW)
+def test_tables_stay_small(logp):
+    assert sumout.marginalize(logp, sumout.Discrete(3, 60)).explain(THETA).largest_table <= NARROW[logp]
+
+
+@pytest.mark.parametrize("logp", WIDE)
+def test_refusal_names_the_variables_and_the_line(logp):
+    with pytest.raises(sumout.IntractableError, match=r"(?s)z\[0\].*needs .*idioms\.py:\d+.*memory_budget"):
+        sumout.marginalize(logp, sumout.Discrete(3, 60))(THETA)
