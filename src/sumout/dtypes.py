@@ -31,7 +31,7 @@ def as_float(x: Any) -> jax.Array:
 
     Python scalars and other weakly typed values stay weak. Complex values raise `TypeError`.
     """
-    array = _read(x)
+    array = _read(x, lifting=True)
     if is_floating(array.dtype):
         return _on_device(x, array)
     if not is_integral(array.dtype):
@@ -42,7 +42,7 @@ def as_float(x: Any) -> jax.Array:
 
 def as_complex(x: Any) -> jax.Array:
     """`x` as a complex array of the same precision, or `complex64` for floats narrower than 32 bits."""
-    array = _read(x)
+    array = _read(x, lifting=True)
     if is_complex(array.dtype):
         return _on_device(x, array)
     if not (is_floating(array.dtype) or is_integral(array.dtype)):
@@ -63,7 +63,8 @@ def convert(value: Any, dtype: DTypeLike | None = None, hint: DTypeLike | None =
         hint: The result's dtype if it can hold the kind of `value`, in the order bool, unsigned, signed,
             floating, complex. An integer hint is also passed over if known values do not fit it.
     """
-    array = _read(value)
+    target = hint if dtype is None else dtype
+    array = _read(value, lifting=target is not None and is_inexact(_canonical(target)))
     if dtype is not None:
         return _cast(array, _canonical(dtype))
     if hint is not None and _takes_hint(array, _canonical(hint)):
@@ -158,7 +159,7 @@ def _refuse_unless_numeric(dtype: np.dtype, what: str) -> None:
         raise TypeError(f"Expected numbers, but got {what}. " + (fix if dtype.kind in "OSUT" else ""))
 
 
-def _read(x: Any) -> _Array:
+def _read(x: Any, *, lifting: bool = False) -> _Array:
     """A checked array. Host values stay on the host at full width, so that nothing wraps unseen."""
     if isinstance(x, jax.Array):
         return x
@@ -170,7 +171,8 @@ def _read(x: Any) -> _Array:
         return jnp.asarray(x)
     array = np.asarray(x)
     if array.dtype == object and not hasattr(x, "dtype") and all(map(_is_python_number, array.flat)):
-        # Python integers past 64 bits.
+        if not lifting and all(isinstance(v, int) for v in array.flat):
+            raise OverflowError("No integer dtype holds more than 64 bits. Use `as_float` for such values.")
         return array.astype(complex if any(isinstance(v, complex) for v in array.flat) else float)
     what = f"an array of dtype {array.dtype}" if array.ndim else f"a value of type {type(x).__name__}"
     _refuse_unless_numeric(array.dtype, what)

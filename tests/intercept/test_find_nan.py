@@ -181,6 +181,16 @@ def test_python_control_flow_and_odd_outputs():
     assert sumout.find_nan(lambda x: (1 / (0 * x), jnp.nanmax(harmless(x - 1))))(X) is None
 
 
+@pytest.mark.parametrize("then", [jnp.median, jax.nn.softplus, lambda y: float(y[0]), np.asarray])
+def test_a_nan_that_is_tested_or_converted_keeps_its_origin(then):
+    assert blamed(lambda x: then(harmful(x - 0.5)), X).primitive == "sqrt"
+
+
+def test_under_the_users_debugging_settings():
+    with jax.debug_nans(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert blamed(lambda x: lax.map(harmful, 1 - x), X).iteration == (2,)
+
+
 def test_a_donated_argument():
     assert blamed(jax.jit(lambda x: harmful(x), donate_argnums=0), -X).operands == (-0.3,)
 

@@ -159,6 +159,13 @@ def test_pytrees_keywords_and_python_control_flow():
     assert doubled({"x": jnp.array(1.0)}, how="so") == {"x": 5, "how": "so"}
 
 
+def test_primitives_that_jax_expands_late_keep_their_derivative():
+    def fun(x):
+        return jnp.ldexp(x, 2) + jnp.frexp(x)[0] + jnp.searchsorted(X, x)
+
+    assert_trees_close(summed_grad(sumout.callback_transform(fun, identity))(X), summed_grad(fun)(X))
+
+
 def test_nests():
     inner = sumout.rewrite(NESTINGS["scan"](jnp.sin), SIN_TO_TANH)
     outer = sumout.rewrite(inner, {"tanh": lambda x, **_: jnp.cos(x)})

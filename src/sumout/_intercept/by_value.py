@@ -102,7 +102,8 @@ class _Matcher(walk.Walker):
                 first = jnp.where(matches.ravel(), lax.iota(np.int32, matches.size), NEVER).min()
                 element = jnp.where(record.is_hit, record.element, first)
                 record = self.mark(place, operands, result, first != NEVER, record, label=query)
-                record = record._replace(element=element, clock=record.clock + ~record.is_hit)
+                clock = record.clock + np.int32(place.tick) * ~record.is_hit
+                record = record._replace(element=element, clock=clock)
         return results, record
 
 

@@ -4,6 +4,7 @@ The function runs once, as it would unwrapped, while a tape keeps each call that
 the output holds one is the tape replayed with tags; see `tags.py`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
         if suspects:
             args, kwargs = jax.tree.unflatten(structure, [suspects.get(i, x) for i, x in enumerate(leaves)])
         tape = _Tape()
-        with guards.reporting_compiled_calls():
+        with guards.reporting_compiled_calls(), jax.debug_nans(False):
             result = trace.call_with(tape, fun, *args, **kwargs)
         named = zip(result_paths(result), jax.tree.leaves(result), strict=True)
         outputs = {name: leaf for name, leaf in named if _holds_nan(leaf)}
@@ -137,7 +138,9 @@ def _locate(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any]) -> 
     arrays = list(arguments.values())
     time, output = _least(outputs, _follow(tape, arrays, tags.NO_TARGET)[0])
     if time == NEVER:
-        return _marked_argument([outputs[output]], arguments, output) or NanOrigin(output=output)
+        return _marked_argument([outputs[output]], arguments, output) or _converted(
+            tape, arguments, outputs, output
+        )
     tags_of, hit = _follow(tape, arrays, time)
     flat_index, output = _least(outputs, tags_of)
     if hit is None:
@@ -147,6 +150,17 @@ def _locate(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any]) -> 
     operands = _operands(tape, hit, element)
     read = flow.read_by(hit.site.equations[-1], operands)
     return _marked_argument(read, arguments, output) or _describe(hit, element, operands, output)
+
+
+def _converted(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any], output: str) -> NanOrigin:
+    """For an output that no primitive made, such as `float(loss)`."""
+    made = (x for step in reversed(tape.steps) for x in step.outputs if not walk.is_ref(x) and _holds_nan(x))
+    last = next((x for x in made if np.shape(x) == np.shape(outputs[output])), None)
+    if last is None or isinstance(outputs[output], jax.Array):
+        return NanOrigin(output=output)
+    origin = _locate(tape, arguments, {output: last})
+    note = "The output is not a JAX array, so this follows the last one of its shape with a NaN."
+    return dataclasses.replace(origin, notes=(*origin.notes, note))
 
 
 def _marked_argument(values: list[Any], arguments: dict[str, Any], output: str) -> NanOrigin | None:
@@ -173,8 +187,8 @@ def _describe(hit: _Hit, element: tuple[int, ...], operands: list[Any], output: 
         notes.append(f"within {innermost}")
     if hit.is_opaque:
         notes.append(f"The body of `{eqn.primitive}` cannot be entered; the NaN comes from somewhere in it.")
-    elif flow.is_elementwise(eqn) and any(map(_holds_nan, flow.read_by(eqn, operands))):
-        notes.append("The NaN operand is a constant, closed-over data, or a result of Python or NumPy.")
+    elif any(map(_holds_nan, flow.read_by(eqn, operands))):
+        notes.append("A NaN operand is a constant, closed-over data, or a result of Python or NumPy.")
     return NanOrigin(
         primitive=eqn.primitive.name,
         filename=line.filename if line else None,

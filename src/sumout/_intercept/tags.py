@@ -35,8 +35,14 @@ def can_hold_nan(value: Any) -> bool:
 def _untagged(array: Any) -> Any:
     if not can_hold_nan(array):
         return None
-    tags = jnp.full(jnp.shape(array), np.int32(NEVER))
+    tags = _laid_out_like(array, np.int32(NEVER))
     return jax.new_ref(tags) if walk.is_ref(array) else tags
+
+
+def _laid_out_like(array: Any, tags: Any) -> Any:
+    aval = jax.typeof(array)
+    tags = jnp.broadcast_to(tags, aval.shape)
+    return jax.reshard(tags, aval.sharding) if aval.sharding.mesh.explicit_axes else tags
 
 
 class _Tagger(walk.Walker):
@@ -45,6 +51,7 @@ class _Tagger(walk.Walker):
     def __init__(self, target: Any) -> None:
         super().__init__()
         self._target = target
+        self._causes: dict[int, tuple[Any, Any]] = {}  # By id: a boolean array, and the NaNs that it tests.
 
     def wrap(self, array: Any) -> _Tagged:
         return _Tagged(array, _untagged(array))
@@ -57,12 +64,25 @@ class _Tagger(walk.Walker):
     ) -> tuple[list[_Tagged], Record]:
         eqn, arrays = place.equations[-1], [operand.array for operand in operands]
         if results and not any(map(can_hold_nan, results)):
+            self._note_cause(eqn, operands, results[0])
             return [_Tagged(result, None) for result in results], record
         inherited = flow.result_tags(eqn, arrays, [operand.tags for operand in operands], results)
+        if eqn.primitive.name == "select_n" and (cause := self._cause(operands[0])) is not None:
+            # `where(isnan(x).any(), nan, y)`, as in `jnp.median`, only passes on the NaN in `x`.
+            inherited = [jnp.where(inherited[0] == NEVER, cause, inherited[0])]
         if flow.only_spreads_a_scalar(eqn, arrays) and source_line([eqn.source_info.traceback]) is None:
             # In `jnp.where(c, x, nan)`, leave the blame to the select.
-            return [_Tagged(results[0], jnp.broadcast_to(inherited[0], jnp.shape(results[0])))], record
+            return [_Tagged(results[0], _laid_out_like(results[0], inherited[0]))], record
         return self.claim(place, operands, results, inherited, record)
+
+    def _cause(self, operand: _Tagged) -> Any:
+        return self._causes.get(id(operand.array), (None, operand.tags))[1]
+
+    def _note_cause(self, eqn: JaxprEqn, operands: list[_Tagged], result: Any) -> None:
+        causes = list(map(self._cause, operands))
+        if flow.passes_on_a_test(eqn) and any(cause is not None for cause in causes):
+            (tags,) = flow.result_tags(eqn, [operand.array for operand in operands], causes, [result])
+            self._causes[id(result)] = result, _laid_out_like(result, tags)
 
     def claim(
         self, place: Place, operands: list[_Tagged], results: list[Any], inherited: list[Any], record: Record
@@ -75,12 +95,13 @@ class _Tagger(walk.Walker):
             elif walk.is_ref(result):
                 tags = tags if walk.is_ref(tags) else _untagged(result)
             else:
-                is_nan = jnp.isnan(result)
+                is_nan, tags = jnp.isnan(result), _laid_out_like(result, tags)
                 is_new = is_nan & (tags == NEVER)
                 any_new, is_target = is_new.any(), record.clock == self._target
-                index = lax.iota(np.int32, is_nan.size).reshape(is_nan.shape)
+                index = _laid_out_like(result, lax.iota(np.int32, is_nan.size).reshape(is_nan.shape))
                 others = lax.select(self._target == NO_TARGET, record.clock, np.int32(OTHER))
-                tags = jnp.where(is_new, jnp.where(is_target, index, others), jnp.where(is_nan, tags, NEVER))
+                own = jnp.where(is_target, index, _laid_out_like(result, others))
+                tags = jnp.where(is_new, own, jnp.maximum(tags, ~is_nan * np.int32(NEVER)))
                 record = self.mark(place, operands, result, any_new & is_target, record)
                 record = record._replace(clock=record.clock + np.int32(place.tick) * any_new)
             claimed.append(_Tagged(result, tags))
@@ -140,6 +161,11 @@ def read_operands(
     eqn: JaxprEqn, refs: tuple[bool, ...], site: walk.Site, operands: list[Any], position: Any
 ) -> list[Any]:
     """The operands of `site` at one position of its loops."""
-    blank = Record(kept=[jnp.zeros(aval.shape, aval.dtype) for aval in site.operands])
+    blank = Record(kept=[_zeros(aval) for aval in site.operands])
     _, record = _OperandReader(site, position).equation(eqn, walk.restore(operands, refs), blank)
     return record.kept
+
+
+def _zeros(aval: Any) -> Any:
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)

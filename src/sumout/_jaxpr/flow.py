@@ -39,11 +39,18 @@ _MOVES = _names(
     dynamic_update_slice freeze get new_ref optimization_barrier pad ppermute reshape rev select_n slice
     split squeeze stack swap tile transpose unstack"""
 )
+_TESTS = _names("eq ne lt le gt ge is_finite and or not")
 _MATRIX = _names("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE or eqn.primitive.name == "select_n"
+
+
+def passes_on_a_test(eqn: JaxprEqn) -> bool:
+    """Whether `result_tags` can say which tagged elements decide an untagged result."""
+    name = eqn.primitive.name
+    return name in _TESTS or name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze")
 
 
 def read_by(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -61,7 +68,7 @@ def result_tags(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: li
     present = [tag for tag in tags if tag is not None]
     if not present:
         return [_NO_TAG] * len(results)
-    if name in _ELEMENTWISE:
+    if name in _ELEMENTWISE or name in _TESTS:
         return [functools.reduce(jnp.minimum, present)]
     if name in _MOVES:
         return _move(eqn, operands, tags)
@@ -181,7 +188,7 @@ _RULES: dict[str, Callable[[JaxprEqn, list[Any], list[Any], list[Any]], list[Any
         ("gather", _gather),
         ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
         ("addupdate", _add_to_ref),
-        ("reduce reduce_sum reduce_prod reduce_max reduce_min", _reduce),
+        ("reduce reduce_sum reduce_prod reduce_max reduce_min reduce_or reduce_and", _reduce),
         ("cumsum cumprod cummax cummin cumlogsumexp", _cumulative),
         ("reduce_window_sum reduce_window_max reduce_window_min", _window),
         ("dot_general", _dot),

@@ -26,12 +26,16 @@ def expansion(primitive: Primitive, params: Params) -> _Function | None:
 
 def call_expanded(handler: Handler, primitive: Primitive, values: list[Any], params: Params) -> Any:
     """Run the `expansion` under `handler`, and keep the primitive's own derivative rule."""
-    kind = type(params["_prim"]).__name__
+    operation = params["_prim"]
+    kind = type(operation).__name__
+    if kind in ("CustomRoot", "_RootLinearMap"):  # The implicit derivative is that of the handled equation.
+        operation = _with_handled_functions(handler, operation)
+        expanded = functools.partial(primitive.to_lojax, _prim=operation)
+    else:
+        expanded = functools.partial(call_with, handler, primitive.to_lojax, _prim=operation)
     if kind == "_RootLinearMap":
-        return primitive.to_lojax(*values, _prim=_with_handled_functions(handler, params["_prim"]))
-    if kind == "CustomRoot":  # The implicit derivative must be that of the handled equation.
-        return _differentiable(primitive, _with_handled_functions(handler, params["_prim"]))(*values)
-    return call_with(handler, _differentiable(primitive, params["_prim"]), *values)
+        return expanded(*values)
+    return _with_derivative_of(primitive, operation, lambda *operands: list(expanded(*operands)))(*values)
 
 
 def _with_handled_functions(handler: Handler, operation: Any) -> Any:
@@ -42,17 +46,17 @@ def _with_handled_functions(handler: Handler, operation: Any) -> Any:
     return operation
 
 
-def _differentiable(primitive: Primitive, operation: Any) -> _Function:
-    def expanded(*values: Any) -> list[Any]:
-        return list(primitive.to_lojax(*values, _prim=operation))
-
+def _with_derivative_of(primitive: Primitive, operation: Any, fun: _Function) -> _Function:
     def original(*values: Any) -> list[Any]:
         return list(primitive.bind(*values, _prim=operation))
 
     if type(operation).jvp is not HiPrim.jvp:
-        forward = jax.custom_jvp(expanded)
-        forward.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+        forward = jax.custom_jvp(fun)
+        forward.defjvp(lambda values, tangents: (forward(*values), jax.jvp(original, values, tangents)[1]))
         return forward
-    reverse = jax.custom_vjp(expanded)
-    reverse.defvjp(lambda *values: jax.vjp(original, *values), lambda pull_back, grads: pull_back(grads))
+    reverse = jax.custom_vjp(fun)
+    reverse.defvjp(
+        lambda *values: (reverse(*values), jax.vjp(original, *values)[1]),
+        lambda pull_back, grads: pull_back(grads),
+    )
     return reverse

@@ -3,9 +3,10 @@
 The replay is traced, so a loop of any length is compiled once and runs at compiled speed.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,7 +104,20 @@ def compiled(replay: Callable[..., Any], eqn: JaxprEqn, *static: Hashable) -> Ca
 
 @functools.lru_cache(maxsize=256)
 def _compiled(replay: Callable[..., Any], key: "_ByContent", *static: Hashable) -> Callable[..., Any]:
-    return jax.jit(functools.partial(replay, key.eqn, *static))
+    return _with_default_settings()(jax.jit(functools.partial(replay, key.eqn, *static)))
+
+
+@contextlib.contextmanager
+def _with_default_settings() -> Iterator[None]:
+    """The user's strictness is meant for the user's code."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
 
 
 class _ByContent:

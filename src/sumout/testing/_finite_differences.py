@@ -1,0 +1,119 @@
+"""Derivatives against finite differences, which are believed only where they have converged."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from sumout import dtypes
+from sumout.testing._case import Case, Finding
+from sumout.testing._compare import describe
+from sumout.testing._derivatives import Arrays, Line, all_finite, is_differentiable, quietly
+from sumout.testing._inputs import magnitude, shrunk
+from sumout.testing._precision import FREE_IN_SIGN, in_double_precision
+
+_STEPS = 4.0 ** np.arange(2, -4, -1)  # In units of the cube root of eps.
+
+
+@quietly
+def finite_differences(case: Case) -> Iterator[Finding]:
+    """Slopes are compared just beside the given point, since tests tend to sit on kinks and ties."""
+    if not is_differentiable(case) or _has_no_slope_to_measure(case):
+        return
+    with in_double_precision(case) as wide:
+        if wide.eps > 1e-4:
+            return
+        line, rng = Line(wide), np.random.default_rng(2)
+        yield from _missing_slopes(line)
+        line.move_to(jax.tree.map(lambda x: shrunk(x, rng, 1e-2, move_zeros=True), line.point))
+        yield from _wrong_slopes(line)
+
+
+def _has_no_slope_to_measure(case: Case) -> bool:
+    """A gamma draw is differentiated as a quantile, and a complex eigenvector in JAX's own phase."""
+    return (
+        case.uses("random_gamma", "reduce_precision")
+        or case.uses("bitcast_convert_type", on=dtypes.is_inexact)
+        or case.uses("eig")
+        or case.uses(*FREE_IN_SIGN, on=dtypes.is_complex)
+    )
+
+
+class _Quotients:
+    """Difference quotients of one output, or of its projection, with a row for each step."""
+
+    def __init__(self, here: np.ndarray, ahead: Sequence[Any], behind: Sequence[Any], eps: float) -> None:
+        steps = (_STEPS * eps ** (1 / 3)).reshape(-1, *[1] * np.ndim(here))
+        right, left = (np.array(ahead) - here) / steps, (here - np.array(behind)) / steps
+        self.central, self.gap = (right + left) / 2, np.abs(right - left)
+        self.noise = 8 * eps * np.abs(here) / steps
+
+    def is_smooth(self) -> np.ndarray:
+        """At a kink the gap between the two sides does not shrink with the step."""
+        drift = np.abs(self.central[0] - self.central[2])
+        settles = drift <= 1e-2 * np.abs(self.central[2]) + self.gap[0] + self.noise[2]
+        return settles & (self.gap[2] <= self.gap[0] / 8 + self.noise[2])
+
+    def contradiction(self, slope: np.ndarray, tolerance: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The measured slope, and its distance from `slope` where no step confirms that and two refute it."""
+        apart = np.abs(self.central - slope)
+        doubt = np.nan_to_num(np.abs(np.diff(self.central, axis=0)) + self.gap[1:], nan=np.inf)
+        best = np.argmin(doubt + self.noise[1:], axis=0)[None]
+        measured, distance, least = (
+            np.take_along_axis(x, best, 0)[0] for x in (self.central[1:], apart[1:], doubt)
+        )
+        refuted = (distance > 10 * least) & ~(apart <= tolerance + self.noise).any(0)
+        return measured, np.where(refuted, distance, 0)
+
+
+def _measure(line: Line, *, projected: bool) -> dict[Any, _Quotients]:
+    steps = _STEPS * line.case.eps ** (1 / 3)
+    try:
+        ahead, behind = ([line.values_at(sign * step) for step in steps] for sign in (1, -1))
+    except Exception:  # The function refuses inputs on one side.
+        return {}
+
+    def view(path: Any, values: Arrays) -> np.ndarray:
+        return line.projection(path, values[path]) if projected else values[path]
+
+    return {
+        path: _Quotients(
+            view(path, line.values),
+            [view(path, y) for y in ahead],
+            [view(path, y) for y in behind],
+            line.case.eps,
+        )
+        for path in line.values
+    }
+
+
+def _slopes(line: Line) -> tuple[Arrays, bool]:
+    """From forward mode if there is one; otherwise of the projections, which the flag then says."""
+    if (forward := line.forward()) is not None:
+        return forward, False
+    return {path: np.asarray(slope) for path, (slope, _) in (line.reverse() or {}).items()}, True
+
+
+def _missing_slopes(line: Line) -> Iterator[Finding]:
+    slopes, projected = _slopes(line)
+    if all_finite(slopes) or not all_finite(line.values):
+        return
+    measured = _measure(line, projected=False)
+    if measured and all(quotients.is_smooth().all() for quotients in measured.values()):
+        path = next(path for path, slope in slopes.items() if not np.isfinite(slope).all())
+        yield Finding(
+            path, "is smooth here, but its derivative is not finite", line.nan_line(path, reverse=projected)
+        )
+
+
+def _wrong_slopes(line: Line) -> Iterator[Finding]:
+    slopes, projected = _slopes(line)
+    for path, quotients in _measure(line, projected=projected).items() if slopes else ():
+        slope = slopes[path]
+        measured, apart = quotients.contradiction(
+            slope, line.tolerance(np.abs(slope) + 0.01 * magnitude(slope))
+        )
+        if apart.any():
+            mode = "reverse" if projected else "forward"
+            yield Finding(path, f"{mode} mode against finite differences, {describe(slope, measured, apart)}")
