@@ -32,7 +32,12 @@ def plated(groups, members):
     return scopes, {"w": 3, "x": 4, "y": 5, "i": groups, "j": members}, ("i", "j")
 
 
+def mixture(points):
+    return [("w",), ("w", "x"), ("x", "i")], {"w": 3, "x": 5, "i": points}, ("i",)
+
+
 MODELS = {
+    "one plate of 100,000": mixture(100_000),
     "plates of 10 x 10": plated(10, 10),
     "plates of 100 x 100": plated(100, 100),
     "100 factors, 4 states": chain(4),
@@ -56,8 +61,8 @@ def with_funsor(model, arrays):
         for array, scope in zip(arrays, scopes, strict=True)
     ]
     with reflect:
-        total = sum_product(*ring, factors, frozenset(sizes), frozenset(plates))
-    value, adjoints = forward_backward(*ring, apply_optimizer(total))
+        total = apply_optimizer(sum_product(*ring, factors, frozenset(sizes), frozenset(plates)))
+    value, adjoints = forward_backward(*ring, total)
     return value.data, [
         jax.numpy.broadcast_to(funsor.tensor.align_tensor(factor.inputs, adjoints[factor]), factor.data.shape)
         for factor in factors

@@ -103,7 +103,7 @@ def build(ring, kinds, seed, closed):
     return reference.reduced(ring.sum_op, root, list(root.sizes)) if closed and root.sizes else root
 
 
-def expressions(ring, closed=None):
-    kinds = st.lists(st.sampled_from(KINDS), min_size=4, max_size=8)
+def expressions(ring, closed=None, without=()):
+    kinds = st.lists(st.sampled_from([kind for kind in KINDS if kind not in without]), min_size=4, max_size=8)
     closing = st.booleans() if closed is None else st.just(closed)
     return st.builds(build, st.just(ring), kinds, st.integers(0, 10**6), closing)

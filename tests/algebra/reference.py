@@ -51,7 +51,7 @@ class Node:
     def __init__(self, ring, term, sizes, scalar, below=()):
         self.ring, self.term, self.sizes, self.scalar = ring, term, dict(sizes), scalar
         self.nodes = list(dict.fromkeys([*(node for other in below for node in other.nodes), self]))
-        self.known = {}
+        self.known, self.summed = {}, []
 
     def at(self, where):
         position = tuple(where[name] for name in self.sizes)
@@ -111,7 +111,9 @@ def combined(op, a, b):
 def reduced(op, a, names):
     over, rest = {n: a.sizes[n] for n in names}, {n: k for n, k in a.sizes.items() if n not in names}
     scalar = lambda at: _fold(a.ring, op)([a.at(at | inner) for inner in assignments(over)])
-    return Node(a.ring, a.term.reduce(op, names), rest, scalar, [a])
+    node = Node(a.ring, a.term.reduce(op, names), rest, scalar, [a])
+    node.summed = [(name, a) for name in names if op is a.ring.sum_op]
+    return node
 
 
 def substituted(a, indices):

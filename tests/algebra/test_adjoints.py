@@ -107,6 +107,8 @@ def test_a_registered_rule_for_an_operation():
     x = Tensor([3.0], "i")
     root = norm(x, Tensor([4.0, 0.0], "j")).reduce(ops.add)
     np.testing.assert_allclose(algebra.adjoint(*REAL, root)[x].evaluate("i"), [1.6])
+    y = Tensor([3.0, 0.0, 4.0], "i")
+    np.testing.assert_allclose(algebra.adjoint(*REAL, y.reduce(norm))[y].evaluate("i"), [0.6, 0, 0.8])
 
 
 def test_a_registered_semiring():

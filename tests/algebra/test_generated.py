@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sumout import algebra
-from sumout.algebra import Tensor
+from sumout.algebra import Tensor, ops
 from tests.algebra import reference
 from tests.algebra.expressions import expressions
 from tests.algebra.reference import RINGS
@@ -48,6 +48,32 @@ def check_marginals(root):
         np.testing.assert_allclose(got, np.exp(node.value() + root.adjoint(node)[1] - total), atol=1e-10)
 
 
+def check_draws(root, draws=4000):
+    """Each variable takes each state as often as the marginal of the term that it is summed from says."""
+    total, sums = root.value(), [(node, *each) for node in root.nodes for each in node.summed]
+    if total == root.ring.zero or not sums:
+        return
+
+    def run():
+        states, found = algebra.sample(ops.logaddexp, ops.add, root.term, jax.random.key(0), {"n": draws}), {}
+        for i, (node, name, _) in enumerate(sums):
+            try:
+                found[i] = states[name, node.term].data.reshape(draws, -1)
+            except KeyError as error:
+                assert "several times" in str(error)
+        return found
+
+    for i, states in compiled(run)().items():
+        node, name, source = sums[i]
+        # Only this sum's uses of the source count.
+        inflow = root.adjoint(node)[1]
+        shape = [size if other in node.sizes else 1 for other, size in source.sizes.items()]
+        shares = np.exp(source.value() + np.reshape(inflow, shape) - total)
+        want = shares.sum(tuple(axis for axis, other in enumerate(source.sizes) if other != name))
+        counts = (np.asarray(states)[..., None] == np.arange(len(want))).sum(1)
+        assert (abs(counts.mean(0) - want) <= (5 * counts.std(0) + 0.1) / draws**0.5).all(), str(root.term)
+
+
 @pytest.mark.parametrize("name", RINGS)
 @settings(max_examples=8)
 @given(data=st.data())
@@ -59,6 +85,12 @@ def test_adjoints_match_brute_force(name, data):
 @given(expressions(RINGS["log"], closed=True))
 def test_marginals_match_brute_force(root):
     check_marginals(root)
+
+
+@settings(max_examples=5)
+@given(expressions(RINGS["log"], closed=True, without=["chain"]))
+def test_draws_match_brute_force(root):
+    check_draws(root)
 
 
 @settings(max_examples=8)

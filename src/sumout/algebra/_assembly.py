@@ -19,6 +19,9 @@ from sumout.algebra._pointwise import Op, expand, require_op
 from sumout.algebra._term import Tensor, Term, as_term, as_terms, joint_sizes
 from sumout.errors import AxisError
 
+# The time to compile one concatenation grows with the square of its parts.
+_MAX_PARTS = 32
+
 
 class Cat(Term):
     """The parts end to end along `name`. A part without that axis takes one position."""
@@ -31,9 +34,10 @@ class Cat(Term):
     def compute(self, *arrays: Array) -> Array:
         rest = tuple(self.sizes.values())[1:]
         parts = zip(arrays, self.operands, self.lengths, strict=True)
-        return jnp.concatenate(
-            [broadcast(align(x, part.names, self.names), (n, *rest)) for x, part, n in parts]
-        )
+        laid = [broadcast(align(x, part.names, self.names), (n, *rest)) for x, part, n in parts]
+        while len(laid) > _MAX_PARTS:
+            laid = [jnp.concatenate(laid[i : i + _MAX_PARTS]) for i in range(0, len(laid), _MAX_PARTS)]
+        return jnp.concatenate(laid)
 
     def is_batched_over(self, name: str) -> bool:
         return name != self.name

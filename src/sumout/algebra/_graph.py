@@ -92,8 +92,8 @@ def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) ->
             raise IntractableError(
                 f"{term!r} is a table over {listed(term.names)} that needs "
                 f"{format_bytes(bytes_for(term.entries))}, and the memory budget is {format_bytes(budget)}. "
-                "Sum over some of these names in one `reduce` of the whole product or with `sum_product`, "
-                "couple fewer of them, or pass a larger `memory_budget`."
+                "Couple fewer of these names, or pass a larger `memory_budget`. A product of many factors is "
+                "left unbuilt only if it is summed directly, by `reduce` or `sum_product`."
             )
 
 

@@ -18,8 +18,8 @@ type Path = Sequence[Sequence[int]]
 
 # Up to this many factors opt_einsum searches the orders; beyond, it is greedy.
 _MAX_SEARCHED = 6
-# Its greedy search compares all pairs of factors that share an axis.
-_MAX_SHARING = 200
+# Its greedy search compares all pairs of factors that share an axis, which is slow past this many each.
+_MAX_PAIRS = 16
 # Only an order with more work than this for each factor is worth asking the elimination planner about.
 _CHEAP_WORK = 2**12
 _UNLIMITED = 2**50
@@ -63,10 +63,15 @@ def _by_opt_einsum(scopes: Scopes, output: frozenset[int], sizes: Sequence[int])
         yield [(0, 1)]
     elif len(scopes) <= _MAX_SEARCHED:
         yield paths.linear_to_ssa(paths.optimal(*arguments) if len(scopes) < 5 else paths.auto(*arguments))
-    elif max(Counter(a for scope in set(scopes) for a in scope - output).values(), default=0) <= _MAX_SHARING:
+    elif _pairs(scopes, output) <= _MAX_PAIRS * max(len(scopes), 256):
         yield paths.ssa_greedy_optimize(*arguments)
         # The default cost cannot tell a matrix-vector product from a matrix-matrix one.
         yield paths.ssa_greedy_optimize(*arguments, cost_fn=lambda size, *_: size)
+
+
+def _pairs(scopes: Scopes, output: frozenset[int]) -> int:
+    readers = Counter(axis for scope in set(scopes) for axis in scope - output)
+    return sum(math.comb(count, 2) for count in readers.values())
 
 
 def _by_elimination(scopes: Scopes, output: frozenset[int], sizes: Sequence[int]) -> Path:

@@ -69,9 +69,10 @@ class Binary(Term):
 
     def __init__(self, op: Op, left: Term, right: Term) -> None:
         self.op = op
-        super().__init__(
-            (left, right), left.sizes if left.sizes == right.sizes else joint_sizes((left, right))
-        )
+        sizes = left.sizes if left.sizes == right.sizes else joint_sizes((left, right))
+        if len(left.names) < len(right.names) == len(sizes):
+            sizes = right.sizes  # The larger operand then needs no transpose.
+        super().__init__((left, right), sizes)
         count = _factor_count(left, op) + _factor_count(right, op)
         grows = count > 2 or len(self.names) > max(len(left.names), len(right.names))
         grows = grows or left._absorbs_factors or right._absorbs_factors

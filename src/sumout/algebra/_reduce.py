@@ -70,7 +70,8 @@ class Contract(Term):
         return True
 
     def show(self, operands: Sequence[str]) -> str:
-        return f"{self.ring.prod_op}({', '.join(operands)}).reduce({self.ring.sum_op}, [{listed(self.over)}])"
+        product = f"{self.ring.prod_op}({', '.join(operands)})"
+        return f"{product}.reduce({self.ring.sum_op}, [{listed(self.over)}])" if self.over else product
 
 
 class LeaveOneOut(Term):

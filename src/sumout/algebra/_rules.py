@@ -25,7 +25,9 @@ _USER_RULES: dict[type | Op, list[Rule]] = {}
 
 
 def register_rule(kind: type[Term] | Op) -> Callable[[Rule], Rule]:
-    """Decorate `rule(sum_op, prod_op, term, adjoint)`, for a subclass of `Term` or for an `Op` on two terms.
+    """Decorate `rule(sum_op, prod_op, term, adjoint)`, for a subclass of `Term` or for an `Op`.
+
+    An operation's rule serves both `op(left, right)` and `source.reduce(op, names)`.
 
     The rule returns a term for each of `term.operands`: the adjoint times the derivative by that operand.
     The sweep sums the result over those of `term`'s names that the operand lacks. `adjoint` may have
@@ -44,7 +46,7 @@ def register_rule(kind: type[Term] | Op) -> Callable[[Rule], Rule]:
 
 def user_rules(term: Term) -> list[Rule]:
     """The most specific first, and of those the newest."""
-    kinds = [term.op] if isinstance(term, Binary) else type(term).__mro__
+    kinds = [term.op] if isinstance(term, Binary | Reduce) else type(term).__mro__
     return [rule for kind in kinds for rule in _USER_RULES.get(kind, ())]
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._indexing import select
 from sumout.algebra._names import Fresh, listed, merge_sizes, without
-from sumout.algebra._pointwise import combine_all, expand
-from sumout.algebra._reduce import sum_over
+from sumout.algebra._pointwise import Binary, combine_all, expand
+from sumout.algebra._reduce import Contract, sum_over
 from sumout.algebra._rules import Diagonal, scatter_sum
 from sumout.algebra._semirings import Ring
 from sumout.algebra._term import Tensor, Term
@@ -106,7 +106,7 @@ class Sweep:
             scope, message = Scope(scope.kept, scope.tied.difference(leaving)), select(message, leaving)
         aliases = [kept.alias for kept in scope.kept]
         extra = [name for name in message.names if name not in term.sizes and name not in aliases]
-        return self._widened(scope, term), sum_over(self.ring, message, extra)
+        return self._widened(scope, term), _summed(self.ring, message, extra)
 
     def _widened(self, scope: Scope, term: Term) -> Scope:
         """Tie the names to keep that the message meets for the first time at this term."""
@@ -142,6 +142,14 @@ class Sweep:
                 "adjoint cannot be split along it. Use a separate Tensor in each place."
             )
         return combine_all(self.ring.sum_op, parts)
+
+
+def _summed(ring: Ring, message: Term, names: Sequence[str]) -> Term:
+    """Nothing else reads a rule's product, so it and its sum can be one contraction."""
+    is_pair = isinstance(message, Binary) and message.op is ring.prod_op and message.factor_count == 2
+    if is_pair and names and all(name in factor.sizes for factor in message.operands for name in names):
+        return Contract(ring, message.operands[0], message.operands[1], names)
+    return sum_over(ring, message, names)
 
 
 def _with_points_gathered(ring: Ring, messages: Iterable[Term]) -> list[Term]:

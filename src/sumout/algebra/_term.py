@@ -102,6 +102,15 @@ class Term:
     def __delattr__(self, name: str) -> None:
         raise AttributeError(f"Terms are immutable, so `{name}` cannot be deleted.")
 
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A term is pickled as its value."""
+        return Tensor, (self.evaluate(*self.names), self.names)
+
     def compute(self, *arrays: Array) -> Array:
         """The value from those of the operands. Every array has its axes in the order of its `names`."""
         raise NotImplementedError(f"{type(self).__name__} must define `compute`.")
