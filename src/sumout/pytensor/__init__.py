@@ -7,7 +7,9 @@ except ModuleNotFoundError as error:
         "sumout.pytensor needs PyTensor. Install it with: pip install 'sumout[pytensor]'", name=error.name
     ) from error
 
-from sumout.pytensor import _random, _rules  # noqa: F401
+from sumout.pytensor import _linker, _random, _rules  # noqa: F401
+from sumout.pytensor._explain import explain
+from sumout.pytensor._extend import register_op, register_random
 from sumout.pytensor._jaxify import jaxify
 
-__all__ = ["jaxify"]
+__all__ = ["explain", "jaxify", "register_op", "register_random"]

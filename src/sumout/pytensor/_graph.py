@@ -1,6 +1,6 @@
 """A lowered graph with each node's conversion, and which of its values must be concrete."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,8 +9,8 @@ from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Argmax
-from pytensor.tensor.shape import Shape, Shape_i
 
+from sumout.pytensor._dependence import reads_only_shape, value_ancestors
 from sumout.pytensor._host import HostNode
 from sumout.pytensor._lowering import is_forced_static, lower
 from sumout.pytensor._registry import Conversion, plan_last_resort, planner_of
@@ -35,23 +35,6 @@ def perform(node: Apply, inputs: Sequence[Value]) -> list[Value]:
     if not hasattr(node.tag, "host"):
         node.tag.host = HostNode(node)
     return node.tag.host(inputs)
-
-
-def reads_only_shape(node: Apply) -> bool:
-    return isinstance(node.op, Shape | Shape_i) and enters_jax(node.inputs[0])
-
-
-def value_ancestors(variables: Iterable[Variable], inputs: Iterable[Variable]) -> set[Variable]:
-    """The variables, and all back to `inputs` whose values (not just shapes) go into them."""
-    found: set[Variable] = set()
-    pending, boundary = list(variables), set(inputs)
-    while pending:
-        variable = pending.pop()
-        if variable not in found:
-            found.add(variable)
-            if variable not in boundary and variable.owner and not reads_only_shape(variable.owner):
-                pending.extend(variable.owner.inputs)
-    return found
 
 
 def is_shape_arithmetic(node: Apply) -> bool:

@@ -18,7 +18,16 @@ from sumout.pytensor._generators import as_generator, key_words, wrap_key
 from sumout.pytensor._graph import Graph
 from sumout.pytensor._rewrites import STANDALONE, rewrite_for_tracing
 from sumout.pytensor._trace import PASSED, CheckHook, Trace, numpy_semantics
-from sumout.pytensor._values import Value, cast, is_array, is_concrete, is_generator, is_traced
+from sumout.pytensor._values import (
+    Value,
+    cast,
+    fits_shape,
+    is_array,
+    is_concrete,
+    is_generator,
+    is_inexact,
+    is_traced,
+)
 
 
 def jaxify(inputs: Sequence[Variable], outputs: Variable | Sequence[Variable]) -> Callable[..., Any]:
@@ -111,9 +120,7 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
         return variable.type.filter(value)
     array = jnp.asarray(value) if any(map(is_traced, jax.tree.leaves(value))) else np.asarray(value)
     declared = variable.type.shape
-    if array.ndim != len(declared) or any(
-        n not in (None, m) for n, m in zip(declared, array.shape, strict=True)
-    ):
+    if not fits_shape(array.shape, declared):
         raise TypeError(f"{name} must have shape {declared}, but it has shape {array.shape}.")
     converted = cast(array, variable.type.dtype)
     if converted.dtype.kind in "biu" and is_concrete(array):
@@ -126,7 +133,8 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
         raise TypeError(
             f"{name} must be {converted.dtype}, which cannot hold the {array.dtype} values given."
         )
-    return converted if static else jnp.asarray(converted)
+    # Concrete integers stay with NumPy, so that indices and bounds made from them are known while tracing.
+    return converted if static or not is_inexact(variable) else jnp.asarray(converted)
 
 
 def _surface_failure(trace: Trace, graph: Graph, results: list[Value]) -> list[Value]:

@@ -12,7 +12,8 @@ from pytensor.graph.op import Op
 from pytensor.tensor.shape import Shape_i
 
 from sumout.errors import TracedStructureError
-from sumout.pytensor._graph import Graph, conversion_of, lookup, perform, reads_only_shape
+from sumout.pytensor._dependence import reads_only_shape
+from sumout.pytensor._graph import Graph, conversion_of, lookup, perform
 from sumout.pytensor._values import Value, as_declared, is_array, is_concrete, is_traced, namespace
 
 PASSED = np.int32(0)
@@ -84,7 +85,15 @@ class Trace:
 
     def record(self, status: Value | None) -> None:
         """Take on a status, unless a check has failed already."""
-        self.status = first_failure(self.status, status)
+        self.status = self.joined(self.status, status)
+
+    def joined(self, earlier: Value | None, later: Value | None) -> Value:
+        """The status of two stages in turn. The PyMC front end overrides this and `pooled`, to count."""
+        return first_failure(earlier, later)
+
+    def pooled(self, statuses: Value) -> Value:
+        """The status of a batch, from those of its members."""
+        return namespace(statuses).max(statuses, initial=PASSED)
 
     def run_inner(self, graph: Graph, arguments: Sequence[Value]) -> tuple[list[Value], Value | None]:
         """Run the body of a loop or branch. Its status is handed out, or None if nothing can fail."""

@@ -65,5 +65,9 @@ def is_inexact(variable: Variable) -> bool:
     return is_array(variable) and dtypes.is_inexact(variable.type.dtype)
 
 
+def fits_shape(shape: tuple[int, ...], declared: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(declared) and all(d in (None, n) for d, n in zip(declared, shape, strict=True))
+
+
 def integers(values: Any) -> tuple[int, ...]:
     return tuple(int(value) for value in values)

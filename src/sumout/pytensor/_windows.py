@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.scalar import Add, Cast, Mul, Neg, Sub
-from pytensor.tensor.basic import ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor, unflatten_index_variables
 
+from sumout.pytensor._dependence import value_ancestors
 from sumout.pytensor._ops import SetWindow, Window, WindowBounds
 
 # A sum of multiples of variables; the key None holds the constant term.
@@ -61,15 +62,35 @@ def _as_int64(variable: Variable) -> Variable:
     return pt.as_tensor_variable(variable).astype("int64")
 
 
+def _can_move(bound: Variable) -> bool:
+    """Whether the bound depends on the value of an input, and not only on shapes."""
+    return any(x.owner is None and not isinstance(x, Constant) for x in value_ancestors([bound], []))
+
+
+def _length(x: Variable, axis: int) -> Variable:
+    """The length of an axis, if possible without `x` itself, which the host would have to wait for."""
+    while x.owner is not None and x.type.shape[axis] is None:
+        op, inputs = x.owner.op, x.owner.inputs
+        if isinstance(op, Alloc):
+            return inputs[1 + axis]
+        if isinstance(op, Elemwise):
+            x = next((source for source in inputs if source.type.shape[axis] != 1), inputs[0])
+        elif isinstance(op, IncSubtensor | SetWindow) or (isinstance(op, Window) and op.axis != axis):
+            x = inputs[0]
+        else:
+            break
+    return Shape_i(axis)(x) if x.type.shape[axis] is None else _as_int64(x.type.shape[axis])
+
+
 def _bounds(x: Variable, axis: int, index: slice, staged: bool) -> Sequence[Variable] | None:
     """The start and width of a moving slice, or None if its bounds should simply be static."""
     start, stop, step = index.start, index.stop, index.step
-    if start is None or stop is None or isinstance(start, Constant) or isinstance(stop, Constant):
+    if start is None or stop is None or not (_can_move(start) and _can_move(stop)):
         return None
     if step is not None and not (isinstance(step, Constant) and step.data >= 1):
         return None
     if staged:
-        return WindowBounds()(Shape_i(axis)(x), start, stop)
+        return WindowBounds()(_length(x, axis), start, stop)
     terms, cancelled = width_terms(start, stop)
     if not cancelled:
         return None

@@ -14,12 +14,12 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
-from sumout.pytensor._graph import Graph
+from sumout.pytensor._graph import Graph, perform
 from sumout.pytensor._registry import Conversion, Rule, plans
 from sumout.pytensor._rules import scalar
 from sumout.pytensor._stock import stock_conversion
 from sumout.pytensor._trace import PASSED, Call, first_failure
-from sumout.pytensor._values import Value
+from sumout.pytensor._values import Value, is_concrete
 
 
 def broadcast_shape(variables: Sequence[Variable], values: Sequence[Value], ndim: int) -> tuple[int, ...]:
@@ -55,9 +55,18 @@ def _scalar_rule(op: ScalarOp, node: Apply) -> Rule | None:
 
 @plans(ScalarOp)
 def plan_scalar(node: Apply) -> Conversion | None:
-    # Inside a Composite its values are whole arrays, which `perform` would not take.
-    rule = _scalar_rule(node.op, node)
-    return None if rule is None else Conversion(rule, folds="for shapes")
+    scalar_rule = _scalar_rule(node.op, node)
+    if scalar_rule is None:
+        return None
+    if scalar_rule in scalar.from_users:
+        return Conversion(scalar_rule, folds="never", falls_back=False)
+
+    def rule(call: Call, *inputs: Value) -> Value:
+        # Inside a Composite the values are whole arrays, which `perform` would not take.
+        is_known = all(is_concrete(x) and x.ndim == 0 for x in inputs)
+        return perform(node, inputs) if is_known else scalar_rule(call, *inputs)
+
+    return Conversion(rule, folds="for shapes")
 
 
 @plans(Elemwise)
@@ -72,7 +81,7 @@ def plan_elemwise(node: Apply) -> Conversion | None:
         results = results if isinstance(results, list | tuple) else [results]
         return [x if np.shape(x) == shape else jnp.broadcast_to(x, shape) for x in results]
 
-    if hasattr(scalar_rule, "is_from_user"):
+    if scalar_rule in scalar.from_users:
         return Conversion(rule, folds="never", falls_back=False)
     has_loop_in_python = isinstance(node.op.scalar_op, Composite | ScalarLoop)
     return Conversion(rule, folds="for shapes" if has_loop_in_python else "always")
@@ -134,5 +143,5 @@ def _blockwise(core: Graph, ndim: int, call: Call, *inputs: Value) -> list[Value
         return jax.vmap(partial(over, axis + 1), mapped, axis_size=batch[axis])(*values)
 
     results, status = over(0, *inputs)
-    call.trace.record(None if status is None else jnp.max(status, initial=PASSED))
+    call.trace.record(None if status is None else call.trace.pooled(status))
     return results

@@ -17,6 +17,7 @@ from sumout.pytensor._values import Value, cast, is_concrete
 _LARGEST_UNROLLED_POWER = 16
 
 rules: Table[Rule] = {}
+from_users: set[Rule] = set()
 
 
 def _promoted(function: Callable[..., Value]) -> Rule:

@@ -18,7 +18,7 @@ from pytensor.scan.op import Scan, ScanInfo
 from sumout.pytensor._graph import Graph
 from sumout.pytensor._ops import PaddedScan
 from sumout.pytensor._registry import Conversion, plans
-from sumout.pytensor._trace import PASSED, Call, first_failure
+from sumout.pytensor._trace import PASSED, Call
 from sumout.pytensor._values import Value, cast, namespace
 
 
@@ -161,7 +161,7 @@ class _Loop:
         def step(carry: Any, items: list[Value]) -> tuple[Any, list[Value]]:
             result = advance(carry[0], items)
             last = [result.rows[i] for i in last_only]
-            return (result.state, last, first_failure(carry[2], result.status)), [
+            return (result.state, last, self.call.trace.joined(carry[2], result.status)), [
                 result.rows[i] for i in stacked
             ]
 

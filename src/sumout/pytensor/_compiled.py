@@ -1,0 +1,150 @@
+"""One stage compiled by JAX, with a bounded cache of its versions."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from pytensor.graph.basic import Apply, Variable
+
+from sumout.pytensor._generators import advanced, as_generator, key_words, wrap_key
+from sumout.pytensor._graph import Graph, conversion_of
+from sumout.pytensor._outputs import WORTH_ADOPTING, adopt
+from sumout.pytensor._trace import NeedsHostError, Trace, numpy_semantics
+from sumout.pytensor._values import Value, as_declared, is_concrete, is_generator
+
+CACHE_SIZE = 64
+
+
+class CannotCompile(Exception):
+    """JAX could not run this node with these inputs. The host may."""
+
+    def __init__(self, node: Apply) -> None:
+        super().__init__(node)
+        self.node = node
+
+
+class _Version:
+    """The program for one choice of static values and input shapes."""
+
+    def __init__(self, graph: Graph, static: dict[int, Value]) -> None:
+        self.failures: list[tuple[Apply, Callable[[], Exception]]] = []
+        self.has_large_results = False
+
+        def sumout_graph(*dynamic: Value) -> list[Value]:
+            given = iter(dynamic)
+            values = [static[i] if i in static else next(given) for i in range(len(graph.inputs))]
+            pairs = zip(graph.inputs, values, strict=True)
+            trace = Trace(failures=self.failures)
+            try:
+                with numpy_semantics():
+                    results = trace.run(
+                        graph, [wrap_key(v) if is_generator(x) else as_declared(x, v) for x, v in pairs]
+                    )
+            except Exception as error:
+                if trace.stack and all(conversion_of(node).falls_back for node in trace.stack):
+                    raise CannotCompile(trace.stack[0]) from error
+                raise
+            outputs = zip(graph.outputs, results, strict=True)
+            results = [jax.random.key_data(r) if is_generator(x) else r for x, r in outputs]
+            self.has_large_results = any(r.size * r.dtype.itemsize >= WORTH_ADOPTING for r in results)
+            return results if is_concrete(trace.status) and not trace.status else [*results, trace.status]
+
+        self.run = jax.jit(sumout_graph)
+
+    def raise_failure(self, status: int) -> None:
+        node, make_error = self.failures[status - 1]
+        error = make_error()
+        if isinstance(error, NeedsHostError):
+            raise CannotCompile(node) from error
+        raise copy.copy(error)  # The stored one must not collect tracebacks, and the arrays in them.
+
+
+class CompiledStage:
+    """A function from a list of NumPy values to another.
+
+    `on_recompile` is told which inputs differ from the last compilation's, in value or in shape.
+    """
+
+    def __init__(self, graph: Graph, on_recompile: Callable[[list[Variable]], None]) -> None:
+        self.graph, self._on_recompile = graph, on_recompile
+        self.versions: OrderedDict[tuple[Any, ...], _Version] = OrderedDict()
+        self._last_compiled: tuple[Any, ...] | None = None
+        self._static = graph.static
+        self._dynamic = [i for i in range(len(graph.inputs)) if i not in graph.static]
+        self._generators = [i for i, x in enumerate(graph.inputs) if is_generator(x)]
+        self._origins = {i: _origin(graph, x) for i, x in enumerate(graph.outputs) if is_generator(x)}
+        self._count = len(graph.outputs)
+
+    def __call__(self, values: list[Value]) -> list[Value]:
+        if not self._generators:
+            return self._run(values)
+        generators = {i: as_generator(values[i]) for i in self._generators}
+        for i, generator in generators.items():
+            values[i] = key_words(generator)
+        results = self._run(values)
+        for i, origin in self._origins.items():
+            results[i] = advanced(generators[origin], values[origin], results[i])
+        return results
+
+    def _run(self, values: list[Value]) -> list[Value]:
+        try:
+            signature = [value.shape for value in values]
+        except AttributeError:  # With `trust_input`, Python numbers arrive as they are.
+            return self._run([np.asarray(value) for value in values])
+        dynamic = values
+        if self._static:
+            for i in self._static:
+                signature[i] = signature[i], values[i].dtype, values[i].tobytes()
+            dynamic = [values[i] for i in self._dynamic]
+        key = tuple(signature)
+        version = self.versions.get(key)
+        if is_new := version is None:
+            version = _Version(self.graph, {i: np.array(values[i]) for i in self._static})
+        if jax.enable_x64.value:
+            results = version.run(*dynamic)
+        else:
+            with jax.enable_x64(True):
+                results = version.run(*dynamic)
+        if is_new:
+            self._remember(key, version)
+        self.versions.move_to_end(key)
+        if len(results) > self._count and (status := int(np.asarray(results.pop()))):
+            version.raise_failure(status)
+        if version.has_large_results:
+            return _adopt_all(results, values)
+        return [np.asarray(result).copy() for result in results]
+
+    def _remember(self, key: tuple[Any, ...], version: _Version) -> None:
+        self.versions[key] = version
+        if len(self.versions) > CACHE_SIZE:
+            self.versions.popitem(last=False)
+        previous, self._last_compiled = self._last_compiled, key
+        if previous is not None:
+            changes = zip(self.graph.inputs, previous, key, strict=True)
+            self._on_recompile([x for x, before, now in changes if before != now])
+
+
+def _adopt_all(results: Sequence[jax.Array], inputs: Sequence[Value]) -> list[Value]:
+    arrays: list[Value] = []
+    for result in results:
+        arrays.append(
+            adopt(result, [*inputs, *arrays]) if result.nbytes >= WORTH_ADOPTING else np.array(result)
+        )
+    return arrays
+
+
+def _origin(graph: Graph, generator: Variable) -> int:
+    """The position of the input that a generator comes from. It decides the kind of bit generator."""
+    while generator not in graph.inputs:
+        node, position = generator.owner, generator.index
+        conversion = conversion_of(node)
+        if conversion.condition is not None and conversion.inner:
+            branch = conversion.inner[0]
+            generator = node.inputs[1 + _origin(branch, branch.outputs[position])]
+        else:  # Generators leave a node in the order in which they enter it.
+            entering = [x for x in node.inputs if is_generator(x)]
+            generator = entering[sum(map(is_generator, node.outputs[:position])) % len(entering)]
+    return graph.inputs.index(generator)

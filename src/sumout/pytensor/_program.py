@@ -1,0 +1,122 @@
+"""Run a graph's stages in order, and move to the host what JAX turns out unable to run."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytensor
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.scalar import ScalarType
+
+import sumout
+from sumout.pytensor._compiled import CannotCompile, CompiledStage
+from sumout.pytensor._graph import Graph, conversion_of
+from sumout.pytensor._registry import Conversion
+from sumout.pytensor._staging import Staging
+from sumout.pytensor._values import Value, is_array
+
+RECOMPILATIONS_BEFORE_WARNING = 10
+
+_LIBRARIES = tuple(str(Path(package.__file__ or "").parent) for package in (sumout, pytensor))
+
+
+class Plan:
+    """A staged graph as a function of a list of values."""
+
+    def __init__(self, graph: Graph, on_recompile: Callable[[set[Variable]], None]) -> None:
+        self.staging = staging = Staging(graph)
+        constants = list(dict.fromkeys(x for x in graph.outputs if isinstance(x, Constant)))
+        self._constants = [x.data for x in constants]
+        made = [x for stage in staging.stages for x in stage.graph.outputs]
+        slots = {x: i for i, x in enumerate([*graph.inputs, *constants, *made])}
+
+        def report(changed: list[Variable]) -> None:
+            on_recompile({source for x in changed for source in staging.sources(x)})
+
+        self.steps = [
+            (
+                CompiledStage(stage.graph, report) if stage.compiled else stage.graph.run_on_host,
+                [slots[x] for x in stage.graph.inputs],
+            )
+            for stage in staging.stages
+        ]
+        # A compiled stage's result is new. Any other output may be a view of an input or of another one.
+        fresh = {x for stage in staging.stages if stage.compiled for x in stage.graph.outputs}
+        self._outputs = [slots[x] for x in graph.outputs]
+        self._finishes = []
+        for position, x in enumerate(graph.outputs):
+            if isinstance(x.type, ScalarType):
+                self._finishes.append((position, np.dtype(x.type.dtype).type))
+            elif x not in fresh:
+                self._finishes.append((position, np.array if is_array(x) else copy.deepcopy))
+            fresh.discard(x)
+
+    def __call__(self, arguments: list[Value]) -> list[Value]:
+        values = arguments + self._constants
+        for step, inputs in self.steps:
+            values += step([values[i] for i in inputs])
+        results = [values[i] for i in self._outputs]
+        for position, finish in self._finishes:
+            results[position] = finish(results[position])
+        return results
+
+
+class Program:
+    """What a compiled `pytensor.function` runs."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self.graph = Graph.lowered(inputs, outputs, staged=True)
+        self.plan = Plan(self.graph, self._count_recompilation)
+        self._recompilations: Counter[Variable] = Counter()
+        self._has_warned = False
+
+    def recover(self, node: Apply, arguments: list[Value]) -> list[Value]:
+        """Run a call that JAX could not, and keep the new plan only if the call succeeds.
+
+        So a mistake in the arguments raises what the Python backend raises, and slows no later call.
+        """
+        before: dict[Apply, Conversion] = {}
+        try:
+            while True:
+                before.setdefault(node, conversion_of(node))
+                node.tag.conversion = _fallback(conversion_of(node))
+                plan = Plan(Graph(self.graph.inputs, self.graph.outputs), self._count_recompilation)
+                try:
+                    results = plan(arguments)
+                except CannotCompile as failure:
+                    if conversion_of(failure.node).on_host:
+                        raise failure.__cause__ or failure from None
+                    node = failure.node
+                else:
+                    self.plan = plan
+                    return results
+        except BaseException:
+            for changed, conversion in before.items():
+                changed.tag.conversion = conversion
+            raise
+
+    def _count_recompilation(self, causes: set[Variable]) -> None:
+        self._recompilations.update(causes)
+        frequent = [x for x in self.graph.inputs if self._recompilations[x] >= RECOMPILATIONS_BEFORE_WARNING]
+        if frequent and not self._has_warned:
+            self._has_warned = True
+            names = ", ".join(
+                repr(x.name) if x.name else f"number {self.graph.inputs.index(x)}" for x in frequent
+            )
+            warnings.warn(
+                f"This function keeps recompiling, because input {names} changes a shape from call to call. "
+                "Pad to a few fixed sizes, or use another mode for it; sumout.pytensor.explain(function) "
+                "shows what is static.",
+                skip_file_prefixes=_LIBRARIES,
+                stacklevel=2,
+            )
+
+
+def _fallback(conversion: Conversion) -> Conversion:
+    if conversion.condition is not None and conversion.condition not in conversion.static:
+        return replace(conversion, static=(conversion.condition, *conversion.static))
+    return replace(conversion, on_host=True)

@@ -1,0 +1,159 @@
+"""Cut a graph into steps that run in turn on the host and in JAX.
+
+Steps are numbered: even ones run on the host, odd ones are compiled. Most graphs have only step 1. A
+compiled step ends where its result decides a shape or goes into an Op that only the host can run.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.elemwise import DimShuffle
+
+from sumout.pytensor._dependence import reads_only_shape
+from sumout.pytensor._graph import Graph, conversion_of, is_shape_arithmetic
+from sumout.pytensor._ops import Trim, WindowBounds
+from sumout.pytensor._values import enters_jax
+from sumout.pytensor._windows import width_terms
+
+# These only repack their inputs, so the cache may as well be keyed by the inputs themselves.
+_REPACKING = (MakeVector, ScalarFromTensor, TensorFromScalar, DimShuffle)
+
+
+@dataclass(frozen=True)
+class Stage:
+    graph: Graph
+    compiled: bool
+
+
+def _on_host(step: int) -> int:
+    return step + step % 2
+
+
+class Staging:
+    """The stages of a graph, in order."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.host_nodes = {node for node in graph.nodes if self._needs_host(node)}
+        self.arithmetic = self._find_arithmetic()
+        # A floating node has no step of its own: each step that needs its value works it out.
+        self._floating: set[Variable] = set()
+        self._step = dict.fromkeys(graph.inputs, 0)
+        for node in graph.nodes:
+            self._step.update(dict.fromkeys(node.outputs, self._place(node)))
+        self.stages = self._cut()
+
+    def _needs_host(self, node: Apply) -> bool:
+        if reads_only_shape(node):
+            return False
+        if isinstance(node.op, WindowBounds) or not all(map(enters_jax, node.outputs)):
+            return True
+        return conversion_of(node).on_host or self.graph.is_shaped_by_data(node)
+
+    def _static_inputs(self, node: Apply) -> list[Variable]:
+        return [] if reads_only_shape(node) else [node.inputs[i] for i in conversion_of(node).static]
+
+    def _find_arithmetic(self) -> set[Apply]:
+        """The nodes that NumPy evaluates because they lead to a shape."""
+        found, wanted = set(), set()
+        for node in reversed(self.graph.nodes):
+            if reads_only_shape(node):
+                continue
+            if node in self.host_nodes:
+                wanted.update(node.inputs if isinstance(node.op, WindowBounds) else ())
+            elif not wanted.isdisjoint(node.outputs) and (
+                node.outputs[0] in self.graph.fixed or is_shape_arithmetic(node)
+            ):
+                found.add(node)
+                wanted.update(node.inputs)
+            else:
+                wanted.update(self._static_inputs(node))
+        return found
+
+    def _ready(self, variable: Variable) -> int:
+        return 0 if isinstance(variable, Constant) else self._step[variable]
+
+    def _known(self, variable: Variable) -> int:
+        """The first step that has the variable's concrete value."""
+        return self._ready(variable) if variable in self._floating else _on_host(self._ready(variable))
+
+    def _place(self, node: Apply) -> int:
+        ready = max(map(self._ready, node.inputs), default=0)
+        if node in self.host_nodes:
+            return _on_host(ready)
+        if reads_only_shape(node):
+            self._floating.update(node.outputs)
+            return ready
+        if node in self.arithmetic:
+            known = max(map(self._known, node.inputs), default=0)
+            needs_traced_shape = known % 2 == 1
+            if needs_traced_shape or node.outputs[0] in self.graph.fixed or isinstance(node.op, _REPACKING):
+                self._floating.update(node.outputs)
+            return known
+        return max([ready, *map(self._known, self._static_inputs(node))]) | 1
+
+    def _cut(self) -> list[Stage]:
+        exports: dict[int, dict[Variable, None]] = defaultdict(dict)
+        last = _on_host(max(self._step.values(), default=0))
+        for x in self.graph.outputs:
+            if x.owner is not None:
+                exports[last if x in self._floating else self._step[x]][x] = None
+        stages = []
+        for step in range(last, -1, -1):
+            if outputs := list(exports[step]):
+                inputs = self._inputs_of(step, outputs)
+                for x in inputs:
+                    if x.owner is not None:
+                        exports[self._step[x]][x] = None
+                stages.append(Stage(Graph(inputs, outputs), compiled=step % 2 == 1))
+        return stages[::-1]
+
+    def _inputs_of(self, step: int, outputs: list[Variable]) -> list[Variable]:
+        inputs, seen, pending = [], set(), list(outputs)
+        while pending:
+            x = pending.pop()
+            if x in seen or isinstance(x, Constant):
+                continue
+            seen.add(x)
+            if x.owner is not None and (x in self._floating or self._step[x] == step):
+                pending.extend(x.owner.inputs)
+            else:
+                inputs.append(x)
+        return inputs
+
+    def size_inputs(self, variable: Variable) -> set[Variable]:
+        """The graph's inputs from which the variable follows by arithmetic on sizes alone."""
+        found, seen, pending = set(), set(), [variable]
+        while pending:
+            x = pending.pop()
+            if x in seen or isinstance(x, Constant):
+                continue
+            seen.add(x)
+            if x.owner is None:
+                found.add(x)
+            elif isinstance(x.owner.op, WindowBounds):
+                pending.extend(term for term in width_terms(*x.owner.inputs[1:])[0] if term is not None)
+            elif x.owner in self.arithmetic:
+                pending.extend(x.owner.inputs)
+        return found
+
+    def sources(self, variable: Variable) -> set[Variable]:
+        """The inputs to name when the variable's value or shape keeps changing."""
+        return self.size_inputs(variable) or set(ancestors([variable])).intersection(self.graph.inputs)
+
+    def static_inputs(self) -> set[Variable]:
+        compiled = [stage.graph for stage in self.stages if stage.compiled]
+        return {x for graph in compiled for i in graph.static for x in self.size_inputs(graph.inputs[i])}
+
+    def host_ops(self) -> list[object]:
+        ops: list[object] = []
+        for stage in self.stages:
+            if stage.compiled:
+                ops += stage.graph.callback_ops()
+            else:
+                nodes = [node for node in stage.graph.nodes if node in self.host_nodes]
+                ops += [node.op for node in nodes if not isinstance(node.op, WindowBounds | Trim)]
+        return [getattr(op, "original", op) for op in ops]
