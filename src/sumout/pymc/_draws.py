@@ -1,0 +1,109 @@
+"""Read posterior draws from a trace, compute from them, and put results in ArviZ's form."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_base import dict_to_dataset
+from pymc.backends.arviz import coords_and_dims_for_inferencedata
+from pymc.pytensorf import compile as compile_function
+from pymc.pytensorf import find_rng_nodes
+from pytensor.graph.basic import Variable
+
+from sumout._frontend.batches import map_draws
+from sumout.errors import TracedStructureError
+from sumout.pymc._graphs import ON_HOST, as_plain, plain_graph
+from sumout.pytensor import jaxify
+
+SAMPLE_DIMS = ("chain", "draw")
+
+
+class Draws:
+    """The posterior of a trace. Arrays go in and out with one leading axis, for all chains together."""
+
+    def __init__(self, trace: Any, model: pm.Model) -> None:
+        if isinstance(trace, xr.DataTree):
+            posterior = (trace["posterior"] if "posterior" in trace.children else trace).to_dataset()
+        elif isinstance(trace, xr.Dataset):
+            posterior = trace
+        else:
+            raise TypeError(
+                f"`trace` must be what `pm.sample` returns, or its posterior, not {type(trace).__name__}."
+            )
+        if not set(SAMPLE_DIMS) <= set(posterior.dims):
+            raise ValueError(
+                "The trace needs a posterior group with the dimensions `chain` and `draw`. To pick one of "
+                "either, keep its dimension, as in `trace.sel(chain=[0])`."
+            )
+        self.posterior, self.model = posterior, model
+        self.shape = tuple(posterior.sizes[dim] for dim in SAMPLE_DIMS)
+        self.count = int(np.prod(self.shape))
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        if name not in self.posterior:
+            raise ValueError(
+                f"The trace has no draws of `{name}`, which is needed. Sample again and keep it."
+            )
+        draws, dims = self.posterior[name], self.model.named_vars_to_dims.get(name, ())
+        own = [dim for dim in dims if dim in draws.dims] if set(dims) <= set(draws.dims) else []
+        values = draws.transpose(*SAMPLE_DIMS, *own, ...).values
+        if shape is not None and values.shape[2:] != shape:
+            raise ValueError(
+                f"`{name}` has shape {shape} in the model, but {values.shape[2:]} in the trace. "
+                "Check that the trace is of this model and these data."
+            )
+        return values.reshape(self.count, *values.shape[2:]).astype(self.model[name].type.dtype, copy=False)
+
+    def place(self, position: int) -> str:
+        indices = np.unravel_index(position, self.shape)
+        return ", ".join(
+            f"{dim} {self.posterior[dim].values[i]}" for dim, i in zip(SAMPLE_DIMS, indices, strict=True)
+        )
+
+    def as_dataset(
+        self, arrays: Mapping[str, np.ndarray], last: Mapping[str, Any] | None = None
+    ) -> xr.Dataset:
+        """`last` gives the labels of a further axis, for each variable that has one."""
+        coords, dims = coords_and_dims_for_inferencedata(self.model)
+        coords |= {dim: self.posterior[dim].values for dim in SAMPLE_DIMS}
+        named = {}
+        for name, x in arrays.items():
+            states = [f"{name}_state"] if last and name in last else []
+            own = [*dims.get(name, ()), *[None] * x.ndim][: x.ndim - 1 - len(states)]
+            named[name] = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)] + states
+        coords |= {f"{name}_state": labels for name, labels in (last or {}).items()}
+        shaped = {name: x.reshape(*self.shape, *x.shape[1:]) for name, x in arrays.items()}
+        return dict_to_dataset(
+            shaped, coords=coords, dims=named, sample_dims=SAMPLE_DIMS, inference_library=pm
+        )
+
+
+def with_group(trace: xr.DataTree | xr.Dataset, group: str, dataset: xr.Dataset) -> Any:
+    """A copy of the trace with this group. If only the posterior was given, the group alone."""
+    if isinstance(trace, xr.Dataset) or "posterior" not in trace.children:
+        return dataset
+    copy = trace.copy(deep=False)
+    copy[group] = xr.DataTree(dataset)
+    return copy
+
+
+def computed(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], draws: Sequence[np.ndarray], count: int
+) -> list[np.ndarray]:
+    """The outputs at each of `count` draws of the inputs."""
+    inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
+    if not find_rng_nodes(outputs):
+        with contextlib.suppress(TracedStructureError), jax.enable_x64(True):
+            function = jaxify(inputs, outputs)
+            batch = list(draws), np.arange(count)
+            return map_draws(
+                lambda draw: function(*draw[0]), batch, memory=0, description="", progress_bar=False
+            )
+    # Where a shape depends on a draw, as in `x[z == 1].mean()`, only the host will do.
+    on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore", random_seed=0)
+    rows = [on_host(*(x[i] for x in draws)) for i in range(count)]
+    return [np.stack(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,179 @@
+"""The terms of a model's log density that read the variables to be summed out."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+from pymc.data import MinibatchOp
+from pymc.logprob.basic import conditional_logp
+from pymc.logprob.utils import replace_rvs_by_values
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.type import RandomType
+
+from sumout._factor_graph import DEFAULT_BUDGET
+from sumout.errors import SumoutError
+from sumout.pymc._graphs import as_plain, described, is_discrete, listed, plain_graph, readers
+from sumout.pytensor._rewrites import rewrite_for_tracing
+
+type Names = str | Variable | Iterable[str | Variable]
+type Supports = Mapping[str, Iterable[int]]
+
+# Enough for PyMC's numerics. The later rewrites tune for speed, which is the core's business.
+_REWRITES = RewriteDatabaseQuery(
+    include=["lower_xtensor", "canonicalize", "stabilize"], exclude=["local_view_op"]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """A graph of terms, whose inputs are the `summed` variables, the `parameters` and the `data`.
+
+    It holds no reference to the model, and can be pickled. Parameters are on their own scale, untransformed.
+    """
+
+    summed: list[str]
+    parameters: list[str]
+    data: list[SharedVariable]
+    terms: list[str]
+    places: dict[str, str]
+    """For each term, its name and source line."""
+    inputs: list[Variable]
+    outputs: list[Variable]
+    draws: dict[str, Variable]
+    """The graph that draws each summed variable and parameter, which tells shapes and supports."""
+    supports: dict[str, np.ndarray]
+    check_bounds: bool
+    memory_budget: float
+
+
+def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], kind: str) -> list[Variable]:
+    """Those of `among` that are named, in the model's order."""
+    wanted = set()
+    for item in [names] if isinstance(names, str | Variable) else names:
+        name = item.name if isinstance(item, Variable) else item
+        if not isinstance(name, str):
+            raise TypeError(f"Expected the name of a variable, but got {item!r}.")
+        imputed = [f"{name}_unobserved", f"{name}_observed"]
+        found = [model[own] for own in (name, *imputed) if own in model and model[own] in among]
+        if not found:
+            choices = listed([repr(x.name) for x in among], 12) or "none"
+            raise ValueError(f"{name!r} is not {kind} of the model. It has these: {choices}.")
+        wanted.add(found[0])
+    return [x for x in among if x in wanted]
+
+
+def discrete_variables(model: pm.Model, names: Names | None = None) -> list[Variable]:
+    found = [rv for rv in model.free_RVs if is_discrete(rv)]
+    return found if names is None else variables_named(model, names, found, "a discrete, unobserved variable")
+
+
+def as_model(model: pm.Model | None) -> pm.Model:
+    model = pm.modelcontext(model)
+    if not isinstance(model, pm.model.core.BaseModel):
+        raise TypeError(f"`model` must be a PyMC model, not {type(model).__name__}.")
+    if model.parent is not None:
+        raise ValueError(
+            f"The model {model.name!r} is nested in another. Pass the outermost one, `model.root`."
+        )
+    return model
+
+
+def _read_supports(
+    model: pm.Model, support: Supports | None, summed: list[Variable]
+) -> dict[str, np.ndarray]:
+    if not isinstance(support, Mapping | None):
+        raise TypeError(f"`support` must be a dict such as {{'n': range(50)}}, not {support!r:.60}.")
+    found = {}
+    for name, values in (support or {}).items():
+        (rv,) = variables_named(model, name, summed, "a summed-out variable")
+        if isinstance(values, range) and len(values) > 2**28:
+            raise ValueError(f"The support of {name!r} has {len(values):,} values, too many to sum over.")
+        try:
+            found[rv.name] = np.unique(np.fromiter(map(operator.index, values), np.int64))
+        except TypeError:
+            raise TypeError(
+                f"The support of {name!r} must be integers, such as range(50), not {values!r:.60}."
+            ) from None
+        if not found[rv.name].size:
+            raise ValueError(f"The support of {name!r} is empty. Give it at least one value.")
+    return found
+
+
+def _refuse_subsampling(variable: Variable, term: Variable) -> None:
+    scaled = variable.owner is not None and isinstance(variable.owner.op, MinibatchRandomVariable)
+    if scaled or any(x.owner and isinstance(x.owner.op, MinibatchOp) for x in ancestors([term])):
+        raise SumoutError(
+            f"{described(variable)} uses a minibatch or `total_size`, and reads a variable that is summed out. "
+            "The log of a sum over states is not a sum over rows, so a scaled batch does not estimate it. "
+            "Observe all the data."
+        )
+    if any(isinstance(x.type, RandomType) for x in graph_inputs([term])):
+        raise SumoutError(
+            f"The log density of {described(variable)} draws random numbers, so it cannot be summed exactly. "
+            "Give each random variable that it reads a name in the model."
+        )
+
+
+def _shared(graphs: Iterable[Variable]) -> list[SharedVariable]:
+    found = graph_inputs(graphs)
+    return [x for x in found if isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)]
+
+
+def read_joint(
+    model: pm.Model,
+    summed: list[Variable],
+    support: Supports | None = None,
+    memory_budget: float = DEFAULT_BUDGET,
+    also: Sequence[Variable] = (),
+) -> Joint:
+    """The terms that read the `summed` variables, and those of the variables in `also`."""
+    supports = _read_supports(model, support, summed)
+    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+    # Copies, because two variables may observe the same data.
+    keys = {rv: value.copy() for rv, value in observed.items()}
+    by_value = conditional_logp(values | keys, warn_rvs=False)
+    terms = {rv: by_value[value] for rv, value in (values | keys).items()}
+    potentials = replace_rvs_by_values(model.potentials, rvs_to_values=values | observed)
+    terms.update(zip(model.potentials, potentials, strict=True))
+
+    reading = readers(list(terms.values()), [values[rv] for rv in summed])
+    # A variable that takes only its shape from a summed one cannot do without it either.
+    children = readers(model.basic_RVs, summed, opaque=set(model.basic_RVs))
+    wanted = {*summed, *also}
+    terms = {
+        x: as_plain(terms[x])
+        for x in model.named_vars.values()
+        if x in terms
+        and (x in wanted or terms[x] in reading or (x.owner and not children.isdisjoint(x.owner.inputs)))
+    }
+    for variable, term in terms.items():
+        _refuse_subsampling(variable, term)
+
+    read = set(graph_inputs(terms.values()))
+    parameters = [rv for rv in model.free_RVs if values[rv] in read and rv not in wanted]
+    draws = replace_rvs_by_values([*summed, *parameters], rvs_to_values=observed)
+    data = list(dict.fromkeys([*_shared(terms.values()), *_shared(draws)]))
+    inputs = [values[rv] for rv in (*summed, *parameters)] + data
+    graph = FunctionGraph(*plain_graph(inputs, list(terms.values())), clone=False)
+    rewrite_for_tracing(graph, _REWRITES)
+    return Joint(
+        summed=[rv.name for rv in summed],
+        parameters=[rv.name for rv in parameters],
+        data=data,
+        terms=[x.name for x in terms],
+        places={x.name: described(x) for x in terms},
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        draws={rv.name: as_plain(draw) for rv, draw in zip([*summed, *parameters], draws, strict=True)},
+        supports=supports,
+        check_bounds=model.check_bounds,
+        memory_budget=memory_budget,
+    )

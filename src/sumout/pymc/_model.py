@@ -1,0 +1,114 @@
+"""`marginalize`: the model without its discrete variables."""
+
+from typing import Any
+
+import pymc as pm
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+
+from sumout._factor_graph import DEFAULT_BUDGET
+from sumout.errors import SumoutError
+from sumout.pymc._evaluator import join
+from sumout.pymc._graphs import ON_HOST, described, listed, readers
+from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint
+from sumout.pymc._op import Evaluators, Sum
+from sumout.pymc._unscored import Unscored, mark_summed_out
+
+
+def marginalize(
+    model: pm.Model | None = None,
+    var_names: Names | None = None,
+    *,
+    support: Supports | None = None,
+    memory_budget: float = DEFAULT_BUDGET,
+) -> pm.Model:
+    """A model of the remaining variables, whose density is the exact sum over the discrete ones.
+
+    Args:
+        model: it is left as it was. The two models share their data, so `pm.set_data` on either sets both.
+        var_names: the variables to sum out; by default every discrete one that is not observed.
+        support: the values to sum over, such as `{"n": range(50)}`, for a variable without bounds.
+        memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+    """
+    model = as_model(model)
+    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget)
+    return marginal_model(model, Evaluators(joint))
+
+
+def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
+    joint = evaluators.joint
+    summed = [model[name] for name in joint.summed]
+    _refuse_moving_transforms(model, summed, joint)
+    copies = _copied_graph(model, joint)
+    for rv in summed:
+        mark_summed_out(copies[rv], model.rvs_to_initial_values.get(rv))
+    gone = readers(model.deterministics, summed, opaque=set(model.basic_RVs))
+    gone.update(x for x in model.potentials if x.name in joint.places)
+
+    marginal = pm.Model(model.name, check_bounds=model.check_bounds, model=None)
+    marginal._coords, marginal._dim_lengths = model.coords, model.dim_lengths  # `set_data` writes to these.
+    for variable in model.named_vars.values():
+        if variable not in gone:
+            _register(marginal, copies.get(variable, variable), model, variable)
+        elif variable in copies:
+            copies[variable].name = None
+    if summed:
+        total = Sum(evaluators)(*(marginal[name] for name in joint.parameters), *joint.data)
+        names = listed([model.name_of(name) for name in joint.terms], 6)
+        pm.Potential(f"summed_out({names})", total, model=marginal)
+        _refuse_early(marginal, evaluators)
+    return marginal
+
+
+def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
+    """A copy of each variable. Data and generators are shared."""
+    moved = [rv for rv in model.basic_RVs if rv.name in joint.places and rv.name not in joint.summed]
+    unscored = {rv.owner for rv in moved}
+    copies: dict[Variable, Variable] = {}
+    for node in toposort(model.basic_RVs + model.deterministics + model.potentials):
+        op = Unscored.standing_for(node) if node in unscored else node.op
+        copy = Apply(op, [copies.get(x, x) for x in node.inputs], [x.clone() for x in node.outputs])
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return copies
+
+
+def _register(marginal: pm.Model, copy: Any, model: pm.Model, original: Variable) -> None:
+    """Give the copy the part that the original has in its model."""
+    if original in model.rvs_to_values:
+        is_free = original in model.rvs_to_initial_values
+        (marginal.free_RVs if is_free else marginal.observed_RVs).append(copy)
+        transform, value = model.rvs_to_transforms[original], model.rvs_to_values[original]
+        marginal.create_value_var(copy, transform=transform, default_transform=None, value_var=value)
+        if is_free:
+            marginal.set_initval(copy, model.rvs_to_initial_values[original])
+    for kind in ("deterministics", "potentials", "data_vars"):
+        if original in getattr(model, kind):
+            getattr(marginal, kind).append(copy)
+    marginal.add_named_variable(copy, model.named_vars_to_dims.get(original.name))
+
+
+def _refuse_moving_transforms(model: pm.Model, summed: list[Variable], joint: Joint) -> None:
+    for rv in model.free_RVs:
+        if rv.name in joint.places and (transform := model.rvs_to_transforms[rv]) is not None:
+            value = transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)
+            if value in readers([value], summed, opaque=set(model.basic_RVs)):
+                raise SumoutError(
+                    f"The bounds of {described(rv)}, and so its transform, depend on a variable that is summed "
+                    "out. Give it `default_transform=pm.distributions.transforms.Interval(low, high)` with "
+                    "bounds that hold in every state, or scale a variable with fixed bounds."
+                )
+
+
+def _refuse_early(marginal: pm.Model, evaluators: Evaluators) -> None:
+    """Raise now, and in our words, what a sampler would otherwise meet at its first step."""
+    evaluator = evaluators.current()
+    if evaluator.analyse():
+        evaluator.verify(join(parameters_at(marginal, evaluators.joint, marginal.initial_point(0))))
+
+
+def parameters_at(marginal: pm.Model, joint: Joint, point: dict[str, Any]) -> list[Any]:
+    """The parameters of the sum at a point of the sampler's space."""
+    parameters = marginal.replace_rvs_by_values([marginal[name] for name in joint.parameters])
+    return marginal.compile_fn(
+        parameters, inputs=marginal.value_vars, mode=ON_HOST, on_unused_input="ignore"
+    )(point)

@@ -1,0 +1,199 @@
+"""Run nutpie's NUTS on the JAX density of a marginal model."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_base import dict_to_dataset, make_attrs
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pymc.exceptions import SamplingError
+from pymc.initial_point import StartDict, make_initial_point_fn
+from pymc.progress_bar import NutpieProgressBarManager
+from pymc.pytensorf import find_rng_nodes
+
+from sumout.errors import SumoutError
+from sumout.pymc._draws import Draws, computed
+from sumout.pymc._evaluator import join, split, value_and_gradient
+from sumout.pymc._graphs import ON_HOST, as_plain, described, plain_graph
+from sumout.pymc._model import parameters_at
+from sumout.pymc._op import Evaluators, SummedOut
+from sumout.pytensor._jaxify import trace_graph
+from sumout.pytensor._rewrites import STANDALONE
+
+NUTS_OPTIONS = frozenset(
+    {
+        "target_accept",
+        "nuts",
+        "cores",
+        "initvals",
+        "quiet",
+        "discard_tuned_samples",
+        "compute_convergence_checks",
+    }
+)
+_JITTERED_STARTS = 10
+# nutpie's statistics that PyMC's own sampler, and so its warnings, know by another name.
+_PYMC_NAMES = {
+    "logp": "lp",
+    "depth": "tree_depth",
+    "mean_tree_accept": "acceptance_rate",
+    "maxdepth_reached": "reached_max_treedepth",
+}
+
+
+class Target:
+    """The log density and its gradient, on one vector of transformed values."""
+
+    def __init__(self, marginal: pm.Model, evaluators: Evaluators, initvals: StartDict | None) -> None:
+        self._marginal, self._evaluators, self._lock = marginal, evaluators, threading.Lock()
+        self._jittered, self._plain = (
+            make_initial_point_fn(model=marginal, overrides=initvals, jitter_rvs=jittered)
+            for jittered in (set(marginal.free_RVs), None)
+        )
+        self.shapes = [x.shape for x in self._plain(0).values()]
+        logp = marginal.logp()
+        if find_rng_nodes([logp]):
+            raise SumoutError(
+                "NUTS needs the exact density, but this model uses a minibatch. Observe all the data."
+            )
+        rewrites = STANDALONE
+        if not marginal.check_bounds:
+            rewrites = rewrites.excluding("local_check_parameter_to_ninf_switch").including(
+                "local_remove_check_parameter"
+            )
+        inputs, (output,) = plain_graph(marginal.value_vars, [logp])
+        function = trace_graph(inputs, output, rewrites=rewrites)
+        self._compiled = value_and_gradient(lambda flat: function(*split(flat, self.shapes)))
+
+    def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        with jax.enable_x64(True):
+            result = np.asarray(self._compiled(flat))
+        return float(result[0]), result[1:]
+
+    def start(self, seed: int) -> np.ndarray:
+        """A point with a finite density and gradient: jittered if one is found, or else the model's own."""
+        seeds = np.random.default_rng(seed).integers(2**30, size=_JITTERED_STARTS + 1)
+        for make, own in zip([*[self._jittered] * _JITTERED_STARTS, self._plain], seeds, strict=True):
+            with self._lock:
+                point = make(own)
+            value, gradient = self(flat := join(list(point.values())))
+            if np.isfinite(value) and np.isfinite(gradient).all():
+                return flat
+        raise SamplingError(
+            f"Sampling cannot start: at the initial point, {self._why_not_finite(point, gradient)}. "
+            "Check the data against that distribution's support, or pass `initvals`."
+        )
+
+    def _why_not_finite(self, point: dict[str, np.ndarray], gradient: np.ndarray) -> str:
+        marginal, joint = self._marginal, self._evaluators.joint
+        own = [x for x in marginal.potentials if not (x.owner and isinstance(x.owner.op, SummedOut))]
+        own = [*marginal.basic_RVs, *own]
+        totals = [as_plain(x).sum() for x in marginal.logp(own, sum=False)]
+        function = marginal.compile_fn(
+            totals, inputs=marginal.value_vars, mode=ON_HOST, on_unused_input="ignore"
+        )
+        with np.errstate(all="ignore"):
+            for variable, total in zip(own, function(point), strict=True):
+                if not np.isfinite(total):
+                    return f"{described(variable)} has log density {total}"
+        summation = self._evaluators.current().summation
+        if reason := summation.why_not_finite(parameters_at(marginal, joint, point)):
+            return reason
+        slopes = zip(marginal.free_RVs, split(gradient, self.shapes), strict=True)
+        return f"the gradient in {', '.join(described(rv) for rv, x in slopes if not np.isfinite(x).all())} is not finite"
+
+
+def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    groups = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
+    return {
+        name: dict_to_dataset(data, inference_library=pm, coords=coords, dims=dims, sample_dims=[])
+        for name, data in groups.items()
+        if data
+    }
+
+
+def run_nuts(
+    marginal: pm.Model,
+    evaluators: Evaluators,
+    *,
+    draws: int,
+    tune: int,
+    chains: int,
+    progressbar: bool,
+    random_seed: np.random.Generator,
+    target_accept: float | None = None,
+    nuts: dict[str, Any] | None = None,
+    cores: int | None = None,
+    initvals: StartDict | None = None,
+    discard_tuned_samples: bool = True,
+) -> xr.DataTree:
+    nutpie, from_pyfunc = _import_nutpie()
+    settings = {"maxdepth" if name == "max_treedepth" else name: x for name, x in (nuts or {}).items()}
+    if target_accept is not None:
+        settings["target_accept"] = target_accept
+    if not 0 < settings.get("target_accept", 0.8) < 1:
+        raise ValueError(f"`target_accept` must be between 0 and 1, not {settings['target_accept']}.")
+    target = Target(marginal, evaluators, initvals)
+    size = len(target.start(0))  # Here an error comes as itself, and not through nutpie's threads.
+    compiled = from_pyfunc(
+        size,
+        lambda: target,
+        lambda *seeds_and_chain: lambda flat: {"position": flat},
+        [np.dtype(float)],
+        [(size,)],
+        ["position"],
+        make_initial_point_fn=target.start,
+    )
+    started = time.perf_counter()
+    with NutpieProgressBarManager(chains=chains, draws=draws, progressbar=progressbar) as progress:
+        raw = nutpie.sample(
+            compiled,
+            draws=draws,
+            tune=max(tune, 1),
+            chains=chains,
+            cores=cores,
+            seed=int(random_seed.integers(2**63)),
+            save_warmup=not discard_tuned_samples,
+            progress_bar=False,
+            progress_callback=progress.update,
+            **settings,
+        )
+    attrs = make_attrs({"sampling_time": time.perf_counter() - started, "tuning_steps": tune}, nutpie)
+    groups = data_groups(marginal)
+    for prefix in [""] if discard_tuned_samples else ["", "warmup_"]:
+        positions, stats = (raw[prefix + name].to_dataset() for name in ("posterior", "sample_stats"))
+        groups[prefix + "posterior"] = _posterior(marginal, positions, target.shapes).assign_attrs(attrs)
+        groups[prefix + "sample_stats"] = stats.assign({new: stats[old] for old, new in _PYMC_NAMES.items()})
+    return xr.DataTree.from_dict(dict(sorted(groups.items(), key=lambda item: item[0].endswith("_data"))))
+
+
+def _posterior(marginal: pm.Model, positions: xr.Dataset, shapes: list[tuple[int, ...]]) -> xr.Dataset:
+    """The model's own variables and Deterministics, from the sampler's vectors."""
+    # After Ctrl-C the chains have different lengths, and nutpie pads them with NaN.
+    positions = positions.dropna("draw")
+    draws = Draws(positions, marginal)
+    flat = positions["position"].values.reshape(draws.count, -1)
+    columns = split(np.arange(flat.shape[1]), shapes)
+    values = [flat[:, own].astype(x.type.dtype) for own, x in zip(columns, marginal.value_vars, strict=True)]
+    outputs = marginal.replace_rvs_by_values(marginal.unobserved_RVs)
+    results = computed(marginal.value_vars, outputs, values, draws.count)
+    return draws.as_dataset(
+        {x.name: result for x, result in zip(marginal.unobserved_RVs, results, strict=True)}
+    )
+
+
+def _import_nutpie() -> tuple[Any, Callable[..., Any]]:
+    try:
+        import nutpie
+        from nutpie.compiled_pyfunc import from_pyfunc
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "sumout.pymc.sample needs nutpie. Install it with: pip install 'sumout[pymc]'", name=error.name
+        ) from error
+    return nutpie, from_pyfunc

@@ -1,0 +1,191 @@
+"""The sum over states as PyTensor Ops: its value, its gradient, and its Hessian times a vector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from pytensor import config
+from pytensor.gradient import DisconnectedType, grad_undefined
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import node_rewriter
+from pytensor.tensor.rewriting.basic import register_specialize
+
+from sumout.pymc._evaluator import Evaluator, join, split
+from sumout.pymc._graphs import as_plain, is_discrete, listed
+from sumout.pymc._joint import Joint
+from sumout.pymc._summation import Summation
+
+_KEPT_DATA_SETS = 4
+
+
+class Evaluators:
+    """An `Evaluator` for each of the last few sets of data, found by value, so that none is ever stale."""
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        self._recent: list[Evaluator] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.joint,)
+
+    def for_data(self, data: Sequence[Any]) -> Evaluator:
+        for evaluator in self._recent:
+            if all(map(_is_same, evaluator.summation.data, map(np.asarray, data))):
+                return evaluator
+        evaluator = Evaluator(Summation(self.joint, data))
+        self._recent = [evaluator, *self._recent][:_KEPT_DATA_SETS]
+        return evaluator
+
+    def current(self) -> Evaluator:
+        return self.for_data([x.get_value(borrow=True) for x in self.joint.data])
+
+
+def _is_same(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and old.tobytes() == new.tobytes()
+
+
+class SummedOut(Op):
+    """Inputs are the parameters, then the data, then whatever a subclass adds."""
+
+    __props__ = ("evaluators",)
+
+    def __init__(self, evaluators: Evaluators) -> None:
+        from sumout.pymc import _backends  # noqa: F401 - late, as it loads Numba and PyTensor's JAX backend
+
+        self.evaluators, joint = evaluators, evaluators.joint
+        self.data = slice(len(joint.parameters), len(joint.parameters) + len(joint.data))
+        self.continuous = [i for i, name in enumerate(joint.parameters) if not is_discrete(joint.draws[name])]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.evaluators,)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}{{{listed(self.evaluators.joint.summed)}}}"
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        inputs = tuple(map(as_plain, inputs))
+        return Apply(self, inputs, [x.type() for x in self.like_outputs(inputs)])
+
+    def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
+        raise NotImplementedError
+
+    def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        evaluator, parameters = self.evaluators.for_data(inputs[self.data]), inputs[: self.data.start]
+        for name, x, shape in zip(
+            self.evaluators.joint.parameters, parameters, evaluator.summation.shapes, strict=True
+        ):
+            if x.shape != shape:
+                raise ValueError(
+                    f"`{name}` has shape {shape} with the present data, but its value has shape {x.shape}."
+                )
+        results = self.on_host(evaluator, join(parameters), inputs)
+        for cell, variable, result in zip(outputs, node.outputs, results, strict=True):
+            cell[0] = np.asarray(result, variable.type.dtype)
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def _of_continuous(self, summation: Summation, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """The sum as a JAX function of the continuous parameters, and their values."""
+        # Under `jit` the discrete parameters are traced, so that their values do not key the analysis.
+        total, parameters = jax.jit(summation.checked), list(inputs[: self.data.start])
+
+        def function(continuous: list[Any]) -> Any:
+            given = dict(zip(self.continuous, continuous, strict=True))
+            return total([given.get(i, x) for i, x in enumerate(parameters)])
+
+        return function, [jnp.asarray(parameters[i]) for i in self.continuous]
+
+    def _spread(self, inputs: Sequence[Variable], slopes: Sequence[Variable]) -> list[Variable]:
+        """A cotangent for every input, from those of the continuous parameters."""
+        given = dict(zip(self.continuous, slopes, strict=True))
+        return [
+            given[i]
+            if i in given
+            else pt.zeros_like(x, dtype=config.floatX)
+            if is_discrete(x)
+            else grad_undefined(self, i, x, "Data are constants in a sum over states.")
+            for i, x in enumerate(inputs)
+        ]
+
+
+class Sum(SummedOut):
+    def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
+        return [pt.scalar(dtype=config.floatX)]
+
+    def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
+        return [evaluator.value_and_gradient(flat)[0]]  # A second program would cost more than it saves.
+
+    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+        function, continuous = self._of_continuous(summation, inputs)
+        return [function(continuous)]
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
+        _, *slopes = SumAndGradient(self.evaluators)(*inputs, return_list=True)
+        return self._spread(inputs, [cotangents[0] * slope for slope in slopes])
+
+
+class SumAndGradient(SummedOut):
+    def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
+        return [pt.scalar(dtype=config.floatX), *(inputs[i] for i in self.continuous)]
+
+    def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
+        value, *slopes = split(evaluator.value_and_gradient(flat), [(), *evaluator.summation.shapes])
+        return [value, *(slopes[i] for i in self.continuous)]
+
+    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+        function, continuous = self._of_continuous(summation, inputs)
+        value, slopes = jax.value_and_grad(function)(continuous)
+        return [value, *slopes]
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
+        weight, *directions = (
+            pt.zeros_like(x) if isinstance(given.type, DisconnectedType) else given
+            for x, given in zip(outputs, cotangents, strict=True)
+        )
+        bends = Curvature(self.evaluators)(*inputs, *directions, return_list=True)
+        return self._spread(inputs, [weight * x + bend for x, bend in zip(outputs[1:], bends, strict=True)])
+
+
+class Curvature(SummedOut):
+    """Its last inputs are a direction for each continuous parameter."""
+
+    def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
+        return [inputs[i] for i in self.continuous]
+
+    def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
+        shapes, given = (
+            evaluator.summation.shapes,
+            dict(zip(self.continuous, inputs[self.data.stop :], strict=True)),
+        )
+        direction = join([given.get(i, np.zeros(shape)) for i, shape in enumerate(shapes)])
+        bends = split(evaluator.curvature(flat, direction), shapes)
+        return [bends[i] for i in self.continuous]
+
+    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+        function, continuous = self._of_continuous(summation, inputs)
+        directions = [
+            jnp.asarray(v, x.dtype) for v, x in zip(inputs[self.data.stop :], continuous, strict=True)
+        ]
+        return jax.jvp(jax.grad(function), [continuous], [directions])[1]
+
+
+@register_specialize
+@node_rewriter([Sum])
+def sumout_reuse_value_of_gradient(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Where a graph has the gradient too, sum once."""
+    for client, _ in fgraph.clients[node.inputs[0]] if node.inputs else ():
+        if client.op == SumAndGradient(node.op.evaluators) and client.inputs == node.inputs:
+            return client.outputs[:1]
+    return None

@@ -1,0 +1,60 @@
+"""A random variable whose term has moved into the sum. It is drawn as before, and adds nothing itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
+from pymc.initial_point import non_support_point_ancestors
+from pymc.logprob.abstract import _logprob
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import explicit_graph_inputs
+
+
+class Unscored(SymbolicRandomVariable):
+    """It takes the inputs of the node that it stands for, because transforms read them."""
+
+    @classmethod
+    def standing_for(cls, node: Apply) -> "Unscored":
+        inputs = [x.type() for x in node.inputs]
+        outputs = Apply(node.op, inputs, [x.type() for x in node.outputs]).outputs
+        op = cls(inputs=inputs, outputs=outputs, ndim_supp=getattr(node.op, "ndim_supp", None) or 0)
+        op._print_name = getattr(node.op, "_print_name", op._print_name)
+        return op
+
+
+def mark_summed_out(variable: Variable, initial_value: Any) -> None:
+    """Keep the start of a variable that has left the model: its children's starts follow from it."""
+    variable.tag.summed_out_start = "support_point" if initial_value is None else initial_value
+
+
+@_logprob.register(Unscored)
+def _unscored_logp(
+    op: Unscored, values: Sequence[Variable], *inputs: Variable, **options: Any
+) -> list[Variable]:
+    # An observation's term is empty: zeros would pass for a pointwise log likelihood.
+    return [
+        x.zeros_like().astype("floatX") if any(True for _ in explicit_graph_inputs([x])) else pt.zeros(0)
+        for x in values
+    ]
+
+
+def _start_of(variable: Variable) -> Variable:
+    start = variable.tag.summed_out_start
+    unmarked = variable.owner.clone().outputs[variable.index]
+    del unmarked.tag.summed_out_start
+    if not isinstance(start, str):
+        return variable.type.filter_variable(pt.as_tensor(start).astype(variable.dtype))
+    try:
+        return support_point(unmarked) if start == "support_point" else unmarked
+    except NotImplementedError:
+        return unmarked
+
+
+@_support_point.register(Unscored)
+def _unscored_support_point(op: Unscored, variable: Variable, *inputs: Variable) -> Variable:
+    point = support_point(op.fgraph.bind(inputs)[variable.index])
+    while summed := [x for x in non_support_point_ancestors(point) if hasattr(x.tag, "summed_out_start")]:
+        point = graph_replace(point, {summed[0]: _start_of(summed[0])})
+    return point
