@@ -18,7 +18,7 @@ from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.table import Table, plain
 from sumout._jaxpr import axes, elementwise
 from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, op_of
-from sumout._jaxpr.program import Program, Step, zeros
+from sumout._jaxpr.program import Program, Step, eagerly, zeros
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def _as_written(step: Step, tables: Sequence[Table]) -> list[Table]:
     known = {i for i, table in enumerate(tables) if table.known}
     from_data = [i for i, own in enumerate(step.sources()) if step.outputs[i] is not None and own <= known]
     if from_data and len(known) < len(tables):
-        found = call_plain(step.bind, [x if x.known else plain(zeros(x)) for x in tables])
-        return [found[i] if i in from_data else result for i, result in enumerate(results)]
+        found = eagerly(lambda: step.bind(*(x.dense() if x.known else zeros(x) for x in tables)), [])
+        return [plain(found[i]) if i in from_data else result for i, result in enumerate(results)]
     return results
 
 
