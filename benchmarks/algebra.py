@@ -69,15 +69,14 @@ def with_funsor(model, arrays):
     ]
 
 
-def fastest(calls, rounds, repeats=1):
-    """The least seconds for each call, taking turns."""
+def fastest(calls, rounds, clock=time.thread_time):
+    """The least seconds for each call, taking turns. Tracing uses one thread, so its CPU time is steadiest."""
     best = [np.inf] * len(calls)
     for _ in range(rounds):
         for i, call in enumerate(calls):
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            best[i] = min(best[i], (time.perf_counter() - start) / repeats)
+            start = clock()
+            call()
+            best[i] = min(best[i], clock() - start)
     return best
 
 
@@ -100,12 +99,12 @@ def main():
         arrays = [jax.numpy.asarray(rng.normal(size=[model[1][n] for n in scope])) for scope in model[0]]
         traces = [functools.partial(trace, library, model, arrays) for library in libraries]
         report("first trace", fastest([functools.partial(call, cold=True) for call in traces], 2))
-        report("later trace", fastest(traces, 4))
+        report("later trace", fastest(traces, 6))
         programs = [call().lower().compile() for call in traces]
         for ours, theirs in zip(*(jax.tree.leaves(program(arrays)) for program in programs), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-9)
         runs = [lambda run=run, arrays=arrays: jax.block_until_ready(run(arrays)) for run in programs]
-        report("compiled", fastest(runs, 30, 10))
+        report("compiled", fastest(runs, 200, time.perf_counter))
 
 
 if __name__ == "__main__":

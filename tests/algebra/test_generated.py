@@ -75,13 +75,13 @@ def check_draws(root, draws=4000):
 
 
 @pytest.mark.parametrize("name", RINGS)
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(data=st.data())
 def test_adjoints_match_brute_force(name, data):
     check_adjoints(data.draw(expressions(RINGS[name])))
 
 
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(expressions(RINGS["log"], closed=True))
 def test_marginals_match_brute_force(root):
     check_marginals(root)

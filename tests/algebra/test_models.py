@@ -170,6 +170,18 @@ def test_a_batch_of_factorial_chains():
     )
 
 
+@pytest.mark.parametrize("gap", [0, 900])
+def test_an_open_chain_with_many_states(gap):
+    tables = np.random.default_rng(0).normal(size=(2, 12, 12))
+    tables[0, :, 1:] -= gap
+    tables[1, 0] -= gap
+    trans = Tensor(tables, ("t", "a", "b"))
+    chain = algebra.markov_product(*LOG, trans, "t", {"a": "b"})
+    np.testing.assert_allclose(chain.evaluate("a", "b"), logsumexp(tables[0, :, :, None] + tables[1], 1))
+    found = algebra.adjoint(*LOG, chain(b="a").reduce(ops.logaddexp))[trans].evaluate("t", "b", "a")
+    np.testing.assert_allclose(found, tables[::-1], atol=1e-10)
+
+
 @pytest.mark.parametrize(("length", "states"), [(0, 2), (1, 2), (3, 1)])
 def test_short_and_narrow_chains(length, states):
     (init, _, _), total = hmm(*LOG, np.zeros(states), np.zeros((states, states)), np.zeros((length, states)))

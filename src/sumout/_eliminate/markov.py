@@ -16,8 +16,11 @@ from jax import lax
 from sumout._arrays import Array, Shape, broadcast
 from sumout._eliminate import sweeps
 from sumout._eliminate.plan import Plan, make_plan
+from sumout._eliminate.products import matrix_product
 from sumout._factor_graph import Block, FactorGroup, Variables
-from sumout._semiring import LOG, Semiring, finite_max
+from sumout._semiring import LOG, REAL, Semiring, finite_max
+
+_MIN_MATRIX_STATES = 12
 
 
 class Markov(NamedTuple):
@@ -79,20 +82,33 @@ def path(chain: Markov, key: Array | None, start: Array, end: Array, *tables: Ar
     return jnp.stack([next(found) if n > 1 else jnp.zeros(chain.length + 1, np.int32) for n in chain.sizes])
 
 
-def messages(chain: Markov, semiring: Semiring, reverse: bool, start: Array, *tables: Array) -> Array:
+def messages(
+    chain: Markov, semiring: Semiring, reverse: bool, shared: bool, start: Array, *tables: Array
+) -> Array:
     """The total of all that comes before each of the `length + 1` states, or in `reverse` after it.
 
     Marginals cannot give these: they are zero wherever a table is, and the adjoint there is not.
+    `shared` says that a `vmap` runs many starts through the same tables, so a step is a matrix product.
     """
     count, times = len(chain.sizes), semiring.times.combine
     steady = [table[0] for table in tables if len(table) == 1]
     varying = [table for table in tables if len(table) != 1]
     summed = tuple(range(count, 2 * count) if reverse else range(count))
     laid = (1,) * count + chain.sizes if reverse else chain.sizes + (1,) * count
+    states = math.prod(chain.sizes)
+
+    def through(message: Array, factors: list[Array]) -> Array:
+        if shared and semiring in (LOG, REAL) and states >= _MIN_MATRIX_STATES:
+            matrix = broadcast(functools.reduce(times, factors), 2 * chain.sizes).reshape(1, states, states)
+            product = matrix_product(
+                semiring, message.reshape(1, 1, states), matrix if reverse else matrix.mT
+            )
+            return product.reshape(chain.sizes)
+        table = functools.reduce(times, sorted([message.reshape(laid), *factors], key=jnp.size))
+        return broadcast(semiring.sum(table, summed), chain.sizes)
 
     def advance(message: Array, row: list[Array]) -> tuple[Array, tuple[Array, Array]]:
-        table = functools.reduce(times, sorted([message.reshape(laid), *row, *steady], key=jnp.size))
-        message = broadcast(semiring.sum(table, summed), chain.sizes)
+        message = through(message, [*row, *steady])
         if semiring is not LOG:
             return message, (message, None)
         # Keeping messages near zero keeps their differences accurate along a long chain.

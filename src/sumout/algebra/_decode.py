@@ -251,7 +251,7 @@ class _Decoder:
         keys = jnp.zeros(shape) if key is None else jax.random.split(key, shape)
         cores = [(), steps.previous, steps.current, *[steps.names] * len(term.factors)]
         terms = [Tensor._of(keys, copies), *tables]
-        path = for_each(copies, _path, (steps.shape,), terms, cores, [keys, *arrays])
+        path = for_each(copies, _path, steps.shape, terms, cores, [keys, *arrays])
 
         along = inside.in_plates({steps.time: steps.shape.length})
         states, first, last = {}, {}, {}

@@ -11,14 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from sumout._arrays import Array, broadcast, cut
-from sumout._eliminate.batch import all_in_batch
-from sumout._semiring import LOG, REAL, Monoid, Semiring, finite_max, flatten_first, safe_log
+from sumout._eliminate.products import matrix_product
+from sumout._semiring import Monoid, Semiring, flatten_first
 from sumout.algebra._names import Layout, lay_out
 
 # A contraction is a matrix product once its table has this many entries, and far more than its operands.
 _MIN_MATRIX_WORK = 4096
-# No more than about this many entries of a contraction's table exist at once.
-_CHUNK = 2**22
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -82,36 +80,5 @@ def _sum_of_product(semiring: Semiring, left: Array, right: Array, summed: int) 
         .reshape(count, -1, inner)
         for values in (left, right)
     )
-    product = {REAL: _dot, LOG: _log_dot}.get(semiring, functools.partial(_in_chunks, semiring))
-    return lay_out(product(left, right).reshape([shape[axis] for axis in order]), tuple(order), kept)
-
-
-def _dot(left: Array, right: Array) -> Array:
-    return jnp.einsum("bik,bjk->bij", left, right, precision="highest")
-
-
-def _in_chunks(semiring: Semiring, left: Array, right: Array) -> Array:
-    @jax.checkpoint
-    def row(values: Array) -> Array:
-        return semiring.sum(semiring.times.combine(values[:, None], right), 2)
-
-    rows = lax.map(row, left.swapaxes(0, 1), batch_size=min(left.shape[1], max(1, _CHUNK // right.size)))
-    return rows.swapaxes(0, 1)
-
-
-def _log_dot(left: Array, right: Array) -> Array:
-    """A matrix product of weights, unless an entry that is possible comes near underflow."""
-    left_top, right_top = finite_max(left, 2), finite_max(right, 2)
-    weights = _dot(jnp.exp(left - left_top), jnp.exp(right - right_top))
-    # The margin keeps second derivatives, which divide by the square, in range too.
-    large = jnp.isfinite(weights) & (weights >= float(jnp.finfo(weights.dtype).tiny) ** 0.4)
-
-    def zeros_are_true() -> Array:
-        routes = _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))
-        return (large | ((routes == 0) & (weights == 0))).all()
-
-    def scaled() -> Array:
-        return safe_log(weights) + left_top + right_top.swapaxes(1, 2)
-
-    exact = lax.cond(all_in_batch(large.all()), lambda: True, zeros_are_true)
-    return lax.cond(all_in_batch(exact), scaled, lambda: _in_chunks(LOG, left, right))
+    product = matrix_product(semiring, left, right)
+    return lay_out(product.reshape([shape[axis] for axis in order]), tuple(order), kept)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -104,7 +104,7 @@ class Chain(Term):
         cores = [steps.previous, *[steps.current] * self.has_end, *[steps.names] * len(self.factors)]
         kernel: Any = _log_total if self.runs_on_engine else _total if self.has_end else _last_message
         batch = [*self.batch, *self.origin.values()]
-        return for_each(batch, kernel, (steps.shape, self.ring.semiring), self._inputs(), cores, arrays)
+        return for_each(batch, kernel, _run(self, self.start), self._inputs(), cores, arrays)
 
     def is_batched_over(self, name: str) -> bool:
         return name in self.batch
@@ -131,7 +131,7 @@ class Messages(Term):
     def compute(self, *arrays: Array) -> Array:
         steps = self.chain.steps
         cores = [self.state, *[steps.names] * (len(arrays) - 1)]
-        options = (steps.shape, self.chain.ring.semiring, self.reverse)
+        options = _run(self.chain, self.operands[0], self.reverse)
         return for_each(list(self.batch), _messages, options, self.operands, cores, arrays)
 
 
@@ -146,39 +146,55 @@ class StepMarginals(Term):
     def compute(self, *arrays: Array) -> Array:
         steps = self.chain.steps
         cores = [steps.previous, steps.current, steps.names]
-        return for_each(list(self.chain.batch), _step_marginals, (steps.shape,), self.operands, cores, arrays)
+        return for_each(
+            list(self.chain.batch), _step_marginals, _Run(steps.shape, LOG), self.operands, cores, arrays
+        )
 
 
-def _log_total(shape: markov.Markov, semiring: Semiring, *arrays: Array) -> Array:
-    return markov.log_total(shape, *common(semiring, *arrays))
+class _Run(NamedTuple):
+    """The options of a kernel. `shared` is whether the first message has batch axes that the steps lack."""
+
+    shape: markov.Markov
+    semiring: Semiring
+    shared: bool = False
+    reverse: bool = False
 
 
-def _step_marginals(shape: markov.Markov, *arrays: Array) -> Array:
-    return safe_log(jax.grad(functools.partial(markov.log_total, shape), 2)(*common(LOG, *arrays)))
+def _run(chain: Chain, seed: Term, reverse: bool = False) -> _Run:
+    shared = any(name not in chain.trans.sizes for name in seed.names)
+    return _Run(chain.steps.shape, chain.ring.semiring, shared, reverse)
 
 
-def _messages(shape: markov.Markov, semiring: Semiring, reverse: bool, *arrays: Array) -> Array:
-    return markov.messages(shape, semiring, reverse, *common(semiring, *arrays))
+def _log_total(run: _Run, *arrays: Array) -> Array:
+    return markov.log_total(run.shape, *common(LOG, *arrays))
 
 
-def _last_message(shape: markov.Markov, semiring: Semiring, *arrays: Array) -> Array:
-    return _messages(shape, semiring, False, *arrays)[-1]
+def _step_marginals(run: _Run, *arrays: Array) -> Array:
+    return safe_log(jax.grad(functools.partial(markov.log_total, run.shape), 2)(*common(LOG, *arrays)))
 
 
-def _total(shape: markov.Markov, semiring: Semiring, start: Array, end: Array, *tables: Array) -> Array:
-    last = semiring.times.combine(_last_message(shape, semiring, start, *tables), end)
-    return semiring.sum(last, tuple(range(last.ndim)))
+def _messages(run: _Run, *arrays: Array) -> Array:
+    return markov.messages(run.shape, run.semiring, run.reverse, run.shared, *common(run.semiring, *arrays))
+
+
+def _last_message(run: _Run, *arrays: Array) -> Array:
+    return _messages(run, *arrays)[-1]
+
+
+def _total(run: _Run, start: Array, end: Array, *tables: Array) -> Array:
+    last = run.semiring.times.combine(_last_message(run, start, *tables), end)
+    return run.semiring.sum(last, tuple(range(last.ndim)))
 
 
 def for_each(
     batch: Sequence[str],
     kernel: Callable[..., Array],
-    options: tuple[Any, ...],
+    options: Hashable,
     terms: Sequence[Term],
     cores: Sequence[Sequence[str]],
     arrays: Sequence[Array],
 ) -> Array:
-    """`kernel(*options, *arrays)` along the `batch` axes, which come first in the result.
+    """`kernel(options, *arrays)` along the `batch` axes, which come first in the result.
 
     The kernel sees each term's array laid out on its core names.
     """
@@ -191,8 +207,8 @@ def for_each(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _mapped(kernel: Callable[..., Array], options: tuple[Any, ...], axes: Any, *arrays: Array) -> Array:
-    kernel = functools.partial(kernel, *options)
+def _mapped(kernel: Callable[..., Array], options: Hashable, axes: Any, *arrays: Array) -> Array:
+    kernel = functools.partial(kernel, options)
     for in_axes in reversed(axes):
         kernel = jax.vmap(kernel, in_axes)
     return kernel(*arrays)
