@@ -25,7 +25,7 @@ def batch_size(count: int, bytes_per_draw: int) -> int:
 def map_draws(
     function: Callable[[Any], Any], draws: Any, *, memory: int, description: str, progress_bar: bool = True
 ) -> Any:
-    """`function` of each draw, stacked in NumPy arrays. It is compiled once, and `draws` are left as they are.
+    """`function` of each draw, stacked in NumPy arrays. It is compiled once; `draws` are not changed.
 
     Args:
         function: takes one draw and returns a pytree of arrays.

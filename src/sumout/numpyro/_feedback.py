@@ -1,0 +1,125 @@
+"""Refuse leave-one-out where an observation also feeds another term, as in an autoregression."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sumout import dtypes
+from sumout._jaxpr.program import Program, flatten
+from sumout.errors import SumoutError
+from sumout.numpyro._handlers import Call, Message, Visitor, run_apart
+from sumout.numpyro._summed import SummedModel
+from sumout.numpyro._tracing import RANDOM_KEY, numbered
+
+_PROBED_STATES = 4
+
+
+def refuse_feedback(
+    call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
+) -> None:
+    """An observation shows that it feeds a term through the result of its `sample`, or through its array."""
+    try:
+        # NumPy would slice an argument unseen.
+        args, kwargs = jax.tree.map(_as_jax_array, (call.args, call.kwargs))
+        flow = _Flow(call._replace(args=args, kwargs=kwargs), summed, draw, observed)
+    except (TypeError, AttributeError):
+        flow = _Flow(call, summed, draw, observed)
+    for source in observed:
+        for target in flow.fed_by(source):
+            sites = summed.traced.sites
+            fed = "other elements of its own term" if source == target else f"the term of {sites[target]}"
+            raise SumoutError(
+                f"The observations of {sites[source]} also feed {fed}, as in an autoregression. Dropping an "
+                "observation's own term would not leave it out, so there is no leave-one-out density here. "
+                "Compare such models by refitting without the later observations."
+            )
+
+
+def _as_jax_array(x: Any) -> Any:
+    return jnp.asarray(x) if isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) else x
+
+
+class _Flow:
+    """The program from the model's data to its observations and to its distributions' parameters."""
+
+    def __init__(
+        self, call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
+    ) -> None:
+        def run(shifts: list[Array], z: dict[str, Array]) -> Any:
+            values = jax.tree.map(jnp.asarray, {**draw, **z})
+
+            def visit(name: str, msg: Message) -> Any:
+                if name in observed and msg["type"] == "sample":
+                    value = jnp.asarray(msg["value"])
+                    return value + shifts[observed.index(name)].astype(value.dtype)
+                return None if msg["type"] == "plate" else values.get(name)
+
+            trace = run_apart(call, draw[RANDOM_KEY], Visitor(visit))
+            parameters = {name: jax.tree.leaves(trace[name]["fn"]) for name in summed.traced.sites}
+            return {name: trace[name]["value"] for name in observed}, parameters
+
+        rng, self.observed = np.random.default_rng(0), observed
+        self.shifts = [np.zeros((), dtypes.default_int()) for _ in observed]
+        self.states = [
+            {name: own.low + rng.integers(own.size, size=own.shape) for name, own in summed.supports.items()}
+            for _ in range(_PROBED_STATES)
+        ]
+        jaxpr, results = jax.make_jaxpr(run, return_shape=True)(self.shifts, self.states[0])
+        self.values, self.parameters = numbered(results)
+        self.program = flatten(jaxpr)
+
+    def fed_by(self, source: str) -> Iterator[str]:
+        """The sites whose parameters read this one's observations."""
+        shift = self.observed.index(source)
+        for name, positions in self.parameters.items():
+            if any(shift in self.program.sources[at] for at in positions):
+                yield name
+        value = self.program.keeping([self.values[source]])
+        readers = self.program.keeping(jax.tree.leaves(self.parameters))
+        for var, data in value.constants.items():
+            if var in readers.constants and np.size(data) > 1:
+                moved = np.where(self._observed_elements(value, var), _others(data), data)
+                yield from self._changed(readers, var, moved)
+
+    def _run(self, program: Program, var: int, data: Any, state: int = 0) -> list[Any]:
+        taking = Program(
+            (var, *program.inputs), program.steps, program.outputs, program.constants, program.types
+        )
+        return taking(data, *jax.tree.leaves((self.shifts, self.states[state])))
+
+    def _observed_elements(self, value: Program, var: int) -> np.ndarray:
+        """Which elements of an array become observations; none, if it is an index or a mask."""
+        data = value.constants[var]
+        (before,) = self._run(value, var, data)
+        if dtypes.is_floating(data.dtype) and dtypes.is_floating(before.dtype):
+            return np.asarray(jax.grad(lambda x: self._run(value, var, x)[0].sum())(data) != 0)
+        # Find where each observation comes from by sending its position through, one bit at a time.
+        positions, found = np.arange(data.size).reshape(data.shape), np.zeros(before.shape, int)
+        through = lambda flags: np.asarray(self._run(value, var, flags.astype(data.dtype))[0])  # noqa: E731
+        copied = (through(positions < 0) == 0) & (through(positions >= 0) == 1)
+        for bit in range(data.size.bit_length()):
+            found |= (through(positions >> bit & 1) == 1) << bit
+        sources = found[copied]
+        if (sources >= data.size).any() or (data.ravel()[sources] != np.asarray(before)[copied]).any():
+            return np.zeros(data.shape, bool)
+        return np.isin(positions, sources)
+
+    def _changed(self, readers: Program, var: int, moved: np.ndarray) -> Iterator[str]:
+        tree = jax.tree.structure(self.parameters)
+        for state in range(_PROBED_STATES):
+            before, after = (self._run(readers, var, x, state) for x in (readers.constants[var], moved))
+            same = jax.tree.unflatten(
+                tree, [np.array_equal(a, b, equal_nan=True) for a, b in zip(before, after, strict=True)]
+            )
+            yield from (name for name, flags in same.items() if not all(flags))
+
+
+def _others(data: np.ndarray) -> np.ndarray:
+    """Different data that keep what marks a missing value: a NaN, or a negative integer."""
+    if dtypes.is_floating(data.dtype):
+        return 2 * data + np.random.default_rng(0).random(data.shape).astype(data.dtype)
+    return np.where(data < 0, data, data == 0).astype(data.dtype)

@@ -1,0 +1,133 @@
+"""Effect handlers that run a model apart from its caller, and read what the caller has fixed."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from numpyro import handlers
+from numpyro.primitives import Messenger, apply_stack
+
+from sumout.errors import SumoutError
+
+type Message = dict[str, Any]
+type Visit = Callable[[str, Message], Any]
+
+
+class Call(NamedTuple):
+    """A model with its arguments, and the values that a `substitute` handler around it gives."""
+
+    model: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    substituted: Mapping[str, Any] = {}
+
+    def __call__(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+
+def call_in_context(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """Handlers around the call cannot see the sites that are summed out, so ask them as `scan` does."""
+    stack: list[tuple[str, Any]] = []
+    question = {"substitute_stack": stack, "rng_key": None}
+    try:
+        apply_stack({"type": "control_flow", "args": (), "kwargs": question, "value": ()})
+    except NotImplementedError:
+        raise SumoutError(
+            "A marginalized model cannot be called under a `plate`. Marginalize the model that has it."
+        ) from None
+    substituted = {}
+    for kind, given in stack:
+        if kind == "condition":
+            model = handlers.condition(model, **{"condition_fn" if callable(given) else "data": given})
+        elif kind == "substitute" and not callable(given):
+            substituted.update(given)
+    return Call(model, args, kwargs, substituted)
+
+
+def is_scan(msg: Message) -> bool:
+    return msg["type"] == "control_flow" and "history" in msg["kwargs"]
+
+
+def is_replayed(msg: Message) -> bool:
+    """Whether this is a site of a `scan` or `cond` that has run, sent again with all its steps stacked."""
+    return msg.get("_control_flow_done", False)
+
+
+def is_subsample(msg: Message) -> bool:
+    return msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
+
+
+def latent_shape(msg: Message) -> tuple[int, ...]:
+    return tuple(msg["fn"].shape(msg["kwargs"]["sample_shape"]))
+
+
+class Visitor(Messenger):
+    """Lets `visit(name, msg)` give a value to each site, also at each step of a `scan` and in a `cond`.
+
+    `full_sizes` gains the size of each plate that subsamples.
+    """
+
+    def __init__(self, visit: Visit) -> None:
+        super().__init__()
+        self.visit, self.visited = visit, set[str]()
+        self.full_sizes: dict[str, int] = {}
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            prefix = self._prefix()
+            msg["kwargs"]["substitute_stack"].append(("substitute", functools.partial(self._value, prefix)))
+            bodies = (0,) if is_scan(msg) else (1, 2)
+            watched = lambda body: _Plates(body, prefix, self.full_sizes)  # noqa: E731
+            msg["args"] = tuple(watched(x) if i in bodies else x for i, x in enumerate(msg["args"]))
+        elif msg.get("asked_by") is self:
+            msg["stop"] = True
+        elif not is_replayed(msg) and (value := self._value("", msg)) is not None:
+            msg["value"] = dict(value) if msg["type"] == "mutable" and isinstance(value, dict) else value
+
+    def _value(self, prefix: str, msg: Message) -> Any:
+        if msg["type"] not in ("sample", "param", "mutable", "plate"):
+            return None
+        name = prefix + msg["name"]
+        self.visited.add(name)
+        if is_subsample(msg):
+            self.full_sizes[name] = msg["args"][0]
+        return self.visit(name, msg)
+
+    def _prefix(self) -> str:
+        """What `scope` handlers will put before the names in a body, which they see only once it has run."""
+        question = {"type": "inspect", "name": "?", "value": (), "mask": None, "asked_by": self}
+        return apply_stack(question)["name"].removesuffix("?")
+
+
+class _Plates(Messenger):
+    def __init__(self, body: Callable[..., Any], prefix: str, full_sizes: dict[str, int]) -> None:
+        super().__init__(body)
+        self.prefix, self.full_sizes = prefix, full_sizes
+
+    def process_message(self, msg: Message) -> None:
+        if is_subsample(msg):
+            self.full_sizes[self.prefix + msg["name"]] = msg["args"][0]
+
+
+def run_apart(call: Call, key: jax.Array, visitor: Visitor) -> dict[str, Message]:
+    """The trace of a call that no outer handler sees."""
+    try:
+        with handlers.block(), handlers.seed(rng_seed=key), handlers.trace() as trace, visitor:
+            call()
+    except jax.errors.TracerArrayConversionError as error:
+        error.add_note("NumPy cannot take a site's value: write `jnp.asarray(x)[z]`, and use `jax.numpy`.")
+        raise
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            "sumout traces the model as `jax.jit` does, so sites have no values there. Use `jnp.where` or "
+            "NumPyro's `cond` in place of `if`, and keep shapes independent of the sites."
+        )
+        raise
+    for name, site in trace.items():
+        if site["type"] == "sample" and name not in visitor.visited:
+            raise SumoutError(
+                f"The site `{name}` is renamed between two levels of `scan` or `cond`, where it cannot be "
+                "given a value. Move the `scope` into the innermost body."
+            )
+    return trace

@@ -1,0 +1,145 @@
+"""The part of a traced model that reads its discrete sites, as a log density for `sumout.marginalize`."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sumout._marginal import Marginal
+from sumout.errors import IntractableError, SumoutError
+from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
+from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel
+
+_TERM = ("value", "log_prob", "mask", *BOUNDS)
+
+
+class Options(NamedTuple):
+    var_names: tuple[str, ...] | None
+    support: Mapping[str, range]
+    memory_budget: float
+
+
+class SummedModel:
+    """The sites `names` are summed out. The terms of the sites `coupled` read them and make `marginal`."""
+
+    def __init__(self, traced: TracedModel, names: Sequence[str], options: Options) -> None:
+        self.traced, self.names, self.memory_budget = traced, frozenset(names), options.memory_budget
+        self.supports, self._uniform = find_supports(traced, names, options.support)
+        self.coupled = [
+            name
+            for name in traced.sites
+            if name in names or self._depends(name, "log_prob", "other", *BOUNDS)
+        ]
+        self.dependent = [n for n in traced.outputs if n not in traced.sites and self._depends(n, "value")]
+        self.inputs = self.read_by(self.coupled)
+        self._refuse_the_inexact()
+        self.marginal = Marginal(self._log_density, self.supports, memory_budget=options.memory_budget)
+
+    def _depends(self, name: str, *fields: str) -> bool:
+        return not self.names.isdisjoint(self.traced.reads(self.traced.fields([name], fields)))
+
+    def read_by(self, sites: Iterable[str]) -> set[str]:
+        """The inputs that these sites' terms need, besides the discrete sites."""
+        return self.traced.reads(self.traced.fields(sites, _TERM)) - self.names
+
+    @property
+    def weight(self) -> float:
+        """What subsampling multiplies the marginal by."""
+        return self.traced.sites[self.coupled[0]].weight if self.coupled else 1
+
+    def _refuse_the_inexact(self) -> None:
+        sites = [self.traced.sites[name] for name in self.coupled]
+        plates = frozenset().union(*(site.subsamples for site in self.traced.sites.values()))
+        subsampled = (plates & self.inputs).union(*(site.subsamples for site in sites))
+        for site in sites:
+            if outside := sorted(subsampled - site.subsamples):
+                raise SumoutError(
+                    f"The plate `{outside[0]}` subsamples terms that read discrete sites, but {site} is "
+                    "outside it. The marginal is then not a sum over rows, so a subsample would bias it. Use "
+                    "the full data, or keep each discrete site and each term that reads one inside the plate."
+                )
+            if RANDOM_KEY in self.read_by([site.name]):
+                raise SumoutError(
+                    f"The term of {site} depends on random numbers that are not a site of the model: from "
+                    "`prng_key`, a blocked site, a subsample in a scan, or a `param` with a random initial "
+                    "value. Make them a sample site or an argument, or substitute the param's value."
+                )
+            if not site.is_observed and site.name not in self.names and self._depends(site.name, "other"):
+                raise SumoutError(
+                    f"The support of {site} depends on a site that is summed out, so a sampler has no fixed "
+                    "space to move in. Draw it on a fixed support, and transform it afterwards."
+                )
+        for name in self.traced.outputs:
+            if self._depends(name, "state"):
+                raise SumoutError(f"The mutable state `{name}` depends on a site that is summed out.")
+
+    @functools.cached_property
+    def widened(self) -> dict[str, dict[str, float | None]]:
+        """For each sampled site whose bounds read a summed one, their extremes, or None if unknown."""
+        found: dict[str, dict[str, float | None]] = {}
+        for name in self.coupled:
+            if name in self.names or self.traced.sites[name].is_observed:
+                continue
+            for side, position in self.traced.fields([name], BOUNDS)[name].items():
+                if self._depends(name, side):
+                    found.setdefault(name, {})[side] = self._extreme(name, side, position)
+        return found
+
+    def _extreme(self, name: str, side: str, position: int) -> float | None:
+        if self.traced.reads(position) <= self.names:
+            with contextlib.suppress(IntractableError):
+                extremes = bound_ranges(self.traced, {name: {side: position}}, self.supports)[name][side]
+                if np.isfinite(extreme := extremes[BOUNDS.index(side)]):
+                    return float(extreme)
+        return None
+
+    def terms(self, sites: Iterable[str], values: Mapping[str, Any]) -> dict[str, Array]:
+        """Each site's log density, element by element, in the order of `sites`."""
+        positions, found = self.traced.fields(sites, _TERM), {}
+        results = self.traced.evaluate(positions, values)
+        for name in positions:
+            site = self.traced.sites[name]
+            with site.at_source():
+                found[name] = self._term(site, {k: jnp.asarray(x) for k, x in results[name].items()})
+        return found
+
+    def _log_density(self, z: dict[str, Array], /, **inputs: Any) -> Array:
+        return total(self.terms(self.coupled, inputs | z).values())
+
+    def _term(self, site: Site, own: dict[str, Array]) -> Array:
+        """Distributions do not always rule out what lies beyond their bounds, so that is done here."""
+        value, log_prob, event = own["value"], own["log_prob"], tuple(range(-site.event_dim, 0))
+        is_summed = site.name in self.names
+        bounded = site.name not in self._uniform if is_summed else self._depends(site.name, *BOUNDS)
+        low, high = (own.get("low", -np.inf), own.get("high", np.inf)) if bounded else (-np.inf, np.inf)
+        within = (low <= value) & (value <= high) if bounded else True
+        if "mask" in own and not is_summed:
+            within |= ~own["mask"]
+        elif "mask" in own:
+            # A masked element is absent from the model, so its values share a weight of one.
+            support = self.supports[site.name]
+            count = jnp.minimum(high, support.low + support.size - 1) - jnp.maximum(low, support.low) + 1
+            is_padding = ~own["mask"] & ~(count > 0)
+            within |= is_padding
+            if not self._is_flat_prior(site):
+                share = jnp.where(own["mask"], 0, -jnp.log(jnp.where(count > 0, count, support.size)))
+                log_prob += jnp.broadcast_to(share, value.shape).sum(event)
+        if not bounded:
+            return log_prob
+        return jnp.where(jnp.all(within, event), log_prob, -np.inf)
+
+    def _is_flat_prior(self, site: Site) -> bool:
+        """Whether this is the idiom of a site under `mask(False)` whose density a `factor` supplies."""
+        if not site.is_flat:
+            return False
+        others = self.traced.fields((name for name in self.coupled if name != site.name), ["log_prob"])
+        return site.name in self.traced.reads(others)
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return jax.tree.reduce(jnp.add, [term.sum() for term in terms], jnp.zeros(()))

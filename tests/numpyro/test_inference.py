@@ -1,0 +1,134 @@
+"""The marginal model under NumPyro's own inference, and what it says when that cannot start."""
+
+import pickle
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer.autoguide import AutoDelta
+from numpyro.infer.util import initialize_model
+from scipy import stats
+
+import sumout.numpyro
+from tests.numpyro.brute import density
+
+KEY = jax.random.key(0)
+Y = np.random.default_rng(0).normal(np.arange(40) % 2 * 3.0)
+
+
+def mixture(y=None):
+    shift = numpyro.sample("shift", dist.HalfNormal(5.0))
+    scale = numpyro.param("scale", 1.0, constraint=dist.constraints.positive)
+    numpyro.deterministic("half", shift / 2)
+    with numpyro.plate("rows", 40):
+        z = numpyro.sample("z", dist.Bernoulli(0.5))
+        numpyro.sample("y", dist.Normal(shift * z, scale), obs=y)
+    numpyro.deterministic("count", z.sum())
+
+
+def log_posterior(shift, scale):
+    either = stats.norm.pdf(Y, 0, scale[..., None]) + stats.norm.pdf(Y, shift[..., None], scale[..., None])
+    return stats.halfnorm.logpdf(shift, scale=5) + np.log(either).sum(-1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_nuts_matches_quadrature():
+    mcmc = MCMC(
+        NUTS(sumout.numpyro.marginalize(mixture)), num_warmup=200, num_samples=1500, progress_bar=False
+    )
+    mcmc.run(KEY, Y)
+    samples, grid = mcmc.get_samples(), np.linspace(0, 6, 600)
+    assert set(samples) == {"shift", "half"}
+    exact = np.average(grid, weights=np.exp(log_posterior(grid, np.ones(1))))
+    np.testing.assert_allclose(samples["shift"].mean(), exact, atol=0.04)
+
+
+def test_svi_finds_the_maximum_with_a_param():
+    marginal = sumout.numpyro.marginalize(mixture)
+    svi = SVI(marginal, AutoDelta(marginal), numpyro.optim.Adam(0.05), Trace_ELBO())
+    found = svi.run(KEY, 600, Y, progress_bar=False).params
+    grid = np.meshgrid(np.linspace(2, 4, 201), np.linspace(0.5, 1.5, 101))
+    best = log_posterior(*grid).argmax()
+    np.testing.assert_allclose(
+        [found["shift_auto_loc"], found["scale"]], [x.flat[best] for x in grid], atol=0.02
+    )
+
+
+def test_forward_draws_follow_the_marginal():
+    y = Predictive(sumout.numpyro.marginalize(mixture), {"shift": jnp.full(200, 10.0)})(KEY)["y"]
+    np.testing.assert_allclose((y > 5).mean(), 0.5, atol=0.03)
+
+
+def test_it_pickles():
+    marginal, point = sumout.numpyro.marginalize(mixture), {"shift": 1.0}
+    before = density(marginal, (Y,), point)
+    assert density(pickle.loads(pickle.dumps(marginal)), (Y,), point) == before
+
+
+def test_explain_names_sites_and_lines():
+    text = str(sumout.numpyro.explain(mixture, Y))
+    assert "z: shape (40,), 2 states" in text and 'numpyro.sample("y", dist.Normal(shift * z' in text
+
+
+def test_a_failed_start_names_the_term():
+    def model():
+        p = numpyro.sample("p", dist.Uniform())
+        n = numpyro.sample("n", dist.DiscreteUniform(0, 3).expand([3]))
+        numpyro.sample("seen", dist.Binomial(n, p), obs=jnp.array([1, 4, 2]))
+
+    with pytest.raises(
+        RuntimeError, match=r"initial parameters.*`seen` \(.*py:\d+.* at element \[1\] is -inf"
+    ):
+        initialize_model(KEY, sumout.numpyro.marginalize(model))
+
+
+def coupled():
+    z = numpyro.sample("z", dist.Bernoulli(0.5).expand([60]))
+    numpyro.sample("y", dist.Normal(z @ np.arange(1.0, 61), 1), obs=0.0)
+
+
+def bound_is_a_parameter():
+    numpyro.sample("z", dist.DiscreteUniform(0, numpyro.sample("top", dist.Exponential()).astype(int)))
+
+
+def noisy():
+    z = numpyro.sample("z", dist.Bernoulli(0.5))
+    numpyro.factor("f", z * jax.random.normal(numpyro.prng_key()))
+
+
+def under_a_plate():
+    with numpyro.plate("copies", 2):
+        sumout.numpyro.marginalize(mixture)(Y)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "message"),
+    [
+        (coupled, {}, sumout.IntractableError, r'(?s)z\[0\].*numpyro.sample\("y"'),
+        (bound_is_a_parameter, {}, sumout.SumoutError, r"`z`.*depend on .*`top`.*support="),
+        (noisy, {}, sumout.SumoutError, r"`f`.*random numbers"),
+        (under_a_plate, {}, sumout.SumoutError, "under a `plate`"),
+        (mixture, {"support": {"zz": range(2)}}, ValueError, r"\['zz'\].*\['z'\]"),
+        (mixture, {"support": {"z": [0, 2]}}, ValueError, "consecutive"),
+        (mixture, {"var_names": "shift"}, ValueError, r"\['shift'\].*\['z'\]"),
+        ("mixture", {}, TypeError, "must be a function"),
+    ],
+)
+def test_errors_name_the_cause(model, options, error, message):
+    with pytest.raises(error, match=message):
+        density(sumout.numpyro.marginalize(model, **options), (), {"top": 2.0})
+    assert not numpyro.primitives._PYRO_STACK
+
+
+def test_a_missing_extra_says_what_to_install():
+    code = "import sys; sys.modules['numpyro'] = None; import sumout.numpyro"
+    assert (
+        "sumout[numpyro]"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
