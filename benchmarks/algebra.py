@@ -70,7 +70,7 @@ def with_funsor(model, arrays):
 
 
 def fastest(calls, rounds, clock=time.thread_time):
-    """The least seconds for each call, taking turns. Tracing uses one thread, so its CPU time is steadiest."""
+    """The least seconds for each call, taking turns. Tracing is timed by its thread's CPU time."""
     best = [np.inf] * len(calls)
     for _ in range(rounds):
         for i, call in enumerate(calls):

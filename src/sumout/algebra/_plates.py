@@ -123,7 +123,7 @@ class _Elimination:
 
         plate = min(sorted(within), key=log_states)
         names = inside(plate)
-        rest = factor.entries / (math.prod(factor.sizes[name] for name in names) or 1)
+        rest = factor.entries // (math.prod(factor.sizes[name] for name in names) or 1)
         log_bytes = log_states(plate) + math.log(bytes_for(1) * max(rest, 1))
         if log_bytes > math.log(max(self.budget, 1)):
             raise self._refusal(factor, within, plate, names, log_bytes)
