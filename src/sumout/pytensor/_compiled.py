@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import enable_x64
 from pytensor.graph.basic import Apply, Variable
 
 from sumout.pytensor._generators import advanced, as_generator, key_words, wrap_key
@@ -16,6 +17,9 @@ from sumout.pytensor._trace import NeedsHostError, Trace, numpy_semantics
 from sumout.pytensor._values import Value, as_declared, is_concrete, is_generator
 
 CACHE_SIZE = 64
+
+# What JAX raises for operands that it does not take.
+_REFUSALS = (TypeError, ValueError, IndexError, ArithmeticError, NotImplementedError)
 
 
 class CannotCompile(Exception):
@@ -29,7 +33,8 @@ class CannotCompile(Exception):
 class _Version:
     """The program for one choice of static values and input shapes."""
 
-    def __init__(self, graph: Graph, static: dict[int, Value]) -> None:
+    def __init__(self, graph: Graph, signature: list[Any], static: dict[int, Value]) -> None:
+        self.signature = signature
         self.failures: list[tuple[Apply, Callable[[], Exception]]] = []
         self.has_large_results = False
 
@@ -43,7 +48,7 @@ class _Version:
                     results = trace.run(
                         graph, [wrap_key(v) if is_generator(x) else as_declared(x, v) for x, v in pairs]
                     )
-            except Exception as error:
+            except _REFUSALS as error:
                 if trace.stack and all(conversion_of(node).falls_back for node in trace.stack):
                     raise CannotCompile(trace.stack[0]) from error
                 raise
@@ -63,7 +68,7 @@ class _Version:
 
 
 class CompiledStage:
-    """A function from a list of NumPy values to another.
+    """`run` takes a list of NumPy values to another.
 
     `on_recompile` is told which inputs differ from the last compilation's, in value or in shape.
     """
@@ -72,18 +77,17 @@ class CompiledStage:
         self.graph, self._on_recompile = graph, on_recompile
         self.versions: OrderedDict[tuple[Any, ...], _Version] = OrderedDict()
         self._last_compiled: tuple[Any, ...] | None = None
+        self._latest: _Version | None = None
         self._static = graph.static
         self._dynamic = [i for i in range(len(graph.inputs)) if i not in graph.static]
         self._generators = [i for i, x in enumerate(graph.inputs) if is_generator(x)]
         self._origins = {i: _origin(graph, x) for i, x in enumerate(graph.outputs) if is_generator(x)}
         self._count = len(graph.outputs)
+        self.run = self._run_with_generators if self._generators else self._run
 
-    def __call__(self, values: list[Value]) -> list[Value]:
-        if not self._generators:
-            return self._run(values)
+    def _run_with_generators(self, values: list[Value]) -> list[Value]:
         generators = {i: as_generator(values[i]) for i in self._generators}
-        for i, generator in generators.items():
-            values[i] = key_words(generator)
+        values = [key_words(generators[i]) if i in generators else value for i, value in enumerate(values)]
         results = self._run(values)
         for i, origin in self._origins.items():
             results[i] = advanced(generators[origin], values[origin], results[i])
@@ -99,25 +103,30 @@ class CompiledStage:
             for i in self._static:
                 signature[i] = signature[i], values[i].dtype, values[i].tobytes()
             dynamic = [values[i] for i in self._dynamic]
-        key = tuple(signature)
-        version = self.versions.get(key)
-        if is_new := version is None:
-            version = _Version(self.graph, {i: np.array(values[i]) for i in self._static})
-        if jax.enable_x64.value:
+        version = self._latest
+        if version is None or signature != version.signature:
+            version = self.versions.get(tuple(signature)) or self._new_version(signature, values)
+        if enable_x64.value:
             results = version.run(*dynamic)
         else:
-            with jax.enable_x64(True):
+            with enable_x64(True):
                 results = version.run(*dynamic)
-        if is_new:
-            self._remember(key, version)
-        self.versions.move_to_end(key)
-        if len(results) > self._count and (status := int(np.asarray(results.pop()))):
+        if version is not self._latest:
+            self._remember(version)
+        if len(results) > self._count and (status := np.asarray(results.pop()).item()):
             version.raise_failure(status)
         if version.has_large_results:
             return _adopt_all(results, values)
         return [np.asarray(result).copy() for result in results]
 
-    def _remember(self, key: tuple[Any, ...], version: _Version) -> None:
+    def _new_version(self, signature: list[Any], values: list[Value]) -> _Version:
+        return _Version(self.graph, signature, {i: np.array(values[i]) for i in self._static})
+
+    def _remember(self, version: _Version) -> None:
+        self._latest, key = version, tuple(version.signature)
+        if key in self.versions:
+            self.versions.move_to_end(key)
+            return
         self.versions[key] = version
         if len(self.versions) > CACHE_SIZE:
             self.versions.popitem(last=False)

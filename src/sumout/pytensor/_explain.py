@@ -7,7 +7,7 @@ from typing import Any
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 
-from sumout.pytensor._compiled import CompiledStage
+from sumout.pytensor._ops import original
 from sumout.pytensor._program import Program
 
 
@@ -39,11 +39,13 @@ def explain(function: Any) -> Explanation:
     static = staging.static_inputs()
     pairs = zip(function.maker.inputs, program.graph.inputs, strict=True)
     lines = []
-    for stage, (step, _) in zip(staging.stages, program.plan.steps, strict=True):
-        counts = Counter(type(getattr(node.op, "original", node.op)).__name__ for node in stage.graph.nodes)
+    for stage in staging.stages:
+        counts = Counter(type(original(node.op)).__name__ for node in stage.graph.nodes)
         ops = ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
-        where = f"JAX, {len(step.versions)} compiled" if isinstance(step, CompiledStage) else "Host"
+        where = f"JAX, {len(program.plan.compiled[stage].versions)} compiled" if stage.compiled else "Host"
         lines.append(f"{where}: {ops}")
+        for node in filter(program.fallbacks.__contains__, stage.graph.nodes):
+            lines[-1] += f"\n   {original(node.op)} could not run as first planned: {program.fallbacks[node]}"
     explanation = Explanation([spec.variable for spec, x in pairs if x in static], staging.host_ops(), lines)
     print(explanation)
     return explanation

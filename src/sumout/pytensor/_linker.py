@@ -1,14 +1,16 @@
 """The linker behind `mode="SUMOUT"`."""
 
+from collections.abc import Callable
 from typing import Any
 
-from pytensor.compile.mode import Mode, predefined_modes, register_linker, register_mode
+from pytensor.compile.mode import predefined_modes, register_linker, register_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.link.basic import Container
 from pytensor.tensor.random.type import RandomGeneratorType
 
 from sumout.pytensor._compiled import CannotCompile
+from sumout.pytensor._function import QuickMode
 from sumout.pytensor._generators import as_generator
 from sumout.pytensor._program import Program
 from sumout.pytensor._rewrites import DEFAULT, FunctionalLinker
@@ -22,23 +24,19 @@ class _LenientGeneratorType(RandomGeneratorType):
         return as_generator(data)
 
 
-class _Thunk:
+def _thunk(program: Program, cells: list[list[Value]]) -> Callable[[], list[Value]]:
     """What `pytensor.function` calls. It returns the outputs, and the function stores the updates."""
 
-    allow_gc = True
-    lazy = False
-
-    def __init__(self, program: Program, cells: list[list[Value]]) -> None:
-        self.program, self._cells = program, cells
-        self.storage_map: dict[Variable, list[Value]] = {}  # No intermediate value is kept between calls.
-
-    def __call__(self) -> list[Value]:
-        arguments = [cell[0] for cell in self._cells]
+    def thunk() -> list[Value]:
         try:
-            return self.program.plan(arguments)
-        except CannotCompile as failure:
-            node = failure.node
-        return self.program.recover(node, arguments)
+            return program.run([cell[0] for cell in cells])
+        except CannotCompile as error:
+            failure = error
+        return program.recover(failure, [cell[0] for cell in cells])
+
+    # The storage map is empty because no intermediate value is kept between calls.
+    vars(thunk).update(program=program, allow_gc=True, lazy=False, storage_map={})
+    return thunk
 
 
 class SumoutLinker(FunctionalLinker):
@@ -49,7 +47,7 @@ class SumoutLinker(FunctionalLinker):
         cells = input_storage or [[None] for _ in fgraph.inputs]
         inputs = [_container(x, cell) for x, cell in zip(fgraph.inputs, cells, strict=True)]
         outputs = [Container(x, [None], readonly=True) for x in fgraph.outputs]
-        thunk = _Thunk(Program(fgraph.inputs, fgraph.outputs), cells)
+        thunk = _thunk(Program(fgraph.inputs, fgraph.outputs), cells)
         return thunk, inputs, outputs, [thunk], []
 
 
@@ -62,4 +60,4 @@ def _container(variable: Variable, cell: list[Value]) -> Container:
 
 if "SUMOUT" not in predefined_modes:
     register_linker("sumout", SumoutLinker())
-    register_mode("SUMOUT", Mode(SumoutLinker(), DEFAULT))
+    register_mode("SUMOUT", QuickMode(SumoutLinker(), DEFAULT))

@@ -11,7 +11,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import AND
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import AllocEmpty, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape_i
@@ -74,12 +74,32 @@ def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | No
     trim = inputs[0].owner if inputs and inputs[0].owner and isinstance(inputs[0].owner.op, Trim) else None
     if trim and (untrimmed := _avoid_trim(op, *trim.inputs, inputs[1:])) is not None:
         return untrimmed
+    if type(op) is Subtensor and (row := _initial_row(op, *inputs)) is not None:
+        return row
     if type(op) in (Subtensor, IncSubtensor):
         return lower_windows(op, inputs, staged)
     if type(op) is AdvancedIncSubtensor:
         return lower_masked_write(op, inputs)
     if type(op) is Sum:
         return lower_masked_sum(op, inputs[0])
+    return None
+
+
+def _initial_row(op: Subtensor, buffer: Variable, *indices: Variable) -> Variable | None:
+    """Read a scan's initial value without its buffer, which may have a row for each of a million steps."""
+    match buffer.owner_op_and_inputs:
+        case (IncSubtensor(set_instead_of_inc=True) as write, empty, value, Constant() as stop):
+            if op.idx_list != (0,) or write.idx_list != (slice(None, 0),):
+                return None
+            row = indices[0]
+            if (
+                isinstance(empty.owner_op, AllocEmpty)
+                and isinstance(row, Constant)
+                and 0 <= row.data < stop.data
+            ):
+                return pt.alloc(value.astype(buffer.dtype), int(stop.data), *empty.owner.inputs[1:])[
+                    int(row.data)
+                ]
     return None
 
 

@@ -14,6 +14,11 @@ from sumout.pytensor._host import HostNode
 type Cells = list[list[Any]]
 
 
+def original(op: Op) -> Any:
+    """The user's Op that a lowered one stands for."""
+    return op.original if isinstance(op, ElementwiseCheck | PaddedScan) else op
+
+
 def _along(axis: int, start: Any, width: Any) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(int(start), int(start + width)))
 

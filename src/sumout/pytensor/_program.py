@@ -25,7 +25,7 @@ _LIBRARIES = tuple(str(Path(package.__file__ or "").parent) for package in (sumo
 
 
 class Plan:
-    """A staged graph as a function of a list of values."""
+    """A staged graph. `run` takes a list of its inputs' values to a list of its outputs'."""
 
     def __init__(self, graph: Graph, on_recompile: Callable[[set[Variable]], None]) -> None:
         self.staging = staging = Staging(graph)
@@ -37,9 +37,12 @@ class Plan:
         def report(changed: list[Variable]) -> None:
             on_recompile({source for x in changed for source in staging.sources(x)})
 
-        self.steps = [
+        self.compiled = {
+            stage: CompiledStage(stage.graph, report) for stage in staging.stages if stage.compiled
+        }
+        self._steps = [
             (
-                CompiledStage(stage.graph, report) if stage.compiled else stage.graph.run_on_host,
+                self.compiled[stage].run if stage.compiled else stage.graph.run_on_host,
                 [slots[x] for x in stage.graph.inputs],
             )
             for stage in staging.stages
@@ -54,10 +57,18 @@ class Plan:
             elif x not in fresh:
                 self._finishes.append((position, np.array if is_array(x) else copy.deepcopy))
             fresh.discard(x)
+        self.run: Callable[[list[Value]], list[Value]] = self._run_stages
+        if len(staging.stages) == 1 and not self._finishes:
+            only = staging.stages[0].graph
+            if (only.inputs, only.outputs) == (
+                graph.inputs,
+                graph.outputs,
+            ):  # The usual case, at no overhead.
+                self.run = self._steps[0][0]
 
-    def __call__(self, arguments: list[Value]) -> list[Value]:
+    def _run_stages(self, arguments: list[Value]) -> list[Value]:
         values = arguments + self._constants
-        for step, inputs in self.steps:
+        for step, inputs in self._steps:
             values += step([values[i] for i in inputs])
         results = [values[i] for i in self._outputs]
         for position, finish in self._finishes:
@@ -71,33 +82,38 @@ class Program:
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.graph = Graph.lowered(inputs, outputs, staged=True)
         self.plan = Plan(self.graph, self._count_recompilation)
+        self.run = self.plan.run
+        self.fallbacks: dict[Apply, str] = {}
+        """Why JAX could not run a node as first planned."""
         self._recompilations: Counter[Variable] = Counter()
         self._has_warned = False
 
-    def recover(self, node: Apply, arguments: list[Value]) -> list[Value]:
+    def recover(self, failure: CannotCompile, arguments: list[Value]) -> list[Value]:
         """Run a call that JAX could not, and keep the new plan only if the call succeeds.
 
         So a mistake in the arguments raises what the Python backend raises, and slows no later call.
         """
         before: dict[Apply, Conversion] = {}
+        reasons: dict[Apply, str] = {}
         try:
-            while True:
+            while not conversion_of(node := failure.node).on_host:
                 before.setdefault(node, conversion_of(node))
+                reasons[node] = str(failure.__cause__).partition("\n")[0]
                 node.tag.conversion = _fallback(conversion_of(node))
                 plan = Plan(Graph(self.graph.inputs, self.graph.outputs), self._count_recompilation)
                 try:
-                    results = plan(arguments)
-                except CannotCompile as failure:
-                    if conversion_of(failure.node).on_host:
-                        raise failure.__cause__ or failure from None
-                    node = failure.node
+                    results = plan.run(arguments)
+                except CannotCompile as error:
+                    failure = error
                 else:
-                    self.plan = plan
+                    self.plan, self.run = plan, plan.run
+                    self.fallbacks |= reasons
+                    before.clear()
                     return results
-        except BaseException:
+            raise failure.__cause__ or failure
+        finally:
             for changed, conversion in before.items():
                 changed.tag.conversion = conversion
-            raise
 
     def _count_recompilation(self, causes: set[Variable]) -> None:
         self._recompilations.update(causes)
@@ -108,7 +124,7 @@ class Program:
                 repr(x.name) if x.name else f"number {self.graph.inputs.index(x)}" for x in frequent
             )
             warnings.warn(
-                f"This function keeps recompiling, because input {names} changes a shape from call to call. "
+                f"This function keeps recompiling, because input {names} changes a shape between calls. "
                 "Pad to a few fixed sizes, or use another mode for it; sumout.pytensor.explain(function) "
                 "shows what is static.",
                 skip_file_prefixes=_LIBRARIES,

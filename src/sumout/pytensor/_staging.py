@@ -8,13 +8,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import DimShuffle
 
 from sumout.pytensor._dependence import reads_only_shape
 from sumout.pytensor._graph import Graph, conversion_of, is_shape_arithmetic
-from sumout.pytensor._ops import Trim, WindowBounds
+from sumout.pytensor._ops import Trim, WindowBounds, original
 from sumout.pytensor._values import enters_jax
 from sumout.pytensor._windows import width_terms
 
@@ -44,6 +45,7 @@ class Staging:
         self._step = dict.fromkeys(graph.inputs, 0)
         for node in graph.nodes:
             self._step.update(dict.fromkeys(node.outputs, self._place(node)))
+        self._order = {x: position for position, x in enumerate(self._step)}
         self.stages = self._cut()
 
     def _needs_host(self, node: Apply) -> bool:
@@ -122,7 +124,7 @@ class Staging:
                 pending.extend(x.owner.inputs)
             else:
                 inputs.append(x)
-        return inputs
+        return sorted(inputs, key=self._order.__getitem__)
 
     def size_inputs(self, variable: Variable) -> set[Variable]:
         """The graph's inputs from which the variable follows by arithmetic on sizes alone."""
@@ -148,12 +150,12 @@ class Staging:
         compiled = [stage.graph for stage in self.stages if stage.compiled]
         return {x for graph in compiled for i in graph.static for x in self.size_inputs(graph.inputs[i])}
 
-    def host_ops(self) -> list[object]:
-        ops: list[object] = []
+    def host_ops(self) -> list[Op]:
+        ops: list[Op] = []
         for stage in self.stages:
             if stage.compiled:
                 ops += stage.graph.callback_ops()
             else:
                 nodes = [node for node in stage.graph.nodes if node in self.host_nodes]
                 ops += [node.op for node in nodes if not isinstance(node.op, WindowBounds | Trim)]
-        return [getattr(op, "original", op) for op in ops]
+        return [original(op) for op in ops]

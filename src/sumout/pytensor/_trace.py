@@ -14,6 +14,7 @@ from pytensor.tensor.shape import Shape_i
 from sumout.errors import TracedStructureError
 from sumout.pytensor._dependence import reads_only_shape
 from sumout.pytensor._graph import Graph, conversion_of, lookup, perform
+from sumout.pytensor._ops import original
 from sumout.pytensor._values import Value, as_declared, is_array, is_concrete, is_traced, namespace
 
 PASSED = np.int32(0)
@@ -149,7 +150,7 @@ class Call:
         if not conditions:
             return value
         if trace.hook is not None:
-            return trace.hook(value, Check(getattr(self.op, "original", self.op), conditions, error()))
+            return trace.hook(value, Check(original(self.op), conditions, error()))
         trace.failures.append((trace.stack[0], error))
         for condition in conditions:
             xp = namespace(condition)

@@ -13,6 +13,7 @@ from sumout.pytensor._values import Value, cast, integers, namespace
 
 _LARGEST_RATE = 2.0**63 - 10 * 2.0**31.5  # NumPy's limit.
 _MOST_CATEGORIES_TO_COMPARE = 32
+_WIDEST_FOR_64_BITS = 2**24
 
 
 def require_probability(draw: Draw, p: Value) -> None:
@@ -83,11 +84,20 @@ def _hypergeometric(draw: Draw, good: Value, bad: Value, n: Value) -> Value:
 def _integers(draw: Draw, low: Value, high: Value) -> Value:
     low, high = cast(low, np.int64), cast(high, np.int64)
     draw.require((low < high) | (prod(draw.shape) == 0), "low >= high")
-    # The top half of the product of 64 random bits and the width would favour some values of a wide range.
     width = cast(high, np.uint64) - cast(low, np.uint64)
-    coarse, fine = jax.random.bits(draw.key, (2, *draw.shape), np.uint64)
-    carry = coarse * width + jax.lax.mulhi(fine, jnp.broadcast_to(width, draw.shape)) < coarse * width
-    return low + cast(jax.lax.mulhi(coarse, jnp.broadcast_to(width, draw.shape)) + carry, np.int64)
+
+    def narrow() -> Value:
+        bits = jax.random.bits(draw.key, draw.shape, np.uint64)
+        return ((bits >> 32) * width + ((bits & 0xFFFFFFFF) * width >> 32)) >> 32
+
+    def wide() -> Value:
+        """The top 64 bits of the width times 128 random bits. With only 64, some values would be favoured."""
+        widths = jnp.broadcast_to(width, draw.shape)
+        bits, more = jax.random.bits(draw.key, (2, *draw.shape), np.uint64)
+        finer = jax.lax.mulhi(more, widths)
+        return jax.lax.mulhi(bits, widths) + (bits * widths + finer < finer)
+
+    return low + cast(jax.lax.cond(jnp.all(width <= _WIDEST_FOR_64_BITS), narrow, wide), np.int64)
 
 
 @samples("pymc.distributions.discrete.DiscreteUniformRV", in_float64=False)

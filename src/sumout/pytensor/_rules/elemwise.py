@@ -77,7 +77,8 @@ def plan_elemwise(node: Apply) -> Conversion | None:
 
     def rule(call: Call, *inputs: Value) -> list[Value]:
         shape = broadcast_shape(node.inputs, inputs, node.outputs[0].type.ndim)
-        results = scalar_rule(call, *inputs)
+        # As scalars, constants become literals that XLA simplifies.
+        results = scalar_rule(call, *(x.reshape(()) if is_concrete(x) and x.size == 1 else x for x in inputs))
         results = results if isinstance(results, list | tuple) else [results]
         return [x if np.shape(x) == shape else jnp.broadcast_to(x, shape) for x in results]
 

@@ -1,6 +1,7 @@
 """Reads and writes by index. JAX clamps or drops an index out of bounds, so each one is checked."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -73,12 +74,25 @@ def _read(call: Call, x: Value, *inputs: Value) -> Value:
     return jnp.asarray(x)[_indices(call, x, inputs)]
 
 
+def _is_block(indices: Sequence[Any]) -> bool:
+    return all(isinstance(index, slice) and index.step in (None, 1) for index in indices)
+
+
+def _set_block(x: Value, y: Value, indices: Sequence[slice]) -> Value:
+    """XLA evaluates a scatter into a constant while it compiles, which is slow for a scan's buffer."""
+    spans = [range(n)[index] for n, index in zip_longest(x.shape, indices, fillvalue=slice(None))]
+    block = jnp.broadcast_to(y, [len(span) for span in spans])
+    return jax.lax.dynamic_update_slice(x, block, [span.start for span in spans])
+
+
 def _write(call: Call, x: Value, y: Value, *inputs: Value) -> Value:
     op, indices = call.op, _indices(call, x, inputs)
     if isinstance(op, AdvancedIncSubtensor) and op.idx_list == (0,):
         index = inputs[0]
         if index.ndim == 1 and index.dtype != bool:
             forbid_runtime_broadcast(call.node.inputs[1].type.shape, y.shape, (len(index), *x.shape[1:]))
+    if op.set_instead_of_inc and _is_block(indices):
+        return _set_block(x, cast(y, x.dtype), indices)
     if op.set_instead_of_inc:
         return jnp.asarray(x).at[indices].set(cast(y, x.dtype))
     if x.dtype.kind in "biu" and y.dtype.kind in "fc":

@@ -16,7 +16,7 @@ from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan, ScanInfo
 
 from sumout.pytensor._graph import Graph
-from sumout.pytensor._ops import PaddedScan
+from sumout.pytensor._ops import PaddedScan, original
 from sumout.pytensor._registry import Conversion, plans
 from sumout.pytensor._trace import PASSED, Call
 from sumout.pytensor._values import Value, cast, namespace
@@ -47,8 +47,8 @@ class Operands(NamedTuple):
 
 
 class State(NamedTuple):
-    step: Value | None
-    gradients: list[Value]
+    windows: list[list[Value]]
+    """The rows of each gradient buffer that this step and the last both reach."""
     recent: list[list[Value]]
     """The latest values of each recurrent state, oldest first."""
     untraced: list[Value]
@@ -56,6 +56,8 @@ class State(NamedTuple):
 
 class Step(NamedTuple):
     state: State
+    finished: list[Value]
+    """The row that left each window."""
     rows: list[Value]
     """This step's value of each recurrent output, then of each mapped one."""
     stop: Value | None
@@ -64,7 +66,7 @@ class Step(NamedTuple):
 
 @plans(Scan, PaddedScan)
 def plan_scan(node: Apply) -> Conversion | None:
-    op = getattr(node.op, "original", node.op)
+    op = original(node.op)
     info = op.info
     body = Graph.lowered(op.fgraph.inputs, op.fgraph.outputs)
     outer = Operands.of(info, range(1, len(node.inputs)))
@@ -72,7 +74,7 @@ def plan_scan(node: Apply) -> Conversion | None:
     sources = [*outer.sequences, *[None] * carried, *outer.invariant]
     needed = [sources[i] for i in body.static]
     is_ragged = any(i < info.n_seqs for i in body.static)
-    if None in needed or (is_ragged and info.as_while):
+    if None in needed or (info.as_while and (is_ragged or info.n_mit_mot)):
         return None
     static = (0, *outer.mapped_lengths, *needed)
     rule = partial(_scan, info, body, is_ragged)
@@ -87,9 +89,7 @@ def _scan(
         raise IndexError(f"Scan was asked to run for negative number of step {steps}")
     for position, sequence in enumerate(loop.operands.sequences):
         if len(sequence) < steps:
-            raise ValueError(
-                f"Sequence {position} has shape {sequence.shape} but the Scan's required number of steps is {steps}"
-            )
+            raise ValueError(f"Sequence {position} has shape {sequence.shape}, too short for {steps} steps.")
     if loop.steps == 0:
         return loop.without_steps()
     if info.as_while:
@@ -110,33 +110,40 @@ class _Loop:
         self.depths = [-min(taps) for taps in self.taps] + [0] * self.info.n_nit_sot
         self.lengths = [*map(len, self.operands.recurrent), *map(int, self.operands.mapped_lengths)]
         self.sequences = [sequence[: self.steps] for sequence in self.operands.sequences]
+        # A window slides down each gradient buffer. The rows ahead of it enter as one more sequence.
+        pairs = zip(self.info.mit_mot_in_slices, self.info.mit_mot_out_slices, strict=True)
+        self.reaches = [max(*reads, *writes) - min(reads) for reads, writes in pairs]
+        for buffer, reach in zip(self.operands.gradients, self.reaches, strict=True):
+            self.sequences.append(buffer[reach : reach + self.steps])
 
-    def start(self, counted: bool) -> State:
+    def start(self) -> State:
+        def first_rows(buffers: list[Value], counts: list[int]) -> list[list[Value]]:
+            return [[buffer[row] for row in range(n)] for buffer, n in zip(buffers, counts, strict=False)]
+
         operands = self.operands
-        buffers = zip(operands.recurrent, self.depths, strict=False)
-        recent = [[buffer[row] for row in range(depth)] for buffer, depth in buffers]
-        step = np.int64(0) if counted or operands.gradients else None
-        return State(step, operands.gradients, recent, operands.untraced)
+        windows = first_rows(operands.gradients, self.reaches)
+        return State(windows, first_rows(operands.recurrent, self.depths), operands.untraced)
 
     def advance(self, state: State, items: Sequence[Value]) -> Step:
         info = self.info
-        now = [state.step - min(taps) for taps in info.mit_mot_in_slices]
-        reads = zip(state.gradients, now, info.mit_mot_in_slices, strict=True)
-        tapped = [_row(buffer, here + tap) for buffer, here, taps in reads for tap in taps]
+        items, entering = _split(items, info.n_seqs)
+        windows = [[*window, row] for window, row in zip(state.windows, entering, strict=True)]
+        reads = zip(windows, info.mit_mot_in_slices, strict=True)
+        tapped = [window[tap - min(taps)] for window, taps in reads for tap in taps]
         tapped += [recent[tap] for recent, taps in zip(state.recent, self.taps, strict=True) for tap in taps]
         arguments = [*items, *tapped, *state.untraced, *self.operands.invariant]
         results, status = self.call.trace.run_inner(self.body, arguments)
-        written, rows, untraced, stop = _split(
-            results, info.n_mit_mot_outs, len(self.lengths), info.n_untraced_sit_sot
-        )
-        gradients = list(state.gradients)
+        counts = info.n_mit_mot_outs, len(self.lengths), info.n_untraced_sit_sot
+        written, rows, untraced, stop = _split(results, *counts)
         writes = [(i, tap) for i, taps in enumerate(info.mit_mot_out_slices) for tap in taps]
         for (i, tap), value in zip(writes, written, strict=True):
-            gradients[i] = _with_row(gradients[i], now[i] + tap, value)
+            windows[i][tap - min(info.mit_mot_in_slices[i])] = _like(entering[i], value)
         recent = [[*old[1:], _like(old[0], new)] for old, new in zip(state.recent, rows, strict=False)]
         rows[: len(recent)] = [values[-1] for values in recent]
-        state = State(None if state.step is None else state.step + 1, gradients, recent, untraced)
-        return Step(state, rows, cast(stop[0], bool) if stop else None, status)
+        state = State([window[1:] for window in windows], recent, untraced)
+        return Step(
+            state, [window[0] for window in windows], rows, cast(stop[0], bool) if stop else None, status
+        )
 
     def traced_once(self, state: State) -> tuple[Callable[..., Step], Step]:
         """`advance`, and the shapes of its result. Tracing twice would double with each level of nesting."""
@@ -152,66 +159,66 @@ class _Loop:
         return [*operands.gradients, *traces, *operands.untraced, *lengths]
 
     def scanned(self) -> list[Value]:
-        start = self.start(counted=False)
+        start = self.start()
         advance, kinds = self.traced_once(start)
         # An output of which only the last steps are wanted is carried, so that its memory does not grow.
         stacked = [i for i, length in enumerate(self.lengths) if length > max(self.depths[i], 1)]
         last_only = [i for i in range(len(start.recent), len(self.lengths)) if i not in stacked]
 
-        def step(carry: Any, items: list[Value]) -> tuple[Any, list[Value]]:
-            result = advance(carry[0], items)
-            last = [result.rows[i] for i in last_only]
-            return (result.state, last, self.call.trace.joined(carry[2], result.status)), [
-                result.rows[i] for i in stacked
-            ]
+        def step(carry: Any, items: list[Value]) -> tuple[Any, Any]:
+            state, finished, rows, _, status = advance(carry[0], items)
+            carry = state, [rows[i] for i in last_only], self.call.trace.joined(carry[2], status)
+            return carry, (finished, [rows[i] for i in stacked])
 
         last = [jnp.zeros_like(kinds.rows[i]) for i in last_only]
         carry = start, last, None if kinds.status is None else PASSED
-        (state, last, status), stacks = jax.lax.scan(step, carry, self.sequences, self.steps)
+        (state, last, status), (finished, stacks) = jax.lax.scan(step, carry, self.sequences, self.steps)
         self.call.trace.record(status)
         rows = {i: jnp.stack(values) for i, values in enumerate(state.recent) if i not in stacked}
         rows |= {i: value[None] for i, value in zip(last_only, last, strict=True)}
         rows |= {i: self._after_initial(i, stack) for i, stack in zip(stacked, stacks, strict=True)}
-        return self._results(state, [rows[i] for i in range(len(self.lengths))])
+        return self._results(state, finished, [rows[i] for i in range(len(self.lengths))])
 
     def unrolled(self) -> list[Value]:
         """Each step is traced on its own, so shapes may follow from the items of concrete sequences."""
-        state, history = self.start(counted=False), []
+        state, history = self.start(), []
         for i in range(self.steps):
-            state, rows, _, status = self.advance(state, [sequence[i] for sequence in self.sequences])
+            state, finished, rows, _, status = self.advance(state, [x[i] for x in self.sequences])
             self.call.trace.record(status)
-            history.append(rows)
-        stacks = [jnp.stack(rows) for rows in zip(*history, strict=True)]
-        return self._results(state, [self._after_initial(i, stack) for i, stack in enumerate(stacks)])
+            history.append((finished, rows))
+        finished, stacks = jax.tree.map(lambda *rows: jnp.stack(rows), *history)
+        return self._results(state, finished, [self._after_initial(i, x) for i, x in enumerate(stacks)])
 
     def _after_initial(self, output: int, stack: Value) -> Value:
         if self.depths[output] == 0 or self.lengths[output] <= self.steps:
             return stack
         return jnp.concatenate([self.operands.recurrent[output][: self.depths[output]], stack])
 
-    def _results(self, state: State, traces: list[Value]) -> list[Value]:
-        return [*state.gradients, *map(_last_rows, traces, self.lengths), *state.untraced]
+    def _results(self, state: State, finished: list[Value], traces: list[Value]) -> list[Value]:
+        gradients = [
+            jnp.concatenate([done, *(row[None] for row in window), buffer[len(done) + len(window) :]])
+            for done, window, buffer in zip(finished, state.windows, self.operands.gradients, strict=True)
+        ]
+        return [*gradients, *map(_last_rows, traces, self.lengths), *state.untraced]
 
     def until_stopped(self) -> list[Value]:
-        start = self.start(counted=True)
+        start = self.start()
         advance, kinds = self.traced_once(start)
         mapped = list(zip(kinds.rows, self.lengths, strict=True))[len(start.recent) :]
         buffers = [*self.operands.recurrent, *(jnp.zeros((n, *row.shape), row.dtype) for row, n in mapped)]
 
         def running(carry: Any) -> Value:
-            state, _, stop, status = carry
-            return (state.step < self.steps) & ~stop & (status is None or status == PASSED)
+            count, _, _, stop, status = carry
+            return (count < self.steps) & ~stop & (status is None or status == PASSED)
 
         def step(carry: Any) -> Any:
-            state, buffers, _, _ = carry
-            result = advance(state, [_row(sequence, state.step) for sequence in self.sequences])
+            count, state, buffers, _, _ = carry
+            result = advance(state, [_row(sequence, count) for sequence in self.sequences])
             writes = zip(buffers, self.depths, result.rows, strict=True)
-            buffers = [
-                _with_row(buffer, (state.step + depth) % len(buffer), row) for buffer, depth, row in writes
-            ]
-            return result.state, buffers, result.stop, result.status
+            buffers = [_with_row(x, (count + depth) % len(x), row) for x, depth, row in writes]
+            return count + 1, result.state, buffers, result.stop, result.status
 
-        carry = start, buffers, np.False_, None if kinds.status is None else PASSED
+        carry = np.int64(0), start, buffers, np.False_, None if kinds.status is None else PASSED
         if self.call.trace.standalone:  # A `while_loop` has no reverse derivative.
             carry, _ = jax.lax.scan(
                 lambda old, _: (jax.lax.cond(running(old), step, lambda same: same, old), None),
@@ -220,15 +227,15 @@ class _Loop:
             )
         else:
             carry = jax.lax.while_loop(running, step, carry)
-        state, buffers, _, status = carry
+        count, state, buffers, _, status = carry
         self.call.trace.record(status)
         traces, lengths = [], []
         for buffer, depth in zip(buffers, self.depths, strict=True):
-            size, written = len(buffer), state.step + depth
+            size, written = len(buffer), count + depth
             wraps = size < self.steps + depth
             traces.append(jnp.roll(buffer, -jnp.where(written > size, written, 0), 0) if wraps else buffer)
-            lengths.append(jnp.where(written >= size, size, jnp.maximum(size - self.steps + state.step, 0)))
-        return [*state.gradients, *traces, *state.untraced, *lengths]
+            lengths.append(jnp.where(written >= size, size, jnp.maximum(size - self.steps + count, 0)))
+        return [*traces, *state.untraced, *lengths]
 
 
 def _row(buffer: Value, position: Value) -> Value:
@@ -236,7 +243,6 @@ def _row(buffer: Value, position: Value) -> Value:
 
 
 def _with_row(buffer: Value, position: Value, row: Value) -> Value:
-    row = jnp.broadcast_to(cast(row, buffer.dtype), buffer.shape[1:])
     return jax.lax.dynamic_update_index_in_dim(buffer, row, position, 0, allow_negative_indices=False)
 
 
