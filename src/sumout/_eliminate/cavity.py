@@ -7,7 +7,6 @@ Marginals cannot give this where the factor is zero, so it is a backward sweep o
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +23,19 @@ from sumout._semiring import LOG, finite_max, logsumexp, safe_log
 
 def adjoints(plan: Plan, dtype: np.dtype, tables: Sequence[Array], count: int) -> tuple[Array, list[Array]]:
     """The log normaliser, and the adjoints of the first `count` groups, whose factors share no column."""
-    swept, first = sweeps.forward(plan, dtype, tables, LOG), len(plan.groups)
-    found = [jnp.zeros_like(source) for source in swept.sources]
+    swept, first = (
+        sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables), LOG),
+        len(plan.groups),
+    )
+    sources = dict(enumerate(tables)) | swept.messages
+    found = [jnp.zeros_like(source) for source in sources.values()]
     for i, step in reversed(list(enumerate(plan.steps))):
         wanted = [inflow for inflow in step.inflows if not count <= inflow.source < first]
         if not wanted:
             continue
-        others = replace(step, inflows=tuple(inflow for inflow in step.inflows if inflow not in wanted))
-        base = assemble(others, dict(enumerate(swept.sources)), dtype)
+        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype)
         around = _around(step.chain, swept.potentials[i], base, swept.steps[i].incoming, found[first + i])
-        own = [_laid(inflow, swept.sources[inflow.source], step.chain.axes) for inflow in wanted]
+        own = [_laid(inflow, sources[inflow.source], step.chain.axes) for inflow in wanted]
         rest = _all_but_each(jnp.concatenate(own, -1), np.concatenate([x.positions for x in wanted]))
         shares = jnp.split(rest, np.cumsum([len(x.positions) for x in wanted])[:-1], -1)
         for inflow, share in zip(wanted, shares, strict=True):
@@ -58,7 +60,7 @@ def _around(chain: Chain, potentials: Potentials, base: Potentials, incoming: Ar
         before -= finite_max(before, tuple(range(before.ndim - 1)))
         return before, table + logspace.linked(chain, message, at)
 
-    rows = (incoming, logspace.positions(chain, potentials), base.varying)
+    rows = (incoming, logspace.positions(chain, potentials), jnp.moveaxis(base.varying, -2, 0))
     tables = logspace.sweep(chain, retreat, last, rows, reverse=True)[1]
     return jnp.moveaxis(tables, 0, -2).reshape(*chain.axes, -1)
 

@@ -37,9 +37,9 @@ class Chain:
 
 
 class Potentials(NamedTuple):
-    """The log table at each position is `steady + varying[position]`, broadcast to (*axes, paths).
+    """The log table at each position is `steady + varying[..., position, :]`, broadcast to (*axes, paths).
 
-    `varying` is full along its first two axes and its last.
+    `varying` is full along its first axis and its last two. States come first so that work on it vectorises.
     """
 
     steady: Array

@@ -32,7 +32,7 @@ class Position(NamedTuple):
 
 def positions(chain: Chain, potentials: Potentials) -> Position:
     strides = None if chain.link.ndim == 1 else strides_for(chain.link, chain.axes[1:], chain.axes)
-    return Position(potentials.varying, strides, chain.active, chain.sizes)
+    return Position(jnp.moveaxis(potentials.varying, -2, 0), strides, chain.active, chain.sizes)
 
 
 def sweep(chain: Chain, body: Callable, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
@@ -97,7 +97,7 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
         (swept.incoming, positions(chain, potentials)),
     )
     (_, steady), varying = sweep(chain, retreat, start, rows, reverse=True)
-    return Potentials(steady, varying)
+    return Potentials(steady, jnp.moveaxis(varying, 0, -2))
 
 
 def decode(

@@ -3,129 +3,197 @@
 This can underflow where log space does not. `is_exact` says whether it did.
 """
 
+import functools
+import itertools
 import math
-import string
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, Shape, broadcast, reshape, sum_to
+from sumout._arrays import Array, Shape, broadcast, contract, cut, reshape
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Chain, Potentials, spread
-from sumout._semiring import finite_max
 
-# Multiplying and summing beats a matrix product below this many multiplications.
-_MIN_DOT_WORK = 1024
+# XLA fuses a sum that is written out term by term, and runs a short `reduce` several times slower.
+_MAX_WRITTEN_OUT = 16
+# Up to this many entries, the steady table's marginal is added up inside the loop.
+_MAX_RUNNING_TOTAL = 128
+# A running total of float32 drifts on longer paths than this.
+_MAX_FLOAT32_STEPS = 1024
 
 
 class Forward(NamedTuple):
-    """As in log space; then the potentials as weights, and each message before it was rescaled."""
+    """As in log space; then the potentials as weights, and what the backward sweep and the check need.
+
+    The message into each position sums to 1, and `totals` has what the next one was divided by.
+    """
 
     message: Array
     offset: Array
     steady: Array
     varying: Array
-    raw: Array
+    incoming: Array
+    totals: Array
+    last: Array
+    least: Array
 
 
-def _contract(left: Array, right: Array, shape: Shape) -> Array:
-    """The product of two arrays of equal rank, summed down to `shape`."""
-    full = jnp.broadcast_shapes(left.shape, right.shape, shape)
-    if math.prod(full) < max(_MIN_DOT_WORK, 4 * max(left.size, right.size)):
-        return broadcast(sum_to(left * right, shape), shape)
-    kept = tuple(min(n, max(a, b)) for n, a, b in zip(shape, left.shape, right.shape, strict=True))
-    names = (
-        "".join(c for c, n in zip(string.ascii_letters, s, strict=False) if n > 1)
-        for s in (left.shape, right.shape, kept)
-    )
-    product = jnp.einsum("{},{}->{}".format(*names), left.squeeze(), right.squeeze(), precision="highest")
-    return broadcast(reshape(product, kept), shape)
+def _folded(combine: Callable[[Array, Array], Array], shape: Shape, *factors: Array) -> Array | None:
+    """The product of the factors, reduced to `shape` term by term; None if there are too many terms."""
+    full = np.broadcast_shapes(*(factor.shape for factor in factors))
+    axes = [axis for axis, size in enumerate(shape) if size < full[axis]]
+    if math.prod(full[axis] for axis in axes) > _MAX_WRITTEN_OUT:
+        return None
+
+    def entry(factor: Array, index: tuple[int, ...]) -> Array:
+        for axis, i in zip(axes, index, strict=True):
+            factor = cut(factor, axis, i, i + 1) if factor.shape[axis] > 1 else factor
+        return factor
+
+    indices = itertools.product(*(range(full[axis]) for axis in axes))
+    terms = [functools.reduce(lax.mul, [entry(factor, index) for factor in factors]) for index in indices]
+    return broadcast(functools.reduce(combine, terms), shape)
 
 
-def _totals(messages: Array, first_axis: int) -> Array:
-    return messages.sum(tuple(range(first_axis, messages.ndim - 1)), keepdims=True)
+def _summed(shape: Shape, left: Array, right: Array | None = None) -> Array:
+    folded = _folded(lax.add, shape, *([left] if right is None else [left, right]))
+    if folded is not None:
+        return folded
+    return contract(left, jnp.ones((1,) * left.ndim, left.dtype) if right is None else right, shape)
 
 
-def _reciprocal(values: Array) -> Array:
-    return jnp.where(values > 0, 1 / jnp.where(values > 0, values, 1), 0)
+def _multiplier(table: Array, given: Shape, shape: Shape) -> Callable[[Array], Array]:
+    """`_summed(shape, table, x)` for a loop. A matrix is best laid out, once, with its summed axis last."""
+    summed = [axis for axis, size in enumerate(table.shape) if shape[axis] < size]
+    if math.prod(table.shape[axis] for axis in summed) <= _MAX_WRITTEN_OUT or not (
+        math.prod(given) * math.prod(shape) == table.size and all(given[axis] > 1 for axis in summed)
+    ):
+        return functools.partial(_summed, shape, table)
+    matrix = jnp.moveaxis(table, summed, range(-len(summed), 0)).reshape(math.prod(shape), math.prod(given))
+    matrix = lax.optimization_barrier(matrix)
+    return lambda x: jnp.dot(matrix, x.ravel(), precision="highest").reshape(shape)
 
 
-def _activity(chain: Chain, ndim: int) -> Array:
-    return (
-        None if chain.active is None else chain.active.reshape(chain.length, *(1,) * (ndim - 2), chain.paths)
-    )
+def _weights(logs: Array, count: int) -> tuple[Array, Array]:
+    """Exponentials that peak at 1 over the first `count` axes; and their shift, without those axes."""
+    top = _folded(lax.max, (*[1] * count, *logs.shape[count:]), logs)
+    top = logs.max(tuple(range(count)), keepdims=True) if top is None else top
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return jnp.exp(logs - top), top.reshape(logs.shape[count:])
+
+
+def _scan(body: Callable, start: object, rows: object, length: int, reverse: bool = False) -> tuple:
+    """`lax.scan` with a body that also takes the position. Axes of size 1 slow a loop, so it drops them."""
+    (carry, carry_tree), (xs, row_tree) = jax.tree.flatten(start), jax.tree.flatten(rows)
+    results = []
+
+    def restored(flat: list[Array]) -> object:
+        return carry_tree.unflatten(reshape(x, like.shape) for x, like in zip(flat, carry, strict=True))
+
+    def squeezed(state: tuple[Array, list[Array]], row: list[Array]) -> tuple[object, object]:
+        position, flat = state
+        row = [reshape(x, like.shape[1:]) for x, like in zip(row, xs, strict=True)]
+        after, result = body(position, restored(flat), row_tree.unflatten(row))
+        results.append(result)
+        flat = [x.squeeze() for x in jax.tree.leaves(after)]
+        return (position - 1 if reverse else position + 1, flat), jax.tree.map(jnp.squeeze, result)
+
+    first = np.uint32(length - 1 if reverse else 0), [x.squeeze() for x in carry]
+    flat_rows = [x.reshape(length, *(size for size in x.shape[1:] if size > 1)) for x in xs]
+    (_, end), ys = lax.scan(squeezed, first, flat_rows, length, reverse)
+    return restored(end), jax.tree.map(lambda y, like: y.reshape(length, *like.shape), ys, results[-1])
+
+
+def _at(varying: Array, position: Array) -> Array:
+    return lax.dynamic_index_in_dim(varying, position, varying.ndim - 2, keepdims=False)
+
+
+def _laid_shape(chain: Chain, varying: Array) -> Shape:
+    """The shape of a position's weights: the message before, times the varying potential."""
+    linked = tuple(size if axis in chain.link else 1 for axis, size in enumerate(chain.axes))
+    return (*np.broadcast_shapes(linked, varying.shape[:-2]), chain.paths)
+
+
+def _if_active(active: Array | None, values: Array, otherwise: float) -> Array:
+    return values if active is None else jnp.where(active, values, otherwise)
 
 
 def forward(chain: Chain, potentials: Potentials) -> Forward:
-    states = tuple(range(len(chain.axes)))
-    steady_top = finite_max(potentials.steady, states)
-    varying_top = finite_max(potentials.varying, tuple(axis + 1 for axis in states))
-    steady, varying = jnp.exp(potentials.steady - steady_top), jnp.exp(potentials.varying - varying_top)
+    steady, steady_top = _weights(potentials.steady, len(chain.axes))
+    varying, varying_top = _weights(potentials.varying, len(chain.axes))
+    through = _multiplier(steady, _laid_shape(chain, varying), (1, *chain.message_shape))
+    single = (*[1] * (len(chain.axes) - 1), chain.paths)
 
-    def advance(raw: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        weights, active = row
-        weights = spread(raw / _totals(raw, 0), chain.link, chain.axes) * weights
-        raw = _contract(weights, steady, (1, *chain.message_shape))[0]
-        raw = raw if active is None else jnp.where(active, raw, 1)
-        return raw, raw
+    def advance(position: Array, carry: tuple[Array, Array], active: Array) -> tuple[object, object]:
+        incoming, least = carry
+        weights = spread(incoming, chain.link, chain.axes) * _at(varying, position)
+        raw = _if_active(active, through(weights)[0], 1)
+        total = _if_active(active, _summed(single, raw), 1)
+        return (raw * (1 / total), jnp.minimum(least, raw)), (incoming, total)
 
-    last, raw = lax.scan(advance, jnp.ones(chain.message_shape, varying.dtype), (varying, chain.active))
-    logs = jnp.log(_totals(raw, 1)) + varying_top[:, 0] + steady_top[0]
-    logs = logs if chain.active is None else jnp.where(_activity(chain, logs.ndim), logs, 0)
-    # The sweep starts from ones, which its first step rescales.
-    offset = logs.sum(0).reshape(chain.paths) + math.log(math.prod(chain.axes[1:]))
-    return Forward(jnp.log(last / _totals(last, 0)), offset, steady, varying, raw)
+    ones = jnp.ones(chain.message_shape, varying.dtype)
+    (last, least), (incoming, totals) = _scan(advance, (ones, ones), chain.active, chain.length)
+    logs = jnp.log(totals.reshape(chain.length, chain.paths)) + varying_top + steady_top
+    offset = _if_active(chain.active, logs, 0).sum(0)
+    return Forward(jnp.log(last), offset, steady, varying, incoming, totals, last, least)
 
 
-def _incoming(chain: Chain, raw: Array) -> Array:
-    """The rescaled message before each position, laid over its table."""
-    before = jnp.concatenate([jnp.ones_like(raw[:1]), raw[:-1]])
-    return jax.vmap(lambda message: spread(message, chain.link, chain.axes))(before / _totals(before, 1))
+def _laid(chain: Chain, messages: Array) -> Array:
+    return jax.vmap(lambda message: spread(message, chain.link, chain.axes))(messages)
 
 
 def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
-    """Whether every entry of every message is far above the smallest float, or truly zero.
+    """Whether every entry of every message was far above the smallest float, or truly zero.
 
     All weights are at most 1, so underflow moves an entry by at most the smallest float per term.
     """
-    limits = jnp.finfo(swept.raw.dtype)
-    large = swept.raw >= 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
+    limits, dtype = jnp.finfo(swept.last.dtype), swept.last.dtype
+    floor = 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
 
     def zeros_are_true() -> Array:
-        reached = (_incoming(chain, swept.raw) > 0) & (potentials.varying > -jnp.inf)
+        large = jnp.concatenate([swept.incoming[1:], swept.last[None]]) * swept.totals >= floor
+        reached = (_laid(chain, swept.incoming) > 0) & jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
         allowed = (potentials.steady > -jnp.inf)[None]
-        routes = _contract(
-            reached.astype(swept.raw.dtype), allowed.astype(swept.raw.dtype), large[:, None].shape
-        )
+        routes = _summed(large[:, None].shape, reached.astype(dtype), allowed.astype(dtype))
         return (large | (routes[:, 0] == 0)).all()
 
-    return jnp.isfinite(swept.offset).all() & lax.cond(
-        all_in_batch(large.all()), lambda: True, zeros_are_true
-    )
+    all_large = all_in_batch((swept.least >= floor).all())
+    return jnp.isfinite(swept.offset).all() & lax.cond(all_large, lambda: True, zeros_are_true)
 
 
 def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     """From the last message's marginal, the marginals of both potentials.
 
-    The sweep carries each message's marginal over its raw value, which `is_exact` keeps in range.
+    The sweep carries each message's marginal over its value, which `is_exact` keeps in range.
     """
-    weights = _incoming(chain, swept.raw) * swept.varying
-    if chain.active is not None:
-        weights = jnp.where(_activity(chain, weights.ndim), weights, 0)
-    before = jnp.concatenate([jnp.ones_like(swept.raw[:1]), swept.raw[:-1]])
-    rescale = jnp.where(before > 0, 1 / _totals(before, 1), 0)
-    if chain.active is not None:
-        rescale = jnp.where(_activity(chain, rescale.ndim), rescale, 0)
+    steady, dtype = swept.steady, marginal.dtype
+    back = _multiplier(steady, (1, *chain.message_shape), _laid_shape(chain, swept.varying))
+    accurate = dtype.itemsize >= 8 or chain.length <= _MAX_FLOAT32_STEPS
+    is_small = math.prod(steady.shape[:-1]) <= _MAX_RUNNING_TOTAL
+    in_loop = accurate and (is_small or chain.paths > 1)
+    running = (*steady.shape[:-1], chain.paths) if is_small else steady.shape
 
-    def retreat(ratio: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        varying, scale = row
-        ahead = _contract(swept.steady, ratio[None], weights.shape[1:])
-        laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), ratio)
-        return pull(sum_to(ahead * varying, laid.shape))[0] * scale, (ahead, ratio)
+    def retreat(position: Array, carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[object, object]:
+        (ratio, counts, found), (incoming, total, active) = carry, row
+        ratio, weights = _if_active(active, ratio * (1 / total), 0)[None], _at(swept.varying, position)
+        laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), incoming)
+        ahead = back(ratio) * weights
+        # Where a message is zero its ratio could grow without bound, and is never needed.
+        before = jnp.where(incoming > 0, pull(_summed(laid.shape, ahead))[0], 0)
+        found = lax.dynamic_update_index_in_dim(
+            found, _summed(weights.shape, ahead, laid), position, found.ndim - 2
+        )
+        if in_loop:
+            return (before, counts + _summed(running, laid * weights, ratio), found), None
+        return (before, None, found), (laid * weights, ratio)
 
-    start = marginal * _reciprocal(swept.raw[-1])
-    _, (ahead, ratios) = lax.scan(retreat, start, (swept.varying, rescale), reverse=True)
-    steady = _contract(weights, ratios[:, None], (1, *swept.steady.shape))[0] * swept.steady
-    return Potentials(steady, sum_to(weights * ahead, swept.varying.shape))
+    ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
+    start = ratio, jnp.zeros(running, dtype) if in_loop else None, jnp.zeros_like(swept.varying)
+    rows = (swept.incoming, swept.totals, chain.active)
+    (_, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
+    counts = _summed(steady.shape, counts) if in_loop else contract(*stored, (1, *steady.shape))[0]
+    return Potentials(counts * steady, found)

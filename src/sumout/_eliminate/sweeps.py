@@ -1,8 +1,9 @@
 """Run a plan: forward for the log normaliser, and back for marginals, the mode and draws."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from sumout._arrays import Array, sum_axes, take
+from sumout._arrays import Array, take
 from sumout._eliminate import logspace, scaled
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Potentials
@@ -24,46 +25,54 @@ class Swept(NamedTuple):
     """A forward sweep: the semiring's total, and what each step read and computed."""
 
     total: Array
-    sources: list[Array]
+    messages: dict[int, Array]
     potentials: list[Potentials]
     steps: list[Any]
 
 
-class Posterior(NamedTuple):
-    """The log normaliser; its gradient by table; and by step, probabilities of (position, state, path)."""
-
-    log_total: Array
-    tables: list[Array]
-    states: list[Array]
+def _assembled(step: Step, dtype: np.dtype, sources: Mapping[int, Array]) -> Potentials:
+    return assemble(
+        [inflow for inflow in step.inflows if inflow.source in sources], step.chain, sources, dtype
+    )
 
 
-def _inputs(step: Step, sources: Sequence[Array]) -> dict[int, Array]:
-    return {inflow.source: sources[inflow.source] for inflow in step.inflows}
+def from_factors(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> list[Potentials]:
+    """Each step's potentials before any message joins them."""
+    return [_assembled(step, dtype, dict(enumerate(tables))) for step in plan.steps]
+
+
+def _joined(step: Step, own: Potentials, messages: Mapping[int, Array]) -> Potentials:
+    if not messages:
+        return own
+    return Potentials(*map(jnp.add, own, _assembled(step, own.varying.dtype, messages)))
+
+
+def _received(step: Step, messages: Mapping[int, Array]) -> dict[int, Array]:
+    return {inflow.source: messages[inflow.source] for inflow in step.inflows if inflow.source in messages}
 
 
 def forward(
-    plan: Plan, dtype: np.dtype, tables: Sequence[Array], semiring: Semiring, fast: bool = False
+    plan: Plan, dtype: np.dtype, factors: Sequence[Potentials], semiring: Semiring, fast: bool = False
 ) -> Swept:
-    sources, total = list(tables), jnp.zeros((), dtype)
-    all_potentials, steps = [], []
-    for step in plan.steps:
-        potentials = assemble(step, _inputs(step, sources), dtype)
+    result = Swept(jnp.zeros((), dtype), {}, [], [])
+    for source, (step, own) in enumerate(zip(plan.steps, factors, strict=True), len(plan.groups)):
+        potentials = _joined(step, own, _received(step, result.messages))
         swept: Any
         if fast and step.scaled:
             swept = scaled.forward(step.chain, potentials)
         else:
             swept = logspace.forward(step.chain, potentials, semiring)
-        total += swept.offset.sum()
-        sources.append(swept.message)
-        all_potentials.append(potentials)
-        steps.append(swept)
-    return Swept(total, sources, all_potentials, steps)
+        result = result._replace(total=result.total + swept.offset.sum())
+        result.messages[source] = swept.message
+        result.potentials.append(potentials)
+        result.steps.append(swept)
+    return result
 
 
-def _backward(plan: Plan, swept: Swept) -> Posterior:
-    dtype, first = swept.total.dtype, len(plan.groups)
-    marginals: list[list[Array]] = [[] for _ in swept.sources]
-    states = []
+def _backward(plan: Plan, factors: Sequence[Potentials], swept: Swept) -> tuple[Array, list[Potentials]]:
+    """The log normaliser and its gradient, which is the marginal of each entry of the factors."""
+    dtype, first, found = swept.total.dtype, len(plan.groups), []
+    marginals: dict[int, list[Array]] = {source: [] for source in swept.messages}
     for i, step in reversed(list(enumerate(plan.steps))):
         chain, roots = step.chain, (step.separators < 0).all(1)
         if roots.any():
@@ -73,89 +82,99 @@ def _backward(plan: Plan, swept: Swept) -> Posterior:
             marginals[first + i].append(jnp.broadcast_to(seed.astype(dtype), chain.message_shape))
         marginal = functools.reduce(jnp.add, marginals[first + i])
         if isinstance(swept.steps[i], scaled.Forward):
-            found = scaled.backward(chain, swept.steps[i], marginal)
+            joint = scaled.backward(chain, swept.steps[i], marginal)
         else:
-            found = logspace.backward(chain, swept.potentials[i], swept.steps[i], marginal)
-        pull = jax.vjp(functools.partial(assemble, step, dtype=dtype), _inputs(step, swept.sources))[1]
-        for source, share in pull(found)[0].items():
+            joint = logspace.backward(chain, swept.potentials[i], swept.steps[i], marginal)
+        pull = jax.vjp(functools.partial(_joined, step), factors[i], _received(step, swept.messages))[1]
+        own, shares = pull(joint)
+        found.append(own)
+        for source, share in shares.items():
             marginals[source].append(share)
-        own = sum_axes(found.varying, range(2, found.varying.ndim - 1))
-        states.append(own.reshape(chain.length, chain.axes[0], chain.paths))
-    return Posterior(
-        swept.total, [functools.reduce(jnp.add, parts) for parts in marginals[:first]], states[::-1]
-    )
+    return swept.total, found[::-1]
 
 
 def _scaled_if_exact[T](
-    plan: Plan, dtype: np.dtype, tables: Sequence[Array], finish: Callable[[Swept], T]
+    plan: Plan, dtype: np.dtype, factors: Sequence[Potentials], finish: Callable[[Swept], T], like: T
 ) -> T:
-    def in_log_space() -> T:
-        return finish(forward(plan, dtype, tables, LOG))
-
+    """`finish` of the scaled sweep, or of the one in log space. Its result has the shapes of `like`."""
     if not any(step.scaled for step in plan.steps):
-        return in_log_space()
-    swept = forward(plan, dtype, tables, LOG, fast=True)
+        return finish(forward(plan, dtype, factors, LOG))
+    # The fallback needs the logs stored anyway, and exp vectorises only when it reads them in order.
+    flat = lax.optimization_barrier(_flat(factors))
+    swept = forward(plan, dtype, _shaped(flat, factors), LOG, fast=True)
     exact = [
         scaled.is_exact(step.chain, potentials, result)
         for step, potentials, result in zip(plan.steps, swept.potentials, swept.steps, strict=True)
         if step.scaled
     ]
-    return lax.cond(all_in_batch(jnp.stack(exact).all()), lambda: finish(swept), in_log_space)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _posterior(
-    plan: Plan, dtype: np.dtype, wanted: str, tables: Sequence[Array]
-) -> tuple[Array, list[Array]]:
-    """The log normaliser, and one other field of the Posterior."""
-    return _scaled_if_exact(plan, dtype, tables, functools.partial(_finish, plan, wanted))
-
-
-def _finish(plan: Plan, wanted: str, swept: Swept) -> tuple[Array, list[Array]]:
-    return swept.total, getattr(_backward(plan, swept), wanted)
-
-
-@_posterior.defjvp
-def _posterior_jvp(plan: Plan, dtype: np.dtype, wanted: str, primals: Any, tangents: Any) -> Any:
-    # Second derivatives come from log space, where they cannot overflow.
-    def in_log_space(tables: Sequence[Array]) -> tuple[list[Array], Posterior]:
-        found = _backward(plan, forward(plan, dtype, tables, LOG))
-        return getattr(found, wanted), found
-
-    result, slopes, found = jax.jvp(in_log_space, primals, tangents, has_aux=True)
-    total = log_total(plan, dtype, primals[0])
-    return (total, result), (_slope(found.log_total, found.tables, tangents[0]), slopes)
-
-
-def _slope(total: Array, marginals: Sequence[Array], tangents: Sequence[Array]) -> Array:
-    pairs = [(p, t) for p, t in zip(marginals, tangents, strict=True) if not isinstance(t, SymbolicZero)]
-    slope = sum(((p * t).sum() for p, t in pairs), jnp.zeros_like(total))
-    return slope * jnp.where(total == -jnp.inf, 0, jnp.where(jnp.isfinite(total), 1, jnp.nan)).astype(
-        total.dtype
+    result = lax.cond(
+        all_in_batch(jnp.stack(exact).all()),
+        lambda: _flat(finish(swept)),
+        lambda: _flat(finish(forward(plan, dtype, _shaped(flat, factors), LOG))),
     )
+    return _shaped(result, like)
+
+
+def _flat(tree: Any) -> Any:
+    """Vectors have one layout, so neither branch of a cond can make the other transpose."""
+    return jax.tree.map(jnp.ravel, tree)
+
+
+def _shaped(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, other: x.reshape(jnp.shape(other)), tree, like)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _posterior(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> tuple[Array, list[Potentials]]:
+    return _scaled_if_exact(
+        plan, dtype, factors, functools.partial(_backward, plan, factors), (jnp.zeros(()), list(factors))
+    )
+
+
+@_posterior.defjvp
+def _posterior_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> Any:
+    # Second derivatives come from log space, where they cannot overflow.
+    def in_log_space(factors: Sequence[Potentials]) -> list[Potentials]:
+        return _backward(plan, factors, forward(plan, dtype, factors, LOG))[1]
+
+    found, slopes = jax.jvp(in_log_space, primals, tangents)
+    total = _log_total(plan, dtype, primals[0])
+    return (total, found), (_slope(total, found, tangents[0]), slopes)
+
+
+def _slope(total: Array, marginals: Sequence[Potentials], tangents: Sequence[Potentials]) -> Array:
+    pairs = zip(itertools.chain(*marginals), itertools.chain(*tangents), strict=True)
+    slope = sum(((p * t).sum() for p, t in pairs if not isinstance(t, SymbolicZero)), jnp.zeros_like(total))
+    gate = jnp.where(total == -jnp.inf, 0, jnp.where(jnp.isfinite(total), 1, jnp.nan))
+    return slope * gate.astype(total.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _log_total(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> Array:
+    return _scaled_if_exact(plan, dtype, factors, lambda swept: swept.total, jnp.zeros(()))
+
+
+@functools.partial(_log_total.defjvp, symbolic_zeros=True)
+def _log_total_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    total, marginals = _posterior(plan, dtype, primals[0])
+    return total, _slope(total, marginals, tangents[0])
+
+
 def log_total(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> Array:
     """The log of the sum, over all joint states, of the product of the factors."""
-    return _scaled_if_exact(plan, dtype, tables, lambda swept: swept.total)
-
-
-@functools.partial(log_total.defjvp, symbolic_zeros=True)
-def _log_total_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    total, marginals = _posterior(plan, dtype, "tables", primals[0])
-    return total, _slope(total, marginals, tangents[0])
+    return _log_total(plan, dtype, from_factors(plan, dtype, tables))
 
 
 def marginals(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The log normaliser, and for each array of variables its probabilities along a last axis."""
-    total, states = _posterior(plan, dtype, "states", tables)
+    total, joint = _posterior(plan, dtype, from_factors(plan, dtype, tables))
+    states = [p.varying.sum(tuple(range(1, p.varying.ndim - 2))) for p in joint]
     results = []
     for i, block in enumerate(plan.variables.blocks):
         if math.prod(block.shape) == 0:
             results.append(jnp.zeros((*block.shape, block.size), dtype))
             continue
-        found = _gather_block(plan, i, [jnp.moveaxis(p, 1, 0) for p in states])
+        found = _gather_block(plan, i, states)
         results.append(jnp.moveaxis(found / found.sum(0), 0, -1))
     return total, results
 
@@ -192,13 +211,13 @@ def _decode(plan: Plan, swept: Swept, key: Array | None) -> list[Array]:
 
 def mode(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The highest log value, and states that reach it together."""
-    swept = forward(plan, dtype, lax.stop_gradient(tables), MAX)
+    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)), MAX)
     return swept.total, _decode(plan, swept, None)
 
 
 def sample(plan: Plan, dtype: np.dtype, tables: Sequence[Array], keys: Array) -> tuple[Array, list[Array]]:
     """The log normaliser, and one joint draw for each of a vector of keys."""
-    swept = forward(plan, dtype, lax.stop_gradient(tables), LOG)
+    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)), LOG)
     return swept.total, jax.vmap(functools.partial(_decode, plan, swept))(keys)
 
 
@@ -210,7 +229,7 @@ def reaches_marked(plan: Plan, dtype: np.dtype, tables: Sequence[Array], marked:
             jnp.where(mark, 1, jnp.where(table == -jnp.inf, -jnp.inf, 0)).astype(dtype)
             for table, mark in zip(lax.stop_gradient(tables), marked, strict=True)
         ]
-        return forward(plan, dtype, scores, MAX).total > 0
+        return forward(plan, dtype, from_factors(plan, dtype, scores), MAX).total > 0
 
     clear = ~jnp.stack([jnp.any(mark) for mark in marked]).any()
     return lax.cond(all_in_batch(clear), lambda: False, search)
