@@ -172,6 +172,15 @@ def test_closed_over_data():
         assert "closed-over" in str(blamed(wrap(fun), X))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, NESTINGS["scan"]])
+def test_a_nan_constant_is_blamed_on_the_select(wrap):
+    def fun(x):
+        picked = jnp.where(x > 1, jnp.nan, x)  # blame
+        return 2 * picked
+
+    assert blamed(wrap(fun), X).primitive == "select_n"
+
+
 def test_python_control_flow_and_odd_outputs():
     def fun(x, how):
         x = -x if x[0] > 0 else x

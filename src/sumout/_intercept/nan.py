@@ -121,7 +121,7 @@ def _follow(tape: _Tape, arguments: list[Any], target: int) -> tuple[dict[int, A
                 tags_of[id(value)] = its_tags
         clock = np.int32(int(record.clock))
         if clock < 0:
-            raise OverflowError("More than 2**31 results held new NaNs. Try find_nan on a shorter run.")
+            raise OverflowError("find_nan cannot follow more than 2**31 primitives. Try it on a shorter run.")
         if hit is None and (number := int(record.site)) >= 0:
             site = sites.numbered[number]
             hit = _Hit(step, site, record, site.equations[-1].primitive.name in sites.unentered)

@@ -1,6 +1,6 @@
 """Replay one equation with a tag on each NaN that says where it came from.
 
-A clock ticks at every result that holds new NaNs. The first pass tags them with its time, so the least tag
+A clock ticks at every result that may hold new NaNs. The first pass tags them with its time, so the least tag
 in the output is the earliest origin that matters. The second pass, the same compiled program, has that
 time as its `target`, and tags those NaNs with their flat index, to tell which of them gets through.
 """
@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 from sumout import dtypes
 from sumout._jaxpr import flow, walk
 from sumout._jaxpr.source import source_line
+from sumout._jaxpr.trace import is_traced
 from sumout._jaxpr.walk import NEVER, Place, Record
 
 NO_TARGET = -1
@@ -45,15 +46,23 @@ def _laid_out_like(array: Any, tags: Any) -> Any:
     return jax.reshard(tags, aval.sharding) if aval.sharding.mesh.explicit_axes else tags
 
 
+def _spreads_a_constant_for_jax(eqn: JaxprEqn, arrays: list[Any]) -> bool:
+    """In `jnp.where(c, x, nan)`, the blame is left to the select."""
+    return flow.only_spreads_a_scalar(eqn, arrays) and source_line([eqn.source_info.traceback]) is None
+
+
 class _Tagger(walk.Walker):
     stops_at_hit = False
 
     def __init__(self, target: Any) -> None:
         super().__init__()
         self._target = target
+        self._unclaimed: dict[int, Any] = {}  # By id: the arrays that may hold a NaN without a tag.
         self._causes: dict[int, tuple[Any, Any]] = {}  # By id: a boolean array, and the NaNs that it tests.
 
     def wrap(self, array: Any) -> _Tagged:
+        if can_hold_nan(array) and (is_traced(array) or walk.is_ref(array) or np.isnan(array).any()):
+            self._unclaimed[id(array)] = array
         return _Tagged(array, _untagged(array))
 
     def unwrap(self, value: _Tagged) -> Any:
@@ -67,11 +76,14 @@ class _Tagger(walk.Walker):
             self._note_cause(eqn, operands, results[0])
             return [_Tagged(result, None) for result in results], record
         inherited = flow.result_tags(eqn, arrays, [operand.tags for operand in operands], results)
-        if eqn.primitive.name == "select_n" and (cause := self._cause(operands[0])) is not None:
+        if not any(id(array) in self._unclaimed for array in arrays):
+            passes_on = flow.makes_no_nan(eqn, results)
+        elif passes_on := _spreads_a_constant_for_jax(eqn, arrays):
+            self._unclaimed[id(results[0])] = results[0]
+        elif eqn.primitive.name == "select_n" and (cause := self._cause(operands[0])) is not None:
             # `where(isnan(x).any(), nan, y)`, as in `jnp.median`, only passes on the NaN in `x`.
             inherited = [jnp.where(inherited[0] == NEVER, cause, inherited[0])]
-        if flow.only_spreads_a_scalar(eqn, arrays) and source_line([eqn.source_info.traceback]) is None:
-            # In `jnp.where(c, x, nan)`, leave the blame to the select.
+        if passes_on:
             return [_Tagged(results[0], _laid_out_like(results[0], inherited[0]))], record
         return self.claim(place, operands, results, inherited, record)
 
@@ -97,13 +109,13 @@ class _Tagger(walk.Walker):
             else:
                 is_nan, tags = jnp.isnan(result), _laid_out_like(result, tags)
                 is_new = is_nan & (tags == NEVER)
-                any_new, is_target = is_new.any(), record.clock == self._target
+                is_target = record.clock == self._target
                 index = _laid_out_like(result, lax.iota(np.int32, is_nan.size).reshape(is_nan.shape))
                 others = lax.select(self._target == NO_TARGET, record.clock, np.int32(OTHER))
                 own = jnp.where(is_target, index, _laid_out_like(result, others))
                 tags = jnp.where(is_new, own, jnp.maximum(tags, ~is_nan * np.int32(NEVER)))
-                record = self.mark(place, operands, result, any_new & is_target, record)
-                record = record._replace(clock=record.clock + np.int32(place.tick) * any_new)
+                record = self.mark(place, operands, result, is_target, record)
+                record = record._replace(clock=record.clock + np.int32(place.tick))
             claimed.append(_Tagged(result, tags))
         return claimed, record
 

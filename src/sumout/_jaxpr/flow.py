@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from sumout import dtypes
 from sumout._jaxpr import views
 from sumout._jaxpr.walk import NEVER
 
@@ -39,12 +40,25 @@ _MOVES = _names(
     dynamic_update_slice freeze get new_ref optimization_barrier pad ppermute reshape rev select_n slice
     split squeeze stack swap tile transpose unstack"""
 )
+_NEVER_NEW = _names(
+    """abs broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice exp
+    expm1 logistic max min neg pad reduce_max reduce_min reshape rev select_n slice square squeeze stack
+    stage stop_gradient tanh transpose"""
+)
 _TESTS = _names("eq ne lt le gt ge is_finite and or not")
 _MATRIX = _names("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _ELEMENTWISE or eqn.primitive.name == "select_n"
+
+
+def makes_no_nan(eqn: JaxprEqn, results: Sequence[Any]) -> bool:
+    """Whether the one result is NaN just where an operand that reaches it is."""
+    if eqn.primitive.name not in _NEVER_NEW:
+        return False
+    dtype = jax.typeof(results[0]).dtype
+    return dtypes.is_floating(dtype) and dtype.itemsize > 1  # An 8-bit float may overflow to NaN.
 
 
 def passes_on_a_test(eqn: JaxprEqn) -> bool:

@@ -220,7 +220,8 @@ class Walker:
         inside = place._replace(position=(*place.position, step))
         results, after = self.jaxpr(jaxpr, operands, record, inside, branch)
         here = (np.arange(_MAX_DEPTH) == depth) & after.is_hit & ~record.is_hit
-        return results, after._replace(position=jnp.where(here, step, after.position))
+        clock = jnp.where(record.clock < 0, record.clock, after.clock)  # An overflow stays visible.
+        return results, after._replace(clock=clock, position=jnp.where(here, step, after.position))
 
     def _scan(self, params: Params, operands: list[Any], record: Record, place: Place) -> Any:
         scan = views.scan_view(params)

@@ -1,0 +1,85 @@
+"""Time an identity callback, `find_nan` on a long scan, and a warm call of `sumout.jit`.
+
+Run `python benchmarks/interception.py`. It needs the `bench` extra.
+"""
+
+import time
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import sumout
+
+
+def fastest(calls, repeats, rounds=30):
+    """Seconds per call of each, taking turns so that a busy machine slows all alike."""
+    best = np.full(len(calls), np.inf)
+    for _ in range(rounds + 1):
+        for i, call in enumerate(calls):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                result = call()
+            jax.block_until_ready(result)
+            best[i] = min(best[i], (time.perf_counter() - start) / repeats)
+    return best
+
+
+def running_total(xs):
+    return lax.scan(lambda total, x: (total + jnp.log(x), None), 0.0, xs)[0]
+
+
+def recurrent(xs):
+    def step(h, x):
+        h = jnp.tanh(h @ jnp.full((32, 32), 0.02) + jnp.sqrt(x))
+        return h, jax.nn.logsumexp(h)
+
+    return lax.scan(step, jnp.zeros(32), xs)[1].sum()
+
+
+def identity_callback():
+    xs = jnp.ones((10_000, 32))
+    watched = sumout.callback_transform(recurrent, lambda primitive, v, p: primitive.bind(*v, **p))
+    plain, watched = jax.jit(recurrent), jax.jit(watched)
+    seconds = fastest([lambda: plain(xs), lambda: watched(xs)], 1)
+    print(f"recurrent net under jit: {1e3 * seconds[0]:.2f} ms, intercepted {1e3 * seconds[1]:.2f} ms")
+
+
+def long_scans():
+    for name, fun, shape in [
+        ("running total", running_total, (10_000,)),
+        ("recurrent net", recurrent, (10_000, 32)),
+        ("its gradient", jax.grad(recurrent), (10_000, 32)),
+    ]:
+        xs, seconds = jnp.ones(shape).at[9_000].set(-1.0), []
+        for _ in range(3):
+            jax.clear_caches()
+            start = time.perf_counter()
+            origin = sumout.find_nan(fun)(xs)
+            seconds.append(time.perf_counter() - start)
+        print(f"find_nan, {name}: step {origin.iteration[0]} in {min(seconds):.2f} s with compilation")
+
+
+def warm_calls():
+    x = jnp.arange(6.0)
+    layers = [{"w": x + i, "b": x - i} for i in range(50)]
+    for name, fun, args in [
+        ("one array", lambda x: 2 * x, (x,)),
+        (
+            "array, size, number, string",
+            lambda x, n, s, how: getattr(jnp, how)(s * x[:n]),
+            (x, 2, 0.5, "sum"),
+        ),
+        ("100 arrays and a size", lambda layers, n: sum(p["w"] @ p["b"] for p in layers[:n]), (layers, 3)),
+    ]:
+        wrapped = [sumout.jit(fun), equinox.filter_jit(fun)]
+        ours, theirs = fastest([lambda f=f, args=args: f(*args) for f in wrapped], 50)
+        print(f"warm call, {name}: sumout.jit {1e6 * ours:.0f} us, filter_jit {1e6 * theirs:.0f} us")
+
+
+if __name__ == "__main__":
+    identity_callback()
+    long_scans()
+    warm_calls()
