@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.factors import Values
 from sumout._eliminate import cavity, sweeps
 from sumout._eliminate.plan import make_plan
+from sumout._eliminate.sharding import on_every_device
 from sumout._factor_graph import Variables
 from sumout._jaxpr.program import Program
 from sumout._semiring import logsumexp
@@ -24,12 +27,18 @@ class Analysis:
     """Each method takes the traced arguments. Those for the posterior give the log normaliser first."""
 
     def __init__(
-        self, program: Program, variables: Variables, lows: Sequence[int], names: Sequence[str], result: Any
+        self,
+        program: Program,
+        variables: Variables,
+        lows: Sequence[int],
+        names: Sequence[str],
+        result: Any,
+        mesh: Mesh | None,
     ) -> None:
         self.lows, self.result = lows, result
         try:
             self.found: Discovered = discover(program, variables, self.lows, names)
-            self.plan = make_plan(variables, self.found.groups)
+            self.plan = replace(make_plan(variables, self.found.groups), mesh=mesh)
         except IntractableError as error:
             kinds = [program.types[var] for var in program.inputs[len(self.lows) :]]
             if indices := [n for n, kind in zip(names, kinds, strict=True) if dtypes.is_integral(kind.dtype)]:
@@ -38,11 +47,17 @@ class Analysis:
                 )
             raise
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in program.constants.values())
-        self.value = jax.jit(self._value)
-        self.marginals = jax.jit(self._marginals)
-        self.leave_one_out = jax.jit(self._leave_one_out)
-        self.mode = jax.jit(functools.partial(self._states, sweeps.mode))
-        self.sample = jax.jit(lambda parameters, keys: self._states(sweeps.sample, parameters, keys))
+        self.value = self._compiled(self._value)
+        self.marginals = self._compiled(self._marginals)
+        self.leave_one_out = self._compiled(self._leave_one_out)
+        self.mode = self._compiled(functools.partial(self._states, sweeps.mode))
+        self.sample = self._compiled(functools.partial(self._states, sweeps.sample))
+
+    def _compiled(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def marginalized(*inputs: Any) -> Any:
+            return on_every_device(method(*inputs), self.plan.mesh)
+
+        return jax.jit(marginalized)
 
     def _values(self, parameters: Sequence[Array]) -> Values:
         values = self.found.evaluate(*parameters)[0]

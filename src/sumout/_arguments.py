@@ -20,6 +20,11 @@ class Arguments(NamedTuple):
     def parameters(self) -> list[Any]:
         return [self.leaves[i] for i in self.traced]
 
+    @property
+    def kinds(self) -> list[jax.ShapeDtypeStruct]:
+        types = map(jax.typeof, self.parameters)
+        return [jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type) for kind in types]
+
     def rebuilt(self, parameters: Sequence[Any], as_jax_arrays: bool) -> tuple[Any, Any]:
         """Positional and keyword arguments. Lists and NumPy data cannot be indexed by a traced value."""
         given = dict(zip(self.traced, parameters, strict=True))

@@ -13,6 +13,8 @@ from jax import Array
 from sumout import dtypes
 from sumout._analysis import Analysis
 from sumout._arguments import Arguments, split_arguments
+from sumout._eliminate.plan import Plan
+from sumout._eliminate.sharding import automatic, placed_by_xla
 from sumout._jaxpr.program import Program, flatten
 from sumout._paths import argument_paths
 from sumout._support import Support, read_support
@@ -24,7 +26,7 @@ class Density:
     """With `pointwise`, `logp` returns its scalar and then a pytree of further terms, to be kept apart."""
 
     def __init__(
-        self, logp: Callable[..., Any], support: Any, budget: float, pointwise: bool = False
+        self, logp: Callable[..., Any], support: Any, budget: float, mesh: Any = None, pointwise: bool = False
     ) -> None:
         if not callable(logp):
             raise TypeError(f"The log density must be a function `logp(z, *args)`, not {logp!r:.60}.")
@@ -32,34 +34,43 @@ class Density:
             raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
         self.logp, self.support = logp, read_support(support, _first_parameter(logp))
         self.budget, self.pointwise = int(min(budget, 2**62)), pointwise
+        self.mesh = automatic(mesh)
         self._analyses: OrderedDict[Hashable, Analysis] = OrderedDict()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Density, (
-            self.logp,
-            self.support.tree.unflatten(self.support.leaves),
-            self.budget,
-            self.pointwise,
-        )
+        support = self.support.tree.unflatten(self.support.leaves)
+        return Density, (self.logp, support, self.budget, self.mesh, self.pointwise)
 
-    def analysed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Analysis, list[Any]]:
-        """The analysis for these arguments, and those of them that are traced."""
+    def run(
+        self,
+        method: Callable[[Analysis, Sequence[Array]], Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Call `method` with the analysis for these arguments, and those of them that are traced."""
         arguments = split_arguments(args, kwargs)
+        return placed_by_xla(lambda traced: method(self._cached(arguments), traced), arguments.parameters)
+
+    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+        return self._cached(split_arguments(args, kwargs)).plan
+
+    def _cached(self, arguments: Arguments) -> Analysis:
+        key = arguments.key, jax.sharding.get_abstract_mesh()
         with self._lock:
-            analysis = self._analyses.pop(arguments.key, None) or self._analyse(arguments)
+            analysis = self._analyses.pop(key, None) or self._analyse(arguments)
             if analysis.reusable:
-                self._analyses[arguments.key] = analysis
+                self._analyses[key] = analysis
                 if len(self._analyses) > _CACHED_ANALYSES:
                     self._analyses.popitem(last=False)
-        return analysis, arguments.parameters
+        return analysis
 
     def _analyse(self, arguments: Arguments) -> Analysis:
         variables = self.support.variables(self.budget)
         program, result = _trace(self.logp, self.support, arguments)
         _require_scalar(result[0] if self.pointwise else result)
         lows = [leaf.low for leaf in self.support.leaves]
-        return Analysis(program, variables, lows, _parameter_names(self.logp, arguments), result)
+        return Analysis(program, variables, lows, _parameter_names(self.logp, arguments), result, self.mesh)
 
 
 def _trace(logp: Callable[..., Any], support: Support, arguments: Arguments) -> tuple[Program, Any]:
@@ -71,7 +82,7 @@ def _trace(logp: Callable[..., Any], support: Support, arguments: Arguments) -> 
             args, kwargs = arguments.rebuilt(parameters, as_jax_arrays)
             return logp(support.tree.unflatten(states), *args, **kwargs)
 
-        jaxpr, result = jax.make_jaxpr(log_density, return_shape=True)(states, arguments.parameters)
+        jaxpr, result = jax.make_jaxpr(log_density, return_shape=True)(states, arguments.kinds)
         return flatten(jaxpr), result
 
     try:

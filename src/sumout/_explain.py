@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sumout._eliminate.plan import Plan, Step
+from sumout._eliminate.sharding import share_count
 from sumout._factor_graph import FactorGroup, Variables, format_bytes
 
 _MAX_ROWS = 20
@@ -20,6 +21,8 @@ class Explanation:
     largest_table: int
     work: int
     memory: int
+    work_per_device: int
+    memory_per_device: int
     text: str
 
     def __str__(self) -> str:
@@ -77,5 +80,20 @@ def explain(plan: Plan) -> Explanation:
         *_section("Plan", [f"{i}. {_step(variables, step)}" for i, step in enumerate(plan.steps, 1)]),
         f"Cost: {plan.work:,} table entries for each sweep, about {format_bytes(memory)} of tables",
     ]
+    work, held = (_per_device(plan, field) for field in ("work", "stored"))
+    held = memory - variables.bytes_for(plan.stored) + variables.bytes_for(held)
+    if plan.mesh is not None:
+        lines.append(f"On each of {plan.mesh.size} devices: {work:,} entries, at most {format_bytes(held)}")
     factors = sum(len(group.scopes) for group in plan.groups)
-    return Explanation(len(variables), factors, len(plan.steps), largest, plan.work, memory, "\n".join(lines))
+    return Explanation(
+        len(variables), factors, len(plan.steps), largest, plan.work, memory, work, held, "\n".join(lines)
+    )
+
+
+def _per_device(plan: Plan, field: str) -> int:
+    """The largest share of the steps' work, or of their stored entries."""
+    return sum(
+        getattr(step, field) // paths * math.ceil(paths / share_count(plan.mesh, paths))
+        for step in plan.steps
+        for paths in [step.chain.paths]
+    )

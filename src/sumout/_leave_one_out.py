@@ -20,8 +20,7 @@ class LeaveOneOut:
         self._density = Density(logp, support, memory_budget, pointwise=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        analysis, parameters = self._density.analysed(args, kwargs)
-        return analysis.leave_one_out(parameters)
+        return self._density.run(lambda analysis, traced: analysis.leave_one_out(traced), args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        return explain(self._density.analysed(args, kwargs)[0].plan)
+        return explain(self._density.plan(args, kwargs))

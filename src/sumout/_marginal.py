@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._density import Density
@@ -17,7 +18,7 @@ from sumout.errors import ImpossibleModelError
 
 
 def marginalize(
-    logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET
+    logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET, mesh: Mesh | None = None
 ) -> "Marginal":
     """The log of the sum of `exp(logp(z, *args, **kwargs))` over every `z` in the support.
 
@@ -25,11 +26,12 @@ def marginalize(
         logp: a JAX function that returns a scalar. Its first argument holds the discrete variables.
         support: a `Discrete`, or any pytree of them, shaped like that argument.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        mesh: devices over which to spread independent rows, sites or sequences.
 
     Returns:
         A `Marginal`: a function of the other arguments, with methods for the posterior of `z`.
     """
-    return Marginal(logp, support, memory_budget=memory_budget)
+    return Marginal(logp, support, memory_budget=memory_budget, mesh=mesh)
 
 
 class Marginal:
@@ -40,9 +42,14 @@ class Marginal:
     """
 
     def __init__(
-        self, logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET
+        self,
+        logp: Callable[..., Any],
+        support: Any,
+        *,
+        memory_budget: float = DEFAULT_BUDGET,
+        mesh: Mesh | None = None,
     ) -> None:
-        self._density = Density(logp, support, memory_budget)
+        self._density = Density(logp, support, memory_budget, mesh)
         self.__name__ = f"marginal_{getattr(logp, '__name__', 'density')}"
 
     def _posterior(self, total: Array, leaves: Sequence[Array]) -> Any:
@@ -61,30 +68,30 @@ class Marginal:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
         """The log of the sum over all states; minus infinity if none is possible."""
-        analysis, parameters = self._density.analysed(args, kwargs)
-        return analysis.value(parameters)
+        return self._density.run(lambda analysis, traced: analysis.value(traced), args, kwargs)
 
     def marginals(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `z`, with a last axis of each variable's posterior probabilities, from `low` up."""
-        analysis, parameters = self._density.analysed(args, kwargs)
-        return self._posterior(*analysis.marginals(parameters))
+        return self._posterior(
+            *self._density.run(lambda analysis, traced: analysis.marginals(traced), args, kwargs)
+        )
 
     def mode(self, /, *args: Any, **kwargs: Any) -> Any:
         """The jointly most probable `z`."""
-        analysis, parameters = self._density.analysed(args, kwargs)
-        return self._posterior(*analysis.mode(parameters))
+        return self._posterior(
+            *self._density.run(lambda analysis, traced: analysis.mode(traced), args, kwargs)
+        )
 
     def sample(self, key: Array, /, *args: Any, sample_shape: int | Sequence[int] = (), **kwargs: Any) -> Any:
         """Exact joint draws of `z` from its posterior, with leading axes of `sample_shape`."""
         shape = as_shape(sample_shape, "`sample_shape`")
         keys = jax.random.split(_one_key(key), math.prod(shape))
-        analysis, parameters = self._density.analysed(args, kwargs)
-        total, draws = analysis.sample(parameters, keys)
+        total, draws = self._density.run(lambda analysis, traced: analysis.sample(traced, keys), args, kwargs)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""
-        return explain(self._density.analysed(args, kwargs)[0].plan)
+        return explain(self._density.plan(args, kwargs))
 
 
 def _one_key(key: Any) -> Array:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from jax.sharding import Mesh
 
 from sumout._arrays import Shape, members, unique_rows
 from sumout._eliminate import order, schedule
@@ -68,6 +69,7 @@ class Plan:
     variables: Variables
     groups: tuple[FactorGroup, ...]
     steps: tuple[Step, ...]
+    mesh: Mesh | None = None
 
     @property
     def work(self) -> int:

@@ -18,6 +18,7 @@ from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Potentials
 from sumout._eliminate.plan import Plan, Step
 from sumout._eliminate.potentials import assemble
+from sumout._eliminate.sharding import spread_last_axis
 from sumout._semiring import LOG, MAX, Semiring
 
 
@@ -38,7 +39,13 @@ def _assembled(step: Step, dtype: np.dtype, sources: Mapping[int, Array]) -> Pot
 
 def from_factors(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> list[Potentials]:
     """Each step's potentials before any message joins them."""
-    return [_assembled(step, dtype, dict(enumerate(tables))) for step in plan.steps]
+    sources = dict(enumerate(tables))
+    if plan.mesh is not None:
+        # Data in long format are added up by a scatter, which XLA splits only if its updates are split.
+        long = {x.source for step in plan.steps for x in step.inflows if len(x.columns) > step.variables.size}
+        sources |= {i: spread_last_axis(sources[i], plan.mesh) for i in long & sources.keys()}
+    found = [_assembled(step, dtype, sources) for step in plan.steps]
+    return [Potentials(*(spread_last_axis(x, plan.mesh) for x in own)) for own in found]
 
 
 def _joined(step: Step, own: Potentials, messages: Mapping[int, Array]) -> Potentials:
@@ -116,8 +123,8 @@ def _scaled_if_exact[T](
 
 
 def _flat(tree: Any) -> Any:
-    """Vectors have one layout, so neither branch of a cond can make the other transpose."""
-    return jax.tree.map(jnp.ravel, tree)
+    """With all but the paths on one axis, neither branch of a cond makes the other transpose."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-1:]), tree)
 
 
 def _shaped(tree: Any, like: Any) -> Any:

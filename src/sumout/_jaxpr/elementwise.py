@@ -19,7 +19,8 @@ ELEMENTWISE = frozenset(
     lt_to max min mul ne neg nextafter not one_minus_square or polygamma population_count pow real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
-    acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 mulhi sinpi tanpi""".split()  # noqa: SIM905
+    acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 mulhi sinpi tanpi
+    polynomial""".split()  # noqa: SIM905
 )
 # These return their operands as they are.
 PASSIVE = frozenset(
