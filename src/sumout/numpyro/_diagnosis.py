@@ -12,7 +12,7 @@ from jax import Array
 
 from sumout import dtypes
 from sumout._marginal import Marginal
-from sumout.numpyro._summed import SummedModel, total
+from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import RANDOM_KEY
 
 
@@ -26,8 +26,13 @@ def bad_term(summed: SummedModel, values: Mapping[str, Any]) -> str | None:
     starts = np.cumsum([0, *map(math.prod, shapes.values())]).tolist()
 
     def log_density(z: dict[str, Array], inputs: dict[str, Any], counts: Array) -> Array:
-        terms = summed.terms(traced.sites, inputs | z).values()
-        return total(jnp.where(np.arange(x.size) < counts[i], x.ravel(), 0) for i, x in enumerate(terms))
+        terms = summed.terms(traced.sites, inputs | z).items()
+        return summed.total(
+            {
+                name: jnp.where(np.arange(x.size) < counts[i], x.ravel(), 0)
+                for i, (name, x) in enumerate(terms)
+            }
+        )
 
     marginal = Marginal(log_density, summed.supports, memory_budget=summed.memory_budget)
     inputs = {name: values[name] for name in summed.read_by(traced.sites)}
@@ -62,7 +67,7 @@ def bad_gradient(summed: SummedModel, values: Mapping[str, Any]) -> str | None:
     def log_density(at: dict[str, Array]) -> Array:
         inputs = values | at
         rest = summed.terms((name for name in traced.sites if name not in summed.coupled), inputs)
-        return total(rest.values()) + summed.marginal(**{name: inputs[name] for name in summed.inputs})
+        return summed.total(rest) + summed.marginal(**{name: inputs[name] for name in summed.inputs})
 
     gradient = jax.grad(log_density)({name: values[name] for name in sampled})
     if bad := [str(traced.sites[name]) for name in sampled if not np.isfinite(gradient[name]).all()]:

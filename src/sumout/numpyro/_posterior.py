@@ -18,7 +18,6 @@ from sumout.numpyro._diagnosis import bad_term
 from sumout.numpyro._feedback import refuse_feedback
 from sumout.numpyro._handlers import Call
 from sumout.numpyro._model import MarginalModel, as_marginal
-from sumout.numpyro._summed import total
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
 
 
@@ -108,7 +107,7 @@ def log_likelihood(
 
     def log_density(z: dict[str, Array], /, **inputs: Any) -> tuple[Array, dict[str, Array]]:
         terms = summed.terms(sites, inputs | z)
-        return total(x for name, x in terms.items() if name not in observed), _only(observed, terms)
+        return summed.total({n: x for n, x in terms.items() if n not in observed}), _only(observed, terms)
 
     leave_one_out = LeaveOneOut(log_density, summed.supports, memory_budget=summed.memory_budget)
 

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -108,8 +107,15 @@ class SummedModel:
                 found[name] = self._term(site, {k: jnp.asarray(x) for k, x in results[name].items()})
         return found
 
+    def total(self, terms: Mapping[str, Array]) -> Array:
+        found = jnp.zeros(())
+        for name, term in terms.items():
+            with self.traced.sites[name].at_source():
+                found += term.sum()
+        return found
+
     def _log_density(self, z: dict[str, Array], /, **inputs: Any) -> Array:
-        return total(self.terms(self.coupled, inputs | z).values())
+        return self.total(self.terms(self.coupled, inputs | z))
 
     def _term(self, site: Site, own: dict[str, Array]) -> Array:
         """Distributions do not always rule out what lies beyond their bounds, so that is done here."""
@@ -139,7 +145,3 @@ class SummedModel:
             return False
         others = self.traced.fields((name for name in self.coupled if name != site.name), ["log_prob"])
         return site.name in self.traced.reads(others)
-
-
-def total(terms: Iterable[Array]) -> Array:
-    return jax.tree.reduce(jnp.add, [term.sum() for term in terms], jnp.zeros(()))
