@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 from pymc.data import MinibatchOp
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -69,8 +71,17 @@ def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], ki
     return [x for x in among if x in wanted]
 
 
+def _is_drawn_discrete(rv: Variable) -> bool:
+    """PyMC gives some truncations of a discrete distribution, such as a Geometric, a floating dtype."""
+    if isinstance(rv.owner.op, PartialObservedRV):
+        return _is_drawn_discrete(rv.owner.inputs[0])
+    if isinstance(rv.owner.op, TruncatedRV):
+        return is_discrete(rv.owner.op.base_rv_op.make_node(*rv.owner.inputs[:-2]).default_output())
+    return is_discrete(rv)
+
+
 def discrete_variables(model: pm.Model, names: Names | None = None) -> list[Variable]:
-    found = [rv for rv in model.free_RVs if is_discrete(rv)]
+    found = [rv for rv in model.free_RVs if _is_drawn_discrete(rv)]
     return found if names is None else variables_named(model, names, found, "a discrete, unobserved variable")
 
 

@@ -89,7 +89,8 @@ def _register(marginal: pm.Model, copy: Any, model: pm.Model, original: Variable
 
 def _refuse_moving_transforms(model: pm.Model, summed: list[Variable], joint: Joint) -> None:
     for rv in model.free_RVs:
-        if rv.name in joint.places and (transform := model.rvs_to_transforms[rv]) is not None:
+        transform = model.rvs_to_transforms[rv]
+        if rv.name in joint.places and rv not in summed and transform is not None:
             value = transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)
             if value in readers([value], summed, opaque=set(model.basic_RVs)):
                 raise SumoutError(

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import xarray as xr
 from arviz_base import dict_to_dataset, make_attrs
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.exceptions import SamplingError
+from pymc.initial_point import PointType as Point
 from pymc.initial_point import StartDict, make_initial_point_fn
 from pymc.progress_bar import NutpieProgressBarManager
 from pymc.pytensorf import find_rng_nodes
@@ -19,7 +20,7 @@ from pymc.pytensorf import find_rng_nodes
 from sumout.errors import SumoutError
 from sumout.pymc._draws import Draws, computed
 from sumout.pymc._evaluator import join, split, value_and_gradient
-from sumout.pymc._graphs import ON_HOST, as_plain, described, plain_graph
+from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, plain_graph
 from sumout.pymc._model import parameters_at
 from sumout.pymc._op import Evaluators, SummedOut
 from sumout.pytensor._jaxify import trace_graph
@@ -36,7 +37,7 @@ NUTS_OPTIONS = frozenset(
         "compute_convergence_checks",
     }
 )
-_JITTERED_STARTS = 10
+_JITTERED_STARTS = 20
 # nutpie's statistics that PyMC's own sampler, and so its warnings, know by another name.
 _PYMC_NAMES = {
     "logp": "lp",
@@ -69,27 +70,37 @@ class Target:
         inputs, (output,) = plain_graph(marginal.value_vars, [logp])
         function = trace_graph(inputs, output, rewrites=rewrites)
         self._compiled = value_and_gradient(lambda flat: function(*split(flat, self.shapes)))
+        self.fallback = self._first_start()  # Here an error comes as itself, not through nutpie's threads.
 
     def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
         with jax.enable_x64(True):
             result = np.asarray(self._compiled(flat))
         return float(result[0]), result[1:]
 
-    def start(self, seed: int) -> np.ndarray:
-        """A point with a finite density and gradient: jittered if one is found, or else the model's own."""
-        seeds = np.random.default_rng(seed).integers(2**30, size=_JITTERED_STARTS + 1)
-        for make, own in zip([*[self._jittered] * _JITTERED_STARTS, self._plain], seeds, strict=True):
+    def _finite_start(self, makers: Iterable[Callable[[int], Point]], seed: int) -> np.ndarray | None:
+        rng = np.random.default_rng(seed)
+        for make in makers:
             with self._lock:
-                point = make(own)
-            value, gradient = self(flat := join(list(point.values())))
-            if np.isfinite(value) and np.isfinite(gradient).all():
+                flat = join(list(make(int(rng.integers(2**30))).values()))
+            if np.isfinite(join(self(flat))).all():
                 return flat
-        raise SamplingError(
-            f"Sampling cannot start: at the initial point, {self._why_not_finite(point, gradient)}. "
-            "Check the data against that distribution's support, or pass `initvals`."
-        )
+        return None
 
-    def _why_not_finite(self, point: dict[str, np.ndarray], gradient: np.ndarray) -> str:
+    def start(self, seed: int) -> np.ndarray:
+        """A point with a finite density and gradient, jittered if such a one is found."""
+        found = self._finite_start([self._jittered] * _JITTERED_STARTS, seed)
+        return self.fallback if found is None else found
+
+    def _first_start(self) -> np.ndarray:
+        found = self._finite_start([self._plain, *[self._jittered] * _JITTERED_STARTS], 0)
+        if found is None:
+            raise SamplingError(
+                f"Sampling cannot start: at the initial point, {self._why_not_finite(self._plain(0))}. "
+                "Check the data against that distribution's support, or pass `initvals`."
+            )
+        return found
+
+    def _why_not_finite(self, point: Point) -> str:
         marginal, joint = self._marginal, self._evaluators.joint
         own = [x for x in marginal.potentials if not (x.owner and isinstance(x.owner.op, SummedOut))]
         own = [*marginal.basic_RVs, *own]
@@ -104,8 +115,9 @@ class Target:
         summation = self._evaluators.current().summation
         if reason := summation.why_not_finite(parameters_at(marginal, joint, point)):
             return reason
-        slopes = zip(marginal.free_RVs, split(gradient, self.shapes), strict=True)
-        return f"the gradient in {', '.join(described(rv) for rv, x in slopes if not np.isfinite(x).all())} is not finite"
+        slopes = zip(marginal.free_RVs, split(self(join(list(point.values())))[1], self.shapes), strict=True)
+        places = [described(rv) for rv, slope in slopes if not np.isfinite(slope).all()]
+        return f"the gradient in {listed(places)} is not finite"
 
 
 def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
@@ -140,7 +152,7 @@ def run_nuts(
     if not 0 < settings.get("target_accept", 0.8) < 1:
         raise ValueError(f"`target_accept` must be between 0 and 1, not {settings['target_accept']}.")
     target = Target(marginal, evaluators, initvals)
-    size = len(target.start(0))  # Here an error comes as itself, and not through nutpie's threads.
+    size = len(target.fallback)
     compiled = from_pyfunc(
         size,
         lambda: target,

@@ -144,7 +144,9 @@ class Ranges:
                 self._varies.get(x, x.owner is None and not isinstance(x, Constant)) for x in node.inputs
             )
             for output in node.outputs:
-                self._varies.setdefault(output, varies or isinstance(node.op, RNGConsumerOp))
+                self._varies.setdefault(
+                    output, varies or isinstance(node.op, RNGConsumerOp | basic.AllocEmpty)
+                )
         return self._varies.get(variable, not isinstance(variable, Constant))
 
     def _value(self, variable: Variable) -> Any:

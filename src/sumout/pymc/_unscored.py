@@ -7,9 +7,12 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
 from pymc.initial_point import non_support_point_ancestors
 from pymc.logprob.abstract import _logprob
+from pytensor import config
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import explicit_graph_inputs
+
+from sumout.pymc._graphs import as_plain, like
 
 
 class Unscored(SymbolicRandomVariable):
@@ -34,10 +37,12 @@ def _unscored_logp(
     op: Unscored, values: Sequence[Variable], *inputs: Variable, **options: Any
 ) -> list[Variable]:
     # An observation's term is empty: zeros would pass for a pointwise log likelihood.
-    return [
-        x.zeros_like().astype("floatX") if any(True for _ in explicit_graph_inputs([x])) else pt.zeros(0)
-        for x in values
-    ]
+    return [_zeros_like(x) if list(explicit_graph_inputs([x])) else pt.zeros(0) for x in values]
+
+
+def _zeros_like(value: Variable) -> Variable:
+    zeros = pt.zeros_like(as_plain(value), dtype=config.floatX)
+    return like(value.astype(config.floatX), zeros)
 
 
 def _start_of(variable: Variable) -> Variable:
