@@ -37,7 +37,7 @@ def assert_exact(logp, support, theta, posterior=False):
             want = np.tensordot(np.exp(scores - value), z[..., None] == d.low + np.arange(d.size), 1)
             np.testing.assert_allclose(got, want, atol=1e-10)
         matches = [
-            (z == m).reshape(len(z), -1).all(1)
+            (z == m).all(tuple(range(1, z.ndim)))
             for z, m in zip(*map(jax.tree.leaves, (states, mode)), strict=True)
         ]
         np.testing.assert_allclose(scores[np.all(matches, 0)], [scores.max()], rtol=1e-10, atol=1e-10)

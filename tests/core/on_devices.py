@@ -1,0 +1,58 @@
+"""Run by `test_sharding.py` in new processes: `on_devices.py DEVICES [PORT PROCESS]`."""
+
+import sys
+
+import jax
+import numpy as np
+from jax.scipy.stats import norm
+from jax.sharding import NamedSharding, PartitionSpec
+
+import sumout
+
+RNG = np.random.default_rng(0)
+THETA, Y, ITEM = RNG.normal(size=12), RNG.normal(size=(202, 40)), RNG.integers(1000, size=8080)
+
+
+def sequences(z, theta, y):
+    return theta[3:].reshape(3, 3)[z[:, :-1], z[:, 1:]].sum() + norm.logpdf(y, theta[z]).sum()
+
+
+def long_format(z, theta, y):
+    return theta[3 + z].sum() + norm.logpdf(y.ravel(), theta[z[ITEM]]).sum()
+
+
+def compare(logp, support, mesh, y):
+    results, memory = [], []
+    for own in (None, mesh):
+        marginal = sumout.marginalize(lambda z, theta: logp(z, theta, y), support, mesh=own)
+        compiled = jax.jit(jax.value_and_grad(marginal)).lower(THETA).compile()
+        results.append([*compiled(THETA), marginal.marginals(THETA), marginal.mode(THETA)])
+        memory.append(compiled.memory_analysis().temp_size_in_bytes)
+    for alone, spread in zip(*results, strict=True):
+        np.testing.assert_allclose(spread, alone, rtol=1e-9)
+    report = marginal.explain(THETA)
+    assert report.work_per_device < 1.1 * report.work / mesh.size
+    assert memory[1] < 1.5 * memory[0] / mesh.size, memory
+
+
+def main(devices, port=None, process=None):
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", devices)
+    if port is not None:
+        jax.distributed.initialize(
+            f"127.0.0.1:{port}", 2, process, coordinator_bind_address=f"127.0.0.1:{port}"
+        )
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+    compare(sequences, sumout.Discrete(3, Y.shape), mesh, Y)
+    if port is None:
+        compare(long_format, sumout.Discrete(3, 1000), mesh, Y)
+        marginal = sumout.marginalize(sequences, sumout.Discrete(3, (200, 40)), mesh=mesh)
+        placed = jax.device_put(Y[:200], NamedSharding(mesh, PartitionSpec("data")))
+        with jax.set_mesh(mesh):
+            explicit = jax.grad(marginal)(THETA, placed)
+        np.testing.assert_allclose(explicit, jax.grad(marginal)(THETA, Y[:200]))
+    print(f"agreed on {mesh.size} devices")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
