@@ -1,0 +1,29 @@
+# Each target first installs what it needs into .venv. PYTHON must be 3.12 or newer.
+PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
+	$(shell $(name) -c 'import sys; sys.version_info >= (3, 12) and print(sys.executable)' 2>/dev/null)))
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+.PRECIOUS: .venv/has-%
+
+demo: .venv/has-examples
+	$(BIN)/python examples/earthquakes.py
+
+test: .venv/has-dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python benchmarks/core.py
+
+$(BIN)/python:
+	$(if $(PYTHON),,$(error sumout needs Python 3.12 or newer: run make PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
