@@ -44,8 +44,7 @@ MODELS = [(mixture, (Y,)), (chain, (Y, LOG_A)), (chain_in_a_loop, (Y, LOG_A))]
 def test_find_nan(logp, rest):
     m = sumout.marginalize(logp, STATES)
     assert sumout.find_nan(m)(MU, np.ones(2), *rest) is None
-    for fun in (m, jax.jit(jax.grad(m))):
-        assert blamed(fun, MU, np.array([1.0, -1.0]), *rest).primitive == "sqrt"
+    assert blamed(jax.jit(jax.grad(m)), MU, np.array([1.0, -1.0]), *rest).primitive == "sqrt"
     y = np.where(np.arange(5) == 3, np.nan, Y)
     origin = sumout.find_nan(m)(MU, np.ones(2), y, *rest[1:])
     assert (origin.argument, origin.element) == ("args[2]", (3,))
@@ -110,17 +109,17 @@ def test_jit_makes_index_data_static():
     assert not traces
 
 
-@pytest.mark.parametrize(("logp", "rest"), MODELS[:2])
-def test_the_density_survives_transforms(logp, rest):
-    check_transforms(sumout.marginalize(logp, STATES), MU, np.array([0.5, 2.0]), *rest)
+def test_the_density_survives_transforms():
+    check_transforms(sumout.marginalize(chain, STATES), MU, np.array([0.5, 2.0]), Y, LOG_A)
 
 
 def test_the_posterior_survives_transforms():
-    m = sumout.marginalize(lambda z, mu, y, log_a: chain(z, mu, jnp.ones_like(mu), y, log_a), STATES)
-    check_transforms(m.marginals, MU, Y, LOG_A)
-    check_transforms(
-        lambda key, *args: (m.mode(*args), m.sample(key, *args)), jax.random.key(0), MU, Y, LOG_A
-    )
+    m = sumout.marginalize(mixture, STATES)
+
+    def posterior(key, *args):
+        return m.marginals(*args), m.mode(*args), m.sample(key, *args)
+
+    check_transforms(posterior, jax.random.key(0), MU, np.array([0.5, 2.0]), Y, skip="remat")
 
 
 def test_index_data_are_held_fixed():

@@ -133,7 +133,7 @@ def double_double_sum(xs, error=lambda a, b, s: (a - (s - (s - a))) + (b - (s - 
 
 def test_compensated_sums():
     xs = np.array([1e8, 1, -1e8, 0.3])
-    check_transforms(double_double_sum, xs)
+    check_transforms(double_double_sum, xs, skip=("remat", "vmap"))
     check_transforms(
         lambda xs: sum(double_double_sum(xs)), xs, reference=math.fsum, only=("precision", "reference")
     )

@@ -82,7 +82,7 @@ class Jitted[**P, R]:
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Program, list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        leaves = [leaf if isinstance(leaf, jax.Array) else _unwrapped(leaf) for leaf in leaves]
+        leaves = [leaf if _is_passed_as_is(type(leaf)) else _unwrapped(leaf) for leaf in leaves]
         signature = self._signature(structure, leaves)
         with self._lock:
             for needed, programs in self._programs.get(signature, {}).items():
@@ -122,12 +122,16 @@ class Jitted[**P, R]:
             return program
 
 
+@functools.lru_cache(maxsize=256)
+def _is_passed_as_is(kind: type) -> bool:
+    return issubclass(kind, np.ndarray | np.generic | jax.Array) or not hasattr(kind, "__array__")
+
+
 def _unwrapped(leaf: Any) -> Any:
     """A numeric pandas Series or the like, as a NumPy array."""
     dtype = getattr(leaf, "dtype", None)
-    if isinstance(dtype, np.dtype) and not isinstance(leaf, type | np.ndarray | np.generic | jax.Ref):
-        return np.asarray(leaf) if hasattr(leaf, "__array__") and dtypes.is_numeric(dtype) else leaf
-    return leaf
+    is_numeric = isinstance(dtype, np.dtype) and dtypes.is_numeric(dtype)
+    return np.asarray(leaf) if is_numeric and not isinstance(leaf, jax.Array | jax.Ref) else leaf
 
 
 def _describe(leaf: Any) -> Key:
@@ -135,8 +139,11 @@ def _describe(leaf: Any) -> Key:
     kind = type(leaf)
     if kind is float or kind is complex or (kind is int and fits_default_int(leaf)):
         return kind
+    if (kind is np.ndarray or isinstance(leaf, np.number)) and leaf.dtype.kind in "biufc":  # For speed.
+        return kind, leaf.shape, leaf.dtype
     if isinstance(leaf, jax.Array):
-        return kind, leaf.aval  # type: ignore[attr-defined]
+        aval = leaf.aval  # type: ignore[attr-defined]
+        return kind, aval.shape, aval.dtype, aval.weak_type
     return (kind, leaf.shape, leaf.dtype) if is_array(leaf) else value_key(leaf)
 
 

@@ -1,0 +1,1 @@
+from tests.intercept.conftest import quick_compilation  # noqa: F401
