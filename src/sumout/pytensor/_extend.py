@@ -35,9 +35,7 @@ def register_op[F: Callable[..., Any]](cls: type[Op], *, static: Sequence[int] =
             results = convert(op, *_arrays(call, inputs, known))
             results = list(results) if isinstance(results, list | tuple) else [results]
             if len(results) != len(call.node.outputs):
-                raise TypeError(
-                    f"{call.op} has {len(call.node.outputs)} outputs, but its conversion gave {len(results)}."
-                )
+                raise TypeError(f"{call.op} has {len(call.node.outputs)} outputs, not {len(results)}.")
             return results if is_scalar else [_checked(call, i, r) for i, r in enumerate(results)]
 
         if is_scalar:
@@ -66,9 +64,7 @@ def register_random[F: Callable[..., Any]](
             arrays = [x if i in known else jnp.asarray(x) for i, x in enumerate(parameters)]
             result = _checked(draw.call, 1, sample(draw.call.op, draw.key, draw.shape, *arrays))
             if result.shape[: len(draw.shape)] != draw.shape:
-                raise TypeError(
-                    f"The sampler of {draw.call.op} gave the shape {result.shape} for the size {draw.shape}."
-                )
+                raise TypeError(f"{cls.__name__} was drawn with shape {result.shape} for size {draw.shape}.")
             return result
 
         samplers[cls] = Sampler(function, in_float64=False, static=lambda op: static, falls_back=False)
@@ -79,9 +75,7 @@ def register_random[F: Callable[..., Any]](
 
 def _require_subclass(cls: Any, base: type, name: str) -> None:
     if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise TypeError(
-            f"{name} needs a subclass of {base.__name__}, as in @{name}(MyClass), but got {cls!r}."
-        )
+        raise TypeError(f"{name} needs a subclass of {base.__name__}, but got {cls!r}.")
 
 
 def _arrays(call: Call, inputs: Sequence[Value], static: set[int]) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp
@@ -12,11 +13,13 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import AND
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty, MakeVector, ScalarFromTensor, TensorFromScalar
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import All, Sum
-from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.shape import Reshape, Shape_i
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
+    AdvancedSubtensor,
     IncSubtensor,
     Subtensor,
     unflatten_index_variables,
@@ -59,7 +62,19 @@ def _lower_node(node: Apply, inputs: list[Variable], staged: bool) -> Sequence[V
         return _pad_scan(node, inputs)
     if (single := _lower_to_one(op, inputs, staged)) is not None:
         return [single]
-    return Apply(op, inputs, [variable.type(name=variable.name) for variable in node.outputs]).outputs
+    outputs = [variable.type(name=variable.name) for variable in node.outputs]
+    if (dtype := _undeclared_dtype(node, inputs)) is not None:
+        outputs = [outputs[0].type.clone(dtype=dtype)()]
+    return Apply(op, inputs, outputs).outputs
+
+
+def _undeclared_dtype(node: Apply, inputs: list[Variable]) -> str | None:
+    """A cumulative sum declares its input's dtype, but on the Python backend it widens as in NumPy."""
+    if type(node.op) is CumOp:
+        return np.cumsum(np.zeros(1, inputs[0].type.dtype)).dtype.name
+    if type(node.op) in (Subtensor, AdvancedSubtensor, DimShuffle, Reshape):
+        return inputs[0].type.dtype
+    return None
 
 
 def _is_inlined(op: Op, staged: bool) -> bool:

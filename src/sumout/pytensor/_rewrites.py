@@ -19,7 +19,7 @@ DEFAULT = RewriteDatabaseQuery(
     exclude=["fusion"],
 )
 
-# What `jaxify` makes is differentiated by JAX, so Ops such as `zero_grad` must stay in the graph.
+# For `jaxify`: PyMC's checks give minus infinity, and Ops such as `zero_grad` stay for JAX to differentiate.
 STANDALONE = DEFAULT.including("local_check_parameter_to_ninf_switch").excluding("local_view_op")
 
 

@@ -168,7 +168,7 @@ def _wald(draw: Draw, mean: Value, scale: Value) -> Value:
 
 def _propose_von_mises(key: jax.Array, shape: Shape, kappa: Value) -> tuple[Value, Value]:
     """Best and Fisher's wrapped Cauchy envelope, written in half angles so that it holds at any kappa."""
-    u, v = standard.uniform(key, (2, *shape))
+    u, v = standard.pair(standard.uniform, key, shape)
     root = jnp.hypot(1, 2 * kappa)
     gap = (1 + 1 / (root + 2 * kappa)) / 2  # kappa * (s - 1), where s = (1 + root) / (2 * kappa).
     tangent = jnp.sqrt(gap / (gap + 2 * kappa)) * jnp.tan(np.pi * (u - 0.5))
@@ -212,7 +212,7 @@ def _truncated_normal(draw: Draw, mu: Value, sigma: Value, lower: Value, upper: 
 def _skew_normal(draw: Draw, mu: Value, sigma: Value, alpha: Value) -> Value:
     _scipy_scale(draw, sigma)
     draw.require(namespace(alpha).isfinite(alpha), "alpha must be finite")
-    x, y = standard.normal(draw.key, (2, *draw.shape))
+    x, y = standard.pair(standard.normal, draw.key, draw.shape)
     return mu + sigma * (alpha * jnp.abs(x) + y) / jnp.hypot(1, alpha)
 
 
@@ -226,7 +226,7 @@ def _skew_student_t(draw: Draw, a: Value, b: Value, mu: Value, sigma: Value) -> 
 def _rice(draw: Draw, b: Value, sigma: Value) -> Value:
     _scipy_scale(draw, sigma)
     draw.require(b >= 0, "b must not be negative")
-    x, y = standard.normal(draw.key, (2, *draw.shape))
+    x, y = standard.pair(standard.normal, draw.key, draw.shape)
     return sigma * jnp.hypot(x + b, y)
 
 

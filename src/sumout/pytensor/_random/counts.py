@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from sumout.pytensor._random.rejection import sample_by_rejection
-from sumout.pytensor._random.standard import Shape, uniform
+from sumout.pytensor._random.standard import Shape, pair, uniform
 from sumout.pytensor._values import Value, is_concrete
 
 # Below this mean a draw is found by adding up probabilities from zero.
@@ -74,7 +74,7 @@ def _either(is_small: Value, shape: Shape, small: Callable[[], Value], large: Ca
 
 def _hat(key: jax.Array, shape: Shape, a: Value, b: Value, centre: Value) -> tuple[Value, Value]:
     """A transformed-rejection candidate, and a uniform height under the hat there."""
-    u, v = uniform(key, (2, *shape))
+    u, v = pair(uniform, key, shape)
     margin = 0.5 - jnp.abs(u - 0.5)
     return jnp.floor((2 * a / margin + b) * (u - 0.5) + centre), v / (a / margin**2 + b)
 
@@ -90,11 +90,11 @@ def _propose_poisson(key: jax.Array, shape: Shape, rate: Value) -> tuple[Value, 
 def poisson(key: jax.Array, shape: Shape, rate: Value) -> Value:
     is_small = ~((rate >= _SMALL_MEAN) & (rate < 2.0**63))
     rate = jax.lax.stop_gradient(rate)
-    low, high = jnp.where(is_small, rate, 0), jnp.where(is_small, _SMALL_MEAN, rate)
+    low, high = jnp.where(is_small, rate, 0), jnp.where(is_small, np.nan, rate)  # NaN is accepted at once.
     return _either(
         is_small,
         shape,
-        lambda: _invert(key, shape, jnp.exp(-low), lambda k: low / k),
+        lambda: _invert(key, shape, jnp.exp(-low), lambda k: low * (1 / k)),
         lambda: sample_by_rejection(_propose_poisson, jax.random.fold_in(key, 1), shape, [high]),
     )
 
@@ -116,7 +116,7 @@ def binomial(key: jax.Array, shape: Shape, n: Value, p: Value) -> Value:
     n, p = jax.lax.stop_gradient((n, p))
     rarer = jnp.minimum(p, 1 - p)
     low = jnp.where(is_small, rarer, 0)
-    large = [jnp.where(is_small, 2 * _SMALL_MEAN, n), jnp.where(is_small, 0.5, rarer)]
+    large = [jnp.where(is_small, np.nan, n), rarer]
     count = _either(
         is_small,
         shape,
@@ -136,7 +136,7 @@ def _propose_hypergeometric(
     mean = n * good / total
     variance = mean * bad / total * (total - n) / jnp.maximum(total - 1, 1)
     width = 2 * np.sqrt(2 / np.e) * jnp.sqrt(variance + 0.5) + 3 - 2 * np.sqrt(3 / np.e)
-    u, v = uniform(key, (2, *shape))
+    u, v = pair(uniform, key, shape)
     k = jnp.floor(mean + 0.5 + width * (v - 0.5) / u)
     mode = jnp.floor((n + 1) * (good + 1) / (good + bad + 2))
     step = k - mode

@@ -63,9 +63,10 @@ def _binomial(draw: Draw, n: Value, p: Value) -> Value:
 @samples(basic.BetaBinomialRV)
 def _beta_binomial(draw: Draw, n: Value, a: Value, b: Value) -> Value:
     is_count = (n >= 0) & (n == namespace(n).trunc(n))
-    draw.require(is_count & (a > 0) & (b > 0), "n must be a count, and a and b positive")
+    draw.require(is_count & (a > 0) & (a < np.inf) & (b > 0), "n must be a count, a and b positive")
     first, second = draw.keys(2)
-    return counts.binomial(second, draw.shape, n, standard.beta(first, draw.shape, a, b))
+    p = standard.beta(first, draw.shape, a, b)
+    return counts.binomial(second, draw.shape, n, p)
 
 
 @samples(basic.HyperGeometricRV)
@@ -93,7 +94,7 @@ def _integers(draw: Draw, low: Value, high: Value) -> Value:
     def wide() -> Value:
         """The top 64 bits of the width times 128 random bits. With only 64, some values would be favoured."""
         widths = jnp.broadcast_to(width, draw.shape)
-        bits, more = jax.random.bits(draw.key, (2, *draw.shape), np.uint64)
+        bits, more = (jax.random.bits(key, draw.shape, np.uint64) for key in draw.keys(2))
         finer = jax.lax.mulhi(more, widths)
         return jax.lax.mulhi(bits, widths) + (bits * widths + finer < finer)
 

@@ -11,7 +11,7 @@ import numpy as np
 from sumout.pytensor._values import Value
 
 # Few enough to stay in the processor's cache, and enough to hide the loop's overhead.
-_LANES = 4096
+LANES = 4096
 
 # From a key, a shape and parameters: candidates, and which of them are rejected. NaN must be accepted.
 type Proposal = Callable[..., tuple[Value, Value]]
@@ -21,7 +21,7 @@ def sample_by_rejection(
     propose: Proposal, key: jax.Array, shape: tuple[int, ...], parameters: Sequence[Value]
 ) -> Value:
     """The first accepted candidate for each element."""
-    if prod(shape) > _LANES:
+    if prod(shape) > LANES:
         return _in_lanes(propose, key, shape, parameters)
 
     def attempt(state: Any) -> Any:
@@ -45,10 +45,10 @@ def _in_lanes(
         key, draws, positions = state
         key, used = jax.random.split(key)
         own = [x.at[positions].get(mode="clip") if x.ndim else x for x in flat]
-        candidates, rejected = propose(used, (_LANES,), *own)
+        candidates, rejected = propose(used, (LANES,), *own)
         # A rejected candidate is overwritten by the next attempt.
         draws = draws.at[positions].set(candidates, mode="drop", unique_indices=True)
-        return key, draws, jnp.where(rejected, positions, positions + _LANES)
+        return key, draws, jnp.where(rejected, positions, positions + LANES)
 
-    start = key, jnp.zeros(size), np.arange(_LANES)
+    start = key, jnp.zeros(size), np.arange(LANES)
     return jax.lax.while_loop(lambda state: state[2].min() < size, attempt, start)[1].reshape(shape)

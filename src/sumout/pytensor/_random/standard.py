@@ -1,12 +1,14 @@
 """Continuous draws in float64 from which the distributions are built."""
 
+from collections.abc import Callable
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout.pytensor._random.rejection import sample_by_rejection
+from sumout.pytensor._random.rejection import LANES, sample_by_rejection
 from sumout.pytensor._values import Value, is_concrete
 
 type Shape = tuple[int, ...]
@@ -27,6 +29,11 @@ def exponential(key: jax.Array, shape: Shape) -> Value:
 
 def cauchy(key: jax.Array, shape: Shape) -> Value:
     return jnp.tan(np.pi * (uniform(key, shape) - 0.5))
+
+
+def pair(draw: Callable[[jax.Array, Shape], Value], key: jax.Array, shape: Shape) -> list[Value]:
+    """Two independent arrays. XLA does not vectorize the halves of one draw of twice the size."""
+    return [draw(part, shape) for part in jax.random.split(key)]
 
 
 def _propose_gamma(key: jax.Array, shape: Shape, alpha: Value) -> tuple[Value, Value]:
@@ -73,7 +80,10 @@ def log_gamma(key: jax.Array, shape: Shape, alpha: Value) -> Value:
 
 
 def beta_log_odds(key: jax.Array, shape: Shape, a: Value, b: Value) -> Value:
-    # One loop for both halves the time to compile.
+    if prod(shape) > LANES:
+        first, second = jax.random.split(key)
+        return log_gamma(first, shape, a) - log_gamma(second, shape, b)
+    # For few draws the time to compile matters more, and one loop for both halves it.
     both = jnp.stack(jnp.broadcast_arrays(a, b, jnp.zeros(shape))[:2])
     first, second = log_gamma(key, (2, *shape), both)
     return first - second

@@ -80,7 +80,8 @@ def _call_back(call: Call, *inputs: Value) -> list[Value]:
         results, passed = jax.pure_callback(on_host, (kinds, flag), *arrays, vmap_method="sequential")
         return [r if is_array(x) else wrap_key(r) for x, r in zip(node.outputs, results, strict=True)], passed
 
-    results, passed = with_graph_derivative(call, forward, inputs)
+    results, flag = with_graph_derivative(call, forward, inputs)
+    passed = flag != 0  # A custom derivative gives the flag a tangent, and the comparison drops it.
     results[-1] = call.check_lazily(results[-1], [passed], lambda: errors.pop() if errors[1:] else errors[0])
     return results
 

@@ -29,8 +29,8 @@ def _require_same_shapes(first: Sequence[Value], second: Sequence[Value]) -> Non
     shapes = [[x.shape for x in branch] for branch in (first, second)]
     if shapes[0] != shapes[1]:
         raise NeedsHostError(
-            f"The branches of an ifelse have the shapes {shapes[0]} and {shapes[1]}, so its condition must be "
-            "concrete. Set `tag.is_static_jax = True` on the inputs of the condition."
+            f"The branches of an ifelse have the shapes {shapes[0]} and {shapes[1]}, so its condition "
+            "must be concrete. Set `tag.is_static_jax = True` on the inputs of the condition."
         )
 
 

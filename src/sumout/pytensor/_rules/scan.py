@@ -5,21 +5,25 @@ steps after them, wrapping round. What comes back is the last rows, as many as t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan, ScanInfo
 
 from sumout.pytensor._graph import Graph
+from sumout.pytensor._lowering import lower
 from sumout.pytensor._ops import PaddedScan, original
 from sumout.pytensor._registry import Conversion, plans
-from sumout.pytensor._trace import PASSED, Call
+from sumout.pytensor._trace import PASSED, Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, namespace
+
+_MOST_UNROLLED_STEPS = 32
 
 
 def _split[T](items: Sequence[T], *counts: int) -> list[list[T]]:
@@ -77,13 +81,12 @@ def plan_scan(node: Apply) -> Conversion | None:
     if None in needed or (info.as_while and (is_ragged or info.n_mit_mot)):
         return None
     static = (0, *outer.mapped_lengths, *needed)
-    rule = partial(_scan, info, body, is_ragged)
+    rule = partial(_scan, body, is_ragged)
     return Conversion(rule, static, is_ragged or body.static_is_data, folds="for shapes", inner=(body,))
 
 
-def _scan(
-    info: ScanInfo, body: Graph, is_ragged: bool, call: Call, steps: Value, *inputs: Value
-) -> list[Value]:
+def _scan(body: Graph, is_ragged: bool, call: Call, steps: Value, *inputs: Value) -> list[Value]:
+    info = original(call.op).info
     loop = _Loop(call, info, body, int(steps), Operands.of(info, inputs))
     if loop.steps < 0:
         raise IndexError(f"Scan was asked to run for negative number of step {steps}")
@@ -94,7 +97,33 @@ def _scan(
         return loop.without_steps()
     if info.as_while:
         return loop.until_stopped()
-    return loop.unrolled() if is_ragged else loop.scanned()
+    if not is_ragged:
+        return loop.scanned()
+    if loop.steps > _MOST_UNROLLED_STEPS:
+        if (regular := _with_related_sequences(original(call.op), body, loop.sequences)) is not None:
+            return replace(loop, body=regular).scanned()
+        if not call.trace.standalone:
+            raise NeedsHostError("A shape changes from step to step, and the scan is too long to unroll.")
+    return loop.unrolled()
+
+
+def _with_related_sequences(op: Scan, body: Graph, sequences: list[Value]) -> Graph | None:
+    """The body with its static sequences as offsets from one of them, if that makes its shapes fixed.
+
+    PyTensor's rewrites give the bounds of `x[t : t + 3]` a sequence each, which hides the window's width.
+    """
+    first, *others = related = [i for i in body.static if i < op.info.n_seqs]
+    if any(sequences[i].dtype != np.int64 or sequences[i].ndim != 1 for i in related):
+        return None
+    inputs = [x.type() for x in body.inputs]
+    replacements = list(inputs)
+    for i in others:
+        offsets = np.unique(sequences[i] - sequences[first])
+        if len(offsets) > 1:
+            return None
+        replacements[i] = inputs[first] + pt.constant(offsets[0], dtype="int64")
+    regular = Graph(inputs, lower(op.fgraph.inputs, op.fgraph.outputs, replacements, staged=False))
+    return regular if set(regular.static) <= set(body.static) - set(related) else None
 
 
 @dataclass

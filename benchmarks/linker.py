@@ -1,0 +1,163 @@
+"""The linker beside PyTensor's JAX and Numba modes: python benchmarks/linker.py [calls] [graphs] [draws].
+
+Each figure is the minimum over interleaved rounds. A call includes getting its results as NumPy arrays,
+since the JAX mode returns before it has computed them.
+"""
+
+import sys
+import time
+import warnings
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+import sumout.pytensor  # noqa: F401
+
+MODES = ("SUMOUT", "JAX", "NUMBA")
+DRAWS = 1_000_000
+PROBABILITIES = np.array([0.6, 0.3, 0.1])
+data = np.random.default_rng(0)
+
+
+def fastest(functions, seconds=3.0):
+    """The least time per call of each function."""
+    repeats = []
+    for function in functions:
+        function()
+        start = time.perf_counter()
+        function()
+        repeats.append(max(1, int(0.005 / (time.perf_counter() - start))))
+    best, rounds, deadline = [np.inf] * len(functions), 0, time.perf_counter() + seconds
+    while rounds < 3 or time.perf_counter() < deadline:
+        rounds += 1
+        for i, (function, count) in enumerate(zip(functions, repeats, strict=True)):
+            start = time.perf_counter()
+            for _ in range(count):
+                function()
+            best[i] = min(best[i], (time.perf_counter() - start) / count)
+    return best
+
+
+def caller(inputs, outputs, arguments, mode, **options):
+    function = pytensor.function(inputs, outputs, mode=mode, **options)
+    return lambda: [np.asarray(result) for result in function(*arguments)]
+
+
+def trivial():
+    x = pt.dvector("x")
+    return [x], [x * 2], [np.ones(3)]
+
+
+def elementwise():
+    x = pt.dvector("x")
+    return [x], [pt.exp(-(x**2)) * pt.tanh(x) + x], [data.normal(size=1_000_000)]
+
+
+def logistic_regression():
+    x, y, w = pt.dmatrix("x"), pt.dvector("y"), pt.dvector("w")
+    loss = (pt.softplus(x @ w) - y * (x @ w)).sum()
+    arguments = [data.normal(size=(10_000, 50)), data.integers(2, size=10_000) * 1.0, data.normal(size=50)]
+    return [x, y, w], [loss, pt.grad(loss, w)], arguments
+
+
+def neural_network():
+    x, first, second = pt.dmatrices("x", "first", "second")
+    loss = -pt.special.log_softmax(pt.tanh(x @ first) @ second, axis=1)[:, 0].mean()
+    arguments = [data.normal(size=shape) for shape in [(256, 200), (200, 200), (200, 10)]]
+    return [x, first, second], [loss, *pt.grad(loss, [first, second])], arguments
+
+
+def hierarchical():
+    effects, groups, y = pt.dvector("effects"), pt.lvector("groups"), pt.dvector("y")
+    loss = ((y - effects[groups]) ** 2).sum()
+    arguments = [data.normal(size=100), data.integers(100, size=100_000), data.normal(size=100_000)]
+    return [effects, groups, y], [loss, pt.grad(loss, effects)], arguments
+
+
+def gaussian_process():
+    x, y, scale = pt.dvector("x"), pt.dvector("y"), pt.dscalar("scale")
+    factor = pt.linalg.cholesky(pt.exp(-((x[:, None] - x) ** 2) / scale) + pt.eye(300))
+    white = pt.linalg.solve_triangular(factor, y, lower=True)
+    loss = (white**2).sum() / 2 + pt.log(pt.diag(factor)).sum()
+    return [x, y, scale], [loss, pt.grad(loss, scale)], [*data.normal(size=(2, 300)), 1.0]
+
+
+def recurrent_network():
+    x, w = pt.matrix("x", shape=(500, 20)), pt.matrix("w", shape=(20, 20))
+    states = pytensor.scan(lambda u, h, w: pt.tanh(u + w @ h), [x], [pt.zeros(20)], [w], return_updates=False)
+    loss = (states**2).sum()
+    return [x, w], [loss, pt.grad(loss, w)], [data.normal(size=(500, 20)), data.normal(size=(20, 20)) / 9]
+
+
+GRAPHS = [elementwise, logistic_regression, neural_network, hierarchical, gaussian_process, recurrent_network]
+
+# The name in `pytensor.tensor.random`, its parameters, and NumPy's sampler where that is named otherwise.
+SAMPLERS = [
+    ("uniform", (0.0, 1.0), None),
+    ("normal", (1.0, 2.0), None),
+    ("exponential", (2.0,), None),
+    ("lognormal", (0.0, 1.0), None),
+    ("t", (4.0,), lambda df, size: data.standard_t(df, size)),
+    ("gamma", (2.5,), None),
+    ("gamma", (0.3,), None),
+    ("beta", (2.0, 3.0), None),
+    ("dirichlet", (np.array([0.5, 2.0, 4.0]),), None),
+    ("bernoulli", (0.3,), lambda p, size: data.binomial(1, p, size)),
+    ("binomial", (14, 0.35), None),
+    ("binomial", (1000, 0.35), None),
+    ("poisson", (4.5,), None),
+    ("poisson", (100.0,), None),
+    ("negative_binomial", (5, 0.4), None),
+    ("geometric", (0.3,), None),
+    ("integers", (0, 10), None),
+    ("categorical", (PROBABILITIES,), lambda p, size: data.choice(len(p), size, p=p)),
+    ("multinomial", (9, PROBABILITIES), None),
+    ("multivariate_normal", (np.zeros(3), np.eye(3) + 1), None),
+]
+
+
+def time_graphs(builders):
+    print(f"{'microseconds per call':28}" + "".join(f"{mode:>10}" for mode in MODES) + "  SUMOUT/JAX")
+    for build in builders:
+        graph = build()
+        times = fastest([caller(*graph, mode) for mode in MODES])
+        print(
+            f"{build.__name__:28}"
+            + "".join(f"{t * 1e6:10.1f}" for t in times)
+            + f"{times[0] / times[1]:12.2f}"
+        )
+
+
+def sampler(name, parameters, mode):
+    inputs = [pt.as_tensor(np.asarray(value)).type() for value in parameters]
+    rng = pytensor.shared(np.random.default_rng(1))
+    op = getattr(pt.random, name)
+    arguments = {"scale": 1.0} if name == "gamma" else {}
+    following, draws = op(*inputs, **arguments, size=DRAWS, rng=rng, return_next_rng=True)
+    return caller(inputs, [draws], parameters, mode, updates={rng: following})
+
+
+def time_draws():
+    columns = (*MODES, "NumPy")
+    print(
+        f"{'ms per million draws':28}" + "".join(f"{c:>10}" for c in columns) + "  JAX/SUMOUT  SUMOUT/NumPy"
+    )
+    for name, parameters, in_numpy in SAMPLERS:
+        in_numpy = in_numpy or getattr(data, name)
+        functions = [sampler(name, parameters, mode) for mode in MODES]
+        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=1.0)
+        label = f"{name} {' '.join(str(p) for p in parameters if np.ndim(p) == 0)}"
+        ratios = f"{times[1] / times[0]:12.1f}{times[0] / times[3]:14.1f}"
+        print(f"{label:28}" + "".join(f"{t * 1e3:10.1f}" for t in times) + ratios, flush=True)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    parts = {
+        "calls": lambda: time_graphs([trivial]),
+        "graphs": lambda: time_graphs(GRAPHS),
+        "draws": time_draws,
+    }
+    for part in sys.argv[1:] or parts:
+        parts[part]()
