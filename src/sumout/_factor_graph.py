@@ -11,6 +11,7 @@ from sumout._arrays import Shape
 from sumout.errors import IntractableError
 
 DEFAULT_BUDGET = 4 * 2**30
+_BYTES_PER_REFERENCE = 128
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Variables:
 
     def fits(self, entries: int) -> bool:
         return self.bytes_for(entries) <= self.budget
+
+    def entries_to_track(self, count: int) -> int | None:
+        """If the analysis cannot hold this many references to variables: the table entries they equal."""
+        needed = _BYTES_PER_REFERENCE * count
+        return needed // self.bytes_for(1) if needed > max(self.budget, DEFAULT_BUDGET) else None
 
     def refusal(self, ids: np.ndarray, entries: int, lines: Iterable[object]) -> IntractableError:
         return self.refusal_of(self.describe(ids), entries, lines)

@@ -348,6 +348,16 @@ def loop_that_fills_a_buffer(z, t):
 
 
 @narrow(9)
+def buffer_that_is_read_back(z, t):
+    def write(i, carry):
+        path, rows = carry
+        row = jnp.stack([move(t)[path[i - 1], z[i]], t[z[i]]])
+        return path.at[i].set(z[i]), lax.dynamic_update_slice(rows, row[None], (i // 2 * 2, 0))
+
+    return lax.fori_loop(1, len(z), write, (jnp.ones_like(z), jnp.zeros((len(z), 2))))[1].sum()
+
+
+@narrow(9)
 def loop_that_counts_moves(z, t):
     def count(carry, now):
         return (now, carry[1].at[carry[0], now].add(1)), None
@@ -469,3 +479,13 @@ def last_write_wins(z, t):
 @wide
 def ordered_by_parameters(z, t):
     return jnp.diff(t[z][jnp.argsort(t[0] * data(len(z)))]).prod()
+
+
+@wide
+def all_pairs(z, t):
+    return (t[0] * (z[:, None] == z)).sum()
+
+
+@wide
+def each_times_the_mean(z, t):
+    return (t[z] * z.mean()).sum()

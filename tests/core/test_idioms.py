@@ -18,7 +18,8 @@ def test_tables_stay_small(logp):
     assert sumout.marginalize(logp, sumout.Discrete(3, 60)).explain(THETA).largest_table <= NARROW[logp]
 
 
+@pytest.mark.parametrize("length", [60, 100_000])
 @pytest.mark.parametrize("logp", WIDE)
-def test_refusal_names_the_variables_and_the_line(logp):
+def test_refusal_names_the_variables_and_the_line(logp, length):
     with pytest.raises(sumout.IntractableError, match=r"(?s)z\[0\].*needs .*idioms\.py:\d+.*memory_budget"):
-        sumout.marginalize(logp, sumout.Discrete(3, 60))(THETA)
+        sumout.marginalize(logp, sumout.Discrete(3, length))(THETA)

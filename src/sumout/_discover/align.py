@@ -17,6 +17,7 @@ from sumout._discover.table import (
     merged_runs,
     refuse,
     require_room,
+    require_trackable,
     runs_of,
     tidy,
     trimmed,
@@ -60,6 +61,8 @@ class Layout(NamedTuple):
 def common_layout(tables: Sequence[Table]) -> Layout:
     """For tables of one shape. The first keeps its slots."""
     shape, slots = tables[0].shape, list(tables[0].slots)
+    if len(given := [slot for table in tables for slot in table.slots]) > 1:
+        require_trackable(given, math.prod(map(max, zip(*(slot.ids.shape for slot in given), strict=True))))
     places: list[list[Place]] = [list(range(len(slots)))]
     places += [[_place(slot, slots) for slot in table.slots] for table in tables[1:]]
     options = [table.runs for table in tables]

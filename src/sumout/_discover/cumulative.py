@@ -8,7 +8,7 @@ from jax import lax
 
 from sumout._arrays import Array, broadcast, is_known, ragged_arange, sum_into
 from sumout._discover.align import is_level, widen
-from sumout._discover.lazy import Demand, Part, Sum, size_of
+from sumout._discover.lazy import Demand, Part, Sum, require_terms, size_of
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat, unravel
 from sumout._discover.table import Table, plain, require_room, tidy
@@ -41,6 +41,7 @@ def _pull(demand: Demand, value: Number, axis: int, reverse: bool) -> Demand:
     position, stride = unravel(demand.elements, value.shape)[axis], math.prod(value.shape[axis + 1 :])
     counts = value.shape[axis] - position if reverse else position + 1
     if counts.sum() <= size_of(value) or any(x is not None and x.slots for x in (demand.weight, demand.mask)):
+        require_terms(value, int(counts.sum()))
         steps = ragged_arange(counts) * (stride if reverse else -stride)
         return demand.at(
             np.repeat(demand.elements, counts) + steps, np.repeat(np.arange(len(counts)), counts)

@@ -11,7 +11,7 @@ from sumout import dtypes
 from sumout._arrays import Array, Shape, along, is_known, reshape, take
 from sumout._discover import linear, movement
 from sumout._discover.align import apply, common_layout, is_level, widen
-from sumout._discover.lazy import All, Sum, Value, force, reads_variables
+from sumout._discover.lazy import All, Sum, Value, force, reads_variables, require_terms, size_of
 from sumout._discover.table import Table, filled, plain, require_room, run_index, runs_from, tidy
 from sumout._jaxpr.axes import Indexing
 from sumout._jaxpr.elementwise import ADD, AND, EQUAL, MAXIMUM, MINIMUM, MULTIPLY, Op, cast_to
@@ -59,7 +59,8 @@ def address(view: Indexing, indices: Sequence[Table]) -> Address:
 
 def _start(view: Indexing, indices: Sequence[Table], which: int) -> Table:
     if view.index_axes is None:
-        return linear.stretch(indices[which], view.shape)
+        own = len(indices[which].shape)
+        return linear.rearrange(indices[which], [*range(own), *[None] * (len(view.shape) - own)], view.shape)
     lanes = indices[0].shape[:-1]
     column = movement.pick(indices[0], [*linear.grid(lanes), np.full((1,) * len(lanes), which)], lanes)
     return linear.rearrange(column, view.index_axes, view.shape)
@@ -87,7 +88,7 @@ def read(operand: Value, where: Address) -> Value:
         return linear.flags(linear.number(read(linear.violations(operand), where)), False)
     if isinstance(operand, Table) or operand.width > math.log(2**12):
         _refuse_if_traced(where)
-    coordinates, hit = _candidates(where, operand.shape)
+    coordinates, hit = _candidates(where, operand.shape, operand)
     options = linear.select(
         hit, filled(0, operand.dtype, hit.shape), linear.pick(operand, coordinates, hit.shape)
     )
@@ -129,7 +130,7 @@ def _take(values: Array, index: Array) -> Array:
     return result
 
 
-def _candidates(where: Address, sizes: Shape) -> tuple[list[np.ndarray], Table]:
+def _candidates(where: Address, sizes: Shape, moved: Value) -> tuple[list[np.ndarray], Table]:
     """Along a new first axis, the places that an address may reach, and whether it does. One place does."""
     moving = [where.positions[axis] for axis in where.moving]
     layout, places = common_layout(moving), tuple(sizes[axis] for axis in where.moving)
@@ -137,6 +138,8 @@ def _candidates(where: Address, sizes: Shape) -> tuple[list[np.ndarray], Table]:
     by_state = all(position.known for position in moving) and states < math.prod(places)
     shape = (states if by_state else math.prod(places), *where.shape)
     require_room(layout.slots, states * shape[0] * math.prod(map(len, layout.runs)))
+    for value in (moved, *moving):
+        require_terms(value, math.prod(shape))
     coordinates = [positions[None] for positions in where.coordinates()]
     if by_state:
         for axis, values in zip(where.moving, layout.values(moving), strict=True):
@@ -165,6 +168,21 @@ def gather(operand: Value, view: Indexing, indices: Sequence[Table]) -> Value:
     return linear.select(where.valid, filled(view.fill, operand.dtype, where.shape), found)
 
 
+_COMBINE = {"scatter-mul": MULTIPLY, "scatter-min": MINIMUM, "scatter-max": MAXIMUM}
+
+
+def write(name: str, operand: Value, view: Indexing, indices: Sequence[Table], updates: Value) -> Value:
+    """Any scatter, or a `dynamic_update_slice`."""
+    if size_of(updates) == 0:
+        return operand
+    if name == "scatter-sub":
+        updates = linear.negate(linear.number(updates))
+    found = _writes(updates, address(view, indices), operand.shape)
+    if name in ("scatter-add", "scatter-sub"):
+        return _scatter_add(operand, found)
+    return _scatter(operand, found, _COMBINE.get(name))
+
+
 class Writes(NamedTuple):
     """In the order of the updates: if `hit` holds at a flat source, it goes to a flat target."""
 
@@ -174,13 +192,13 @@ class Writes(NamedTuple):
     targets: np.ndarray
 
 
-def writes(updates: Value, where: Address, sizes: Shape) -> Writes:
+def _writes(updates: Value, where: Address, sizes: Shape) -> Writes:
     coordinates, hit = where.coordinates(), where.valid
     order = np.arange(math.prod(where.shape))
     if where.moving:
         if reads_variables(updates):
             _refuse_if_traced(where)
-        coordinates, hit = _candidates(where, sizes)
+        coordinates, hit = _candidates(where, sizes, updates)
         hit, updates = (
             apply(AND, hit, linear.stretch(where.valid, hit.shape)),
             linear.stretch(updates, hit.shape),
@@ -193,7 +211,7 @@ def writes(updates: Value, where: Address, sizes: Shape) -> Writes:
     return Writes(updates, hit, order, np.broadcast_to(flat, hit.shape).ravel()[order].astype(int))
 
 
-def scatter_add(operand: Value, found: Writes) -> Value:
+def _scatter_add(operand: Value, found: Writes) -> Value:
     updates = found.updates
     if not found.hit.is_data:
         updates = linear.select(found.hit, filled(0, updates.dtype, updates.shape), updates)
@@ -203,7 +221,7 @@ def scatter_add(operand: Value, found: Writes) -> Value:
     )
 
 
-def scatter(operand: Value, found: Writes, op: Op | None) -> Value:
+def _scatter(operand: Value, found: Writes, op: Op | None) -> Value:
     """Combine each update with its target by `op`, or replace the target."""
     sources, targets = found.sources, found.targets
     if op is None and found.hit.is_data:

@@ -16,7 +16,7 @@ from sumout._discover.lazy import All, Value, force, reads_variables, size_of
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.table import Table, plain
-from sumout._jaxpr import axes, elementwise
+from sumout._jaxpr import axes
 from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, op_of
 from sumout._jaxpr.program import Program, Step, eagerly, zeros
 
@@ -162,26 +162,11 @@ def _gather(step: Step, operand: Value, *indices: Value) -> Value:
     return indexing.gather(operand, axes.indexing(step), [force(index) for index in indices])
 
 
-_COMBINE = {
-    "scatter-mul": elementwise.MULTIPLY,
-    "scatter-min": elementwise.MINIMUM,
-    "scatter-max": elementwise.MAXIMUM,
-}
-
-
 def _scatter(step: Step, operand: Value, *rest: Value) -> Value | None:
-    *indices, updates = rest if step.name.startswith("scatter") else (*rest[1:], rest[0])
-    if size_of(updates) == 0:
-        return operand
-    if step.name == "scatter" and not axes.scatter_sets(step):
+    if not axes.is_plain_write(step):
         return None
-    if step.name == "scatter-sub":
-        updates = linear.negate(number(updates))
-    where = indexing.address(axes.indexing(step), [force(index) for index in indices])
-    writes = indexing.writes(updates, where, operand.shape)
-    if step.name in ("scatter-add", "scatter-sub"):
-        return indexing.scatter_add(operand, writes)
-    return indexing.scatter(operand, writes, _COMBINE.get(step.name))
+    indices, updates = axes.indices_and_updates(step, rest)
+    return indexing.write(step.name, operand, axes.indexing(step), [force(x) for x in indices], updates)
 
 
 def _reduce_flags(step: Step, value: Value) -> Value | None:
@@ -221,7 +206,7 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     **dict.fromkeys(["concatenate", "stack"], _join),
     "pad": _pad,
     **dict.fromkeys(["gather", "dynamic_slice"], _gather),
-    **dict.fromkeys(["dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", *_COMBINE], _scatter),
+    **dict.fromkeys(axes.WRITES, _scatter),
     "reduce_sum": lambda step, x: linear.total(number(x), axes.worked_axes(step)),
     **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max"], _reduce_flags),
     "cumsum": lambda step, x: running_sum(number(x), axes.worked_axes(step)[0], axes.runs_backwards(step)),

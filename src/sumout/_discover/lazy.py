@@ -16,8 +16,9 @@ from sumout import dtypes
 from sumout._arrays import Array, Shape
 from sumout._discover.align import apply
 from sumout._discover.movement import pick, pick_flat
-from sumout._discover.table import Table, filled
+from sumout._discover.table import Table, filled, require_trackable
 from sumout._jaxpr.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
+from sumout._jaxpr.source import current_origin
 
 _BOOL = np.dtype(bool)
 _serial = itertools.count()
@@ -99,6 +100,7 @@ class Sum:
     operands: Sequence["Table | Sum"]
     build: Callable[..., Table]  # of the forced operands
     forced: Table | None = None
+    origin: Any = field(default_factory=current_origin)
     serial: int = field(default_factory=lambda: next(_serial))
     width: float = field(init=False)  # a bound on that of the forced table
 
@@ -161,6 +163,15 @@ def magnitude(value: Sum) -> Any:
     for node in in_order(value, lambda node: [part.value for part in node.parts]):
         bounds[node] = sum(p.fan_in * bound(p.value) * (bound(p.scale) if p.scale else 1) for p in node.parts)
     return bounds[value]
+
+
+def require_terms(value: Value, count: int) -> None:
+    """Refuse, before allocating, to expand a value into more terms than can be tracked."""
+    if count > 2**20:
+        value = value.violations if isinstance(value, All) else value
+        nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
+        tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
+        require_trackable([slot for x in tables if isinstance(x, Table) for slot in x.slots], count)
 
 
 def reads_variables(value: Value) -> bool:

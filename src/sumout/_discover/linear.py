@@ -12,7 +12,7 @@ from sumout import dtypes
 from sumout._arrays import Shape, along, is_known, ragged_arange
 from sumout._discover import movement
 from sumout._discover.align import apply, choose, common_layout, level_axes
-from sumout._discover.lazy import All, Demand, Part, Sum, Value, force, magnitude, size_of
+from sumout._discover.lazy import All, Demand, Part, Sum, Value, force, magnitude, require_terms, size_of
 from sumout._discover.movement import Coordinates, unravel
 from sumout._discover.table import Table, filled, plain
 from sumout._jaxpr.axes import other_axes, reshape_coordinates
@@ -346,11 +346,13 @@ def total(value: Number, axes: Sequence[int]) -> Number:
         return (first[:, None] + np.ravel(within)).ravel()
 
     def pull(demand: Demand) -> Demand:
+        require_terms(term, count * len(demand.elements))
         return demand.at(sources(demand.elements), np.repeat(np.arange(len(demand.elements)), count))
 
     def build(table: Table) -> Table:
         if level_axes([table], axes):
             return force(total(table, other_axes(len(table.shape), kept)))
+        require_terms(table, size_of(table))
         targets = np.arange(math.prod(shape))
         return movement.summed(table, sources(targets), np.repeat(targets, count), shape)
 
@@ -367,6 +369,7 @@ def route(value: Number, sources: np.ndarray, targets: np.ndarray, shape: Shape)
 
     def pull(demand: Demand) -> Demand:
         own, ordered = counts[demand.elements], sources[np.argsort(targets, kind="stable")]
+        require_terms(value, int(own.sum()))
         found = np.repeat((np.cumsum(counts) - counts)[demand.elements], own) + ragged_arange(own)
         return demand.at(ordered[found], np.repeat(np.arange(len(own)), own))
 

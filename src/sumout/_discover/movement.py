@@ -1,7 +1,7 @@
 """Move the elements of tables, and add elements up."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from sumout._arrays import (
     along,
     broadcast,
     concatenate,
+    members,
     reshape,
     shrink,
     sum_axes,
@@ -176,14 +177,13 @@ def ranks(targets: np.ndarray) -> np.ndarray:
     return rank
 
 
-def layers(sources: np.ndarray, targets: np.ndarray, shape: Shape) -> list[np.ndarray]:
+def layers(sources: np.ndarray, targets: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
     """Arrays of `shape` with each target's first source, its second, and so on; then -1."""
-    rank, found = ranks(targets), []
-    for level in range(rank.max(initial=-1) + 1):
+    rank = ranks(targets)
+    for chosen in members(rank, rank.max() + 1) if len(rank) else ():
         layer = np.full(math.prod(shape), -1)
-        layer[targets[rank == level]] = sources[rank == level]
-        found.append(layer.reshape(shape))
-    return found
+        layer[targets[chosen]] = sources[chosen]
+        yield layer.reshape(shape)
 
 
 def summed(table: Table, sources: np.ndarray, targets: np.ndarray, shape: Shape) -> Table:

@@ -10,15 +10,15 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._arrays import Array
-from sumout._discover import copies, linear
+from sumout._discover import copies, indexing, linear
 from sumout._discover.align import is_level, widen
 from sumout._discover.cumulative import running_sum
 from sumout._discover.lazy import Value, force, reads_variables, size_of
 from sumout._discover.protocol import Interpreting
 from sumout._discover.rebind import by_colour, call_plain, joint_slots, stand_in
 from sumout._discover.table import Table, filled
-from sumout._jaxpr import views
-from sumout._jaxpr.carries import accumulates
+from sumout._jaxpr import axes, views
+from sumout._jaxpr.carries import accumulates, only_write
 from sumout._jaxpr.program import Program, Step, through_carries, trace
 from sumout._jaxpr.source import current_origin, describe
 from sumout.errors import IntractableError
@@ -38,7 +38,7 @@ def scan(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
     loop = _Loop(interpreter, step.bodies[0], view.length, consts, start, [in_time_order(x) for x in xs])
     wanted = [i for i, var in enumerate(step.outputs) if var is not None]
     for group in loop.groups(wanted):
-        loop.resolve(group)
+        loop.resolve(group, wanted)
     results: list[Any] = [*loop.end, *[None] * (len(step.outputs) - view.num_carry)]
     stacked = [i for i in wanted if i >= view.num_carry]
     for i, value in zip(stacked, loop.at_every_step(stacked), strict=True):
@@ -62,10 +62,12 @@ class _Loop:
         self.inputs: list[Any] = [*consts, *[None] * len(start), *xs]
         self.end: list[Any] = [None] * len(start)
         stacked = [jax.ShapeDtypeStruct((length, *value.shape), value.dtype) for value in start]
-        in_axes = (*[None] * len(consts), *[0] * (len(start) + len(xs)))
-        self.batched = trace(
-            jax.vmap(body.without_branches, in_axes, axis_size=length), [*consts, *stacked, *xs]
-        )
+        self.examples = [*consts, *stacked, *xs]
+        self.batched = self._batched(body)
+
+    def _batched(self, body: Program) -> Program:
+        in_axes = tuple(None if i < self.first else 0 for i in range(len(self.inputs)))
+        return trace(jax.vmap(body.without_branches, in_axes, axis_size=self.length), self.examples)
 
     def groups(self, wanted: list[int]) -> list[list[int]]:
         """The carries that are needed, in sets that feed each other, each after those that it reads."""
@@ -81,7 +83,7 @@ class _Loop:
     def at_every_step(self, outputs: Sequence[int], inputs: Sequence[Any] | None = None) -> list[Value]:
         return self.interpreter.run(self.batched.keeping(outputs), inputs or self.inputs)
 
-    def resolve(self, group: list[int]) -> None:
+    def resolve(self, group: list[int], wanted: list[int]) -> None:
         own, start = [self.first + c for c in group], [self.start[c] for c in group]
         read = frozenset().union(*(self.body.sources[c] for c in group))
         others = sorted(read.difference(own))
@@ -96,6 +98,10 @@ class _Loop:
         if not any(map(reads_variables, [*start, *(self.inputs[i] for i in others)])):
             tables = [force(value) for value in (*start, *(self.inputs[i] for i in others))]
             return self._set_history(group, call_plain(self._as_scan(group, others), tables))
+        readers = {i for c in self.groups(wanted) for i in c}.union(wanted).difference(group)
+        is_unread = len(group) == 1 and not any(own[0] in self.body.sources[i] for i in readers)
+        if is_unread and (write := only_write(self.body.keeping(group), own[0])) is not None:
+            return self._fill_buffer(group[0], write)
         batched = self.batched.keeping(group)
         if len(group) == 1 and accumulates(batched, own[0]):
             return self._accumulate(group[0])
@@ -127,6 +133,17 @@ class _Loop:
         end = linear.add(first, linear.total(terms, [0]))
         self._set_steps(carry, linear.flags(after, False) if is_flag else after)
         self.end[carry] = linear.flags(end, False) if is_flag else end
+
+    def _fill_buffer(self, carry: int, write: Step) -> None:
+        """Nothing reads the carry during the loop, so all its writes are one scatter."""
+        operands = self.body.computing([var for var in write.inputs[1:] if var is not None])
+        indices, updates = axes.indices_and_updates(
+            write, self.interpreter.run(self._batched(operands), self.inputs)
+        )
+        view = axes.indexing(write).repeated(self.length)
+        self.end[carry] = indexing.write(
+            write.name, self.start[carry], view, [force(x) for x in indices], updates
+        )
 
     def _as_scan(self, group: list[int], others: list[int]) -> Any:
         """A function from the group's start and the other inputs that it reads to its history."""

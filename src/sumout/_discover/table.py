@@ -208,6 +208,13 @@ def require_room(slots: Sequence[Slot], entries: int) -> None:
         refuse(slots[0].variables, ids[:, (ids >= 0).sum(0).argmax()], entries)
 
 
+def require_trackable(slots: Sequence[Slot], count: int) -> None:
+    """Refuse to build index arrays for more terms than the budget allows, as all pairs would."""
+    if slots and (entries := slots[0].variables.entries_to_track(count)):
+        ids = np.concatenate([slot.ids.ravel() for slot in slots])
+        refuse(slots[0].variables, ids, entries)
+
+
 def refuse(variables: Variables, ids: np.ndarray, entries: int) -> None:
     raise variables.refusal(ids, entries, [describe(current_origin())])
 

@@ -15,6 +15,7 @@ from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
 from sumout._discover.table import Table, filled, plain
 from sumout._jaxpr.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
+from sumout._jaxpr.source import as_from
 
 
 class Term(NamedTuple):
@@ -32,7 +33,9 @@ def terms(root: Number) -> Iterator[Term]:
         for node in reversed(list(in_order(root, lambda node: [part.value for part in node.parts]))):
             for demand in _merged(demands.pop(node, [])):
                 for part in node.parts:
-                    if len((pulled := part.pull(demand)).elements):
+                    with as_from(node.origin):
+                        pulled = part.pull(demand)
+                    if len(pulled.elements):
                         demands.setdefault(part.value, []).append(pulled)
     for table, own in demands.items():
         if isinstance(table, Table):

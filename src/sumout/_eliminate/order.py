@@ -43,6 +43,10 @@ def refusal(
 
 def choose_order(variables: Variables, groups: Sequence[FactorGroup]) -> Order:
     graph, ids = _interaction_graph(len(variables), groups), np.arange(len(variables))
+    # Some table has at least as many other variables as there are edges for each variable.
+    if not variables.fits(entries := 2 ** (graph.nnz // (2 * len(ids)) + 1)) and graph.nnz:
+        hub = int(np.diff(graph.indptr).argmax())
+        raise refusal(variables, groups, np.append(graph[[hub]].indices, hub), entries)
     parts: list[Order] = []
 
     def remove(order: np.ndarray, going: np.ndarray) -> None:

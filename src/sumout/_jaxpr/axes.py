@@ -1,6 +1,7 @@
 """What primitives do to axes: where elements move, which axes are worked along, and which are lanes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,6 +108,15 @@ class Indexing(NamedTuple):
     clamps: bool
     fill: Any = None
 
+    def repeated(self, count: int) -> "Indexing":
+        """With a new first axis, on the indices too."""
+        index_axes = self.index_axes
+        return self._replace(
+            shape=(count, *self.shape),
+            reaches=[reach._replace(offset=reach.offset[None]) for reach in self.reaches],
+            index_axes=None if index_axes is None else [0, *(a if a is None else a + 1 for a in index_axes)],
+        )
+
 
 def indexing(step: Step) -> Indexing:
     params, given = step.eqn.params, step.operand_types[0].shape
@@ -138,6 +148,18 @@ def scatter_sets(step: Step) -> bool:
         return step.name == "dynamic_update_slice"
     body = step.eqn.params["update_jaxpr"]
     return body is None or body.outvars[0] is body.invars[1]
+
+
+WRITES = ("dynamic_update_slice", "scatter", *(f"scatter-{op}" for op in ("add", "sub", "mul", "min", "max")))
+
+
+def is_plain_write(step: Step) -> bool:
+    return step.name in WRITES and (step.name != "scatter" or scatter_sets(step))
+
+
+def indices_and_updates[T](step: Step, others: Sequence[T]) -> tuple[Sequence[T], T]:
+    """From a write's operands after the first."""
+    return (others[:-1], others[-1]) if step.name.startswith("scatter") else (others[1:], others[0])
 
 
 class Dot(NamedTuple):

@@ -75,3 +75,11 @@ def moved_operands(step: Step) -> range | None:
         return range(0, 3, 2) if step.name == "scatter" else range(2)
     moves = step.name in axes.MOVES | {"broadcast_in_dim", "squeeze", "transpose", "gather", "dynamic_slice"}
     return range(1) if moves or _only_renames(step) else None
+
+
+def only_write(program: Program, carry: int) -> Step | None:
+    """The step, if the only output is this input with elements written by values that do not read it."""
+    found = [(step, at) for step, at in carrying_steps(program, [carry]) if not _only_renames(step)]
+    if len(found) == 1 and found[0][1] == [0] and axes.is_plain_write(found[0][0]):
+        return found[0][0]
+    return None

@@ -4,6 +4,7 @@ import linecache
 import os
 import sysconfig
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +63,11 @@ def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> S
 def current_origin() -> source_info_util.SourceInfo:
     """The source of the equation being replayed."""
     return source_info_util.current()
+
+
+def as_from(origin: source_info_util.SourceInfo) -> AbstractContextManager:
+    """Within this, new equations and errors carry that source."""
+    return source_info_util.user_context(origin.traceback, name_stack=origin.name_stack)
 
 
 def is_from_user(origin: source_info_util.SourceInfo) -> bool:
