@@ -87,7 +87,7 @@ def _is_inlined(op: Op, staged: bool) -> bool:
 
 def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | None:
     trim = inputs[0].owner if inputs and inputs[0].owner and isinstance(inputs[0].owner.op, Trim) else None
-    if trim and (untrimmed := _avoid_trim(op, *trim.inputs, inputs[1:])) is not None:
+    if trim and (untrimmed := _avoid_trim(op, trim, inputs[1:])) is not None:
         return untrimmed
     if type(op) is Subtensor and (row := _initial_row(op, *inputs)) is not None:
         return row
@@ -149,8 +149,9 @@ def _pad_scan(node: Apply, inputs: list[Variable]) -> list[Variable]:
     return outputs
 
 
-def _avoid_trim(op: Op, padded: Variable, length: Variable, rest: list[Variable]) -> Variable | None:
+def _avoid_trim(op: Op, trim: Apply, rest: list[Variable]) -> Variable | None:
     """Read a stopped scan's trace without a shape that depends on the number of steps."""
+    padded, length = trim.inputs
     if isinstance(op, Shape_i):
         return length if op.i == 0 else op(padded)
     if type(op) is not Subtensor or not op.idx_list:

@@ -60,7 +60,8 @@ class Staging:
 
     def _find_arithmetic(self) -> set[Apply]:
         """The nodes that NumPy evaluates because they lead to a shape."""
-        found, wanted = set(), set()
+        found: set[Apply] = set()
+        wanted: set[Variable] = set()
         for node in reversed(self.graph.nodes):
             if reads_only_shape(node):
                 continue

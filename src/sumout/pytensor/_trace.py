@@ -3,19 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape_i
 
 from sumout.errors import TracedStructureError
 from sumout.pytensor._dependence import reads_only_shape
 from sumout.pytensor._graph import Graph, conversion_of, lookup, perform
 from sumout.pytensor._ops import original
-from sumout.pytensor._values import Value, as_declared, is_array, is_concrete, is_traced, namespace
+from sumout.pytensor._values import (
+    LARGEST_CONSTANT,
+    Value,
+    as_declared,
+    is_array,
+    is_concrete,
+    is_traced,
+    namespace,
+)
 
 PASSED = np.int32(0)
 
@@ -78,7 +89,7 @@ class Trace:
         for position in conversion.static:
             inputs[position] = _concretize(node, position, inputs[position])
         folds = conversion.folds == "always" or (needed and conversion.folds == "for shapes")
-        if folds and all(map(is_concrete, inputs)):
+        if folds and all(map(is_concrete, inputs)) and (needed or not _expands(node, inputs)):
             return perform(node, inputs)
         with jax.ensure_compile_time_eval() if needed else nullcontext():
             results = conversion.rule(Call(self, node), *inputs)
@@ -110,6 +121,17 @@ def first_failure(earlier: Value | None, later: Value | None) -> Value:
     if earlier is None or is_concrete(earlier):
         return earlier if earlier else later
     return namespace(earlier).where(earlier != PASSED, earlier, later)
+
+
+def _expands(node: Apply, inputs: Sequence[Value]) -> bool:
+    """Whether small constants would become a large one, which XLA need never hold in memory."""
+    if isinstance(node.op, Elemwise):
+        size = prod(np.broadcast_shapes(*map(np.shape, inputs)))
+    elif isinstance(node.op, Dot):
+        size = inputs[0].shape[0] * inputs[1].shape[-1]
+    else:
+        return False
+    return size > max(LARGEST_CONSTANT, *map(np.size, inputs))
 
 
 def _concretize(node: Apply, position: int, value: Value) -> Value:

@@ -16,6 +16,9 @@ from sumout.pytensor._generators import key_words, wrap_key
 # A NumPy value is concrete, a JAX value is not: only the first kind is computed on ahead of time.
 type Value = Any
 
+# Up to this size a new array stays concrete, so that checks on it cost nothing when the program runs.
+LARGEST_CONSTANT = 2**16
+
 
 def is_array(variable: Variable) -> bool:
     """Whether the variable is a dense tensor or a scalar."""

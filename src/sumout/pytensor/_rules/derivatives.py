@@ -77,10 +77,11 @@ def _in_reverse(call: Call, forward: Forward, inputs: Sequence[Value], traced: l
         gradients = dict(zip(moving, _evaluate(list(given), found, list(given.values())), strict=True))
         return tuple(jnp.asarray(gradients[i], variables[i].dtype) if i in moving else None for i in traced)
 
+    function: Any = jax.custom_vjp(lambda *values: forward(*merged(values)))
+
     def saving(*values: Value) -> tuple[Any, Any]:
         results, extra = function(*values)
         return (results, extra), (values, results)
 
-    function = jax.custom_vjp(lambda *values: forward(*merged(values)))
     function.defvjp(saving, backward)
     return function(*(inputs[i] for i in traced))

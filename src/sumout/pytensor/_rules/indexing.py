@@ -1,7 +1,6 @@
 """Reads and writes by index. JAX clamps or drops an index out of bounds, so each one is checked."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -80,7 +79,8 @@ def _is_block(indices: Sequence[Any]) -> bool:
 
 def _set_block(x: Value, y: Value, indices: Sequence[slice]) -> Value:
     """XLA evaluates a scatter into a constant while it compiles, which is slow for a scan's buffer."""
-    spans = [range(n)[index] for n, index in zip_longest(x.shape, indices, fillvalue=slice(None))]
+    padded = [*indices, *[slice(None)] * (x.ndim - len(indices))]
+    spans = [range(n)[index] for n, index in zip(x.shape, padded, strict=True)]
     block = jnp.broadcast_to(y, [len(span) for span in spans])
     return jax.lax.dynamic_update_slice(x, block, [span.start for span in spans])
 

@@ -28,7 +28,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 
 from sumout.pytensor._registry import Conversion, Rule, converts, plans
-from sumout.pytensor._trace import Call
+from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, integers, is_array
 
 
@@ -71,8 +71,14 @@ def _einsum(call: Call, *operands: Value) -> Value:
 @converts(Convolve1d, Convolve2d, static=[2])
 def _convolve(call: Call, x: Value, y: Value, is_full: Value) -> Value:
     exact = call.dtype if call.dtype.kind in "fc" else np.float64
+    if call.dtype.kind not in "fc":
+        is_exact = abs(cast(x, exact)).sum() * abs(cast(y, exact)).max() < 2.0**53
+        x = call.check(
+            x, [is_exact], NeedsHostError("XLA convolves in floats, which these integers overflow.")
+        )
     convolve = jnp.convolve if x.ndim == 1 else jax.scipy.signal.convolve2d
-    return convolve(cast(x, exact), cast(y, exact), "full" if is_full else "valid")
+    result = convolve(cast(x, exact), cast(y, exact), "full" if is_full else "valid")
+    return result if call.dtype.kind in "fc" else cast(result, np.int64)
 
 
 @converts(RFFTOp, static=[1])

@@ -1,5 +1,6 @@
 """Reductions, sorting and the other Ops that work along an axis."""
 
+from collections.abc import Callable
 from math import prod
 
 import jax
@@ -22,14 +23,14 @@ def _product_without_zeros(x: Value, axis: tuple[int, ...] | None) -> Value:
     return jnp.where(jnp.any(x != 0, axis), jnp.prod(x, axis, where=x != 0), 0)
 
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[type, Callable[..., Value]] = {
     basic.Add: lambda x, axis: jnp.sum(x, axis, x.dtype),
     basic.Mul: lambda x, axis: jnp.prod(x, axis, x.dtype),
     basic.Maximum: jnp.max,
     basic.Minimum: jnp.min,
-    basic.AND: lambda x, axis: jnp.all(x, axis) if x.dtype == bool else jnp.bitwise_and.reduce(x, axis),
-    basic.OR: lambda x, axis: jnp.any(x, axis) if x.dtype == bool else jnp.bitwise_or.reduce(x, axis),
-    basic.XOR: jnp.bitwise_xor.reduce,
+    basic.AND: lambda x, axis: jnp.all(x, axis) if x.dtype == bool else jnp.bitwise_and.reduce(x, axis=axis),
+    basic.OR: lambda x, axis: jnp.any(x, axis) if x.dtype == bool else jnp.bitwise_or.reduce(x, axis=axis),
+    basic.XOR: lambda x, axis: jnp.bitwise_xor.reduce(x, axis=axis),
     MulWithoutZeros: _product_without_zeros,
 }
 
@@ -44,7 +45,7 @@ def _reduce(call: Call, x: Value) -> Value:
     x = cast(x, op.acc_dtype or call.dtype)
     needs_initial = getattr(op, "initial", False) and x.size == 0
     options = {"initial": op.initial_value(call.dtype)} if needs_initial else {}
-    return _REDUCTIONS[type(op.scalar_op)](x, op.axis, **options)  # type: ignore[operator]
+    return _REDUCTIONS[type(op.scalar_op)](x, op.axis, **options)
 
 
 @converts(Argmax)

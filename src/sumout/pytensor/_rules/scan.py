@@ -75,7 +75,7 @@ def plan_scan(node: Apply) -> Conversion | None:
     body = Graph.lowered(op.fgraph.inputs, op.fgraph.outputs)
     outer = Operands.of(info, range(1, len(node.inputs)))
     carried = len(body.inputs) - info.n_seqs - info.n_non_seqs
-    sources = [*outer.sequences, *[None] * carried, *outer.invariant]
+    sources: list[Any] = [*outer.sequences, *[None] * carried, *outer.invariant]
     needed = [sources[i] for i in body.static]
     is_ragged = any(i < info.n_seqs for i in body.static)
     if None in needed or (info.as_while and (is_ragged or info.n_mit_mot)):

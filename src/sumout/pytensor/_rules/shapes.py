@@ -14,10 +14,7 @@ from sumout.pytensor._ops import Trim
 from sumout.pytensor._registry import converts
 from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
 from sumout.pytensor._trace import Call
-from sumout.pytensor._values import Value, cast, integers, is_concrete
-
-# Up to this size a new array stays concrete, so that checks on it cost nothing when the program runs.
-_LARGEST_CONSTANT = 2**16
+from sumout.pytensor._values import LARGEST_CONSTANT, Value, cast, integers, is_concrete
 
 
 @converts(TypeCastingOp, basic.TensorFromScalar, basic.ScalarFromTensor, extra_ops.CpuContiguous)
@@ -65,7 +62,7 @@ def _specify_shape(call: Call, x: Value, *shape: Value) -> Value:
 def _alloc(call: Call, value: Value, *lengths: Value) -> Value:
     shape = integers(lengths)
     forbid_runtime_broadcast(call.node.inputs[0].type.shape, value.shape, shape)
-    return (np if is_concrete(value) and prod(shape) <= _LARGEST_CONSTANT else jnp).broadcast_to(value, shape)
+    return (np if is_concrete(value) and prod(shape) <= LARGEST_CONSTANT else jnp).broadcast_to(value, shape)
 
 
 @converts(basic.AllocEmpty, static=slice(None), folds="for shapes")
@@ -78,7 +75,7 @@ def _arange(call: Call, *bounds: Value) -> Value:
     start, stop, step = (bound.item() for bound in bounds)
     if all(isinstance(bound, int) for bound in (start, stop, step)):
         length = len(range(start, stop, step))
-        if length > _LARGEST_CONSTANT:
+        if length > LARGEST_CONSTANT:
             return start + step * jnp.arange(length)
     return np.arange(start, stop, step, dtype=call.dtype)
 
@@ -141,4 +138,4 @@ def _fill_diagonal(call: Call, x: Value, value: Value) -> Value:
 
 @converts(extra_ops.FillDiagonalOffset)
 def _fill_diagonal_offset(call: Call, x: Value, value: Value, offset: Value) -> Value:
-    return jnp.where(_eye(call, *x.shape, offset), cast(value, x.dtype), x)
+    return jnp.where(_eye(call, x.shape[0], x.shape[1], offset), cast(value, x.dtype), x)
