@@ -1,6 +1,7 @@
 """Time an identity callback, `find_nan` on a long scan, and a warm call of `sumout.jit`.
 
-Run `python benchmarks/interception.py`. It needs the `bench` extra.
+Run `python benchmarks/interception.py`. It needs the `bench` extra. Times are processor time over all
+threads, which other work on the machine disturbs less than it does the clock.
 """
 
 import time
@@ -19,11 +20,11 @@ def fastest(calls, repeats, rounds=30):
     best = np.full(len(calls), np.inf)
     for _ in range(rounds + 1):
         for i, call in enumerate(calls):
-            start = time.perf_counter()
+            start = time.process_time()
             for _ in range(repeats):
                 result = call()
             jax.block_until_ready(result)
-            best[i] = min(best[i], (time.perf_counter() - start) / repeats)
+            best[i] = min(best[i], (time.process_time() - start) / repeats)
     return best
 
 
@@ -56,9 +57,9 @@ def long_scans():
         xs, seconds = jnp.ones(shape).at[9_000].set(-1.0), []
         for _ in range(3):
             jax.clear_caches()
-            start = time.perf_counter()
+            start = time.process_time()
             origin = sumout.find_nan(fun)(xs)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
         print(f"find_nan, {name}: step {origin.iteration[0]} in {min(seconds):.2f} s with compilation")
 
 

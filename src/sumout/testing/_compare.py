@@ -101,7 +101,9 @@ class Sensitivity:
         self._case, self._eps = case, eps
 
     def allowance(self, path: Any, expected: np.ndarray) -> Any:
-        return _SAFETY * self.spread(path)
+        # An exact zero, as from `x / 7 * 7 - x`, can stay put under every nudge and still be luck.
+        cancelled = (expected == 0) * self._eps * magnitude(*self._case.inputs)
+        return _SAFETY * (self.spread(path) + (cancelled if dtypes.is_inexact(expected.dtype) else 0))
 
     def spread(self, path: Any) -> Any:
         spread = self._spreads.get(path, np.zeros(()))
