@@ -82,7 +82,7 @@ class Jitted[**P, R]:
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Program, list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        leaves = [leaf if _is_passed_as_is(type(leaf)) else _unwrapped(leaf) for leaf in leaves]
+        leaves = [leaf if _is_passed_as_is(leaf.__class__) else _unwrapped(leaf) for leaf in leaves]
         signature = self._signature(structure, leaves)
         with self._lock:
             for needed, programs in self._programs.get(signature, {}).items():
