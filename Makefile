@@ -17,7 +17,9 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# pymc-extras declares an older PyMC than ours, but the parts that are measured run on this one.
 bench: .venv/has-bench
+	$(BIN)/python -m pip install --quiet --no-deps --constraint constraints.txt pymc-extras
 	$(BIN)/python benchmarks/core.py
 
 $(BIN)/python:

@@ -1,0 +1,97 @@
+"""Value and gradient in float64 beside the peers, after checking that the answers agree.
+
+    python benchmarks/core.py [PART-OF-A-MODEL-NAME ...]
+
+Times are the least of interleaved calls. The first call includes building, tracing and compiling, with
+JAX's caches cleared. Memory is the peak that XLA allocates for one call. A full run redraws docs/benchmarks.png.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from core_models import MODELS
+
+jax.config.update("jax_enable_x64", True)
+
+ENGINES = ["sumout", "by hand", "dynamax", "NumPyro", "pymc-extras"]
+SECONDS_PER_MODEL = 10
+
+
+class Figures(NamedTuple):
+    milliseconds: float
+    first_seconds: float
+    megabytes: float
+
+
+def first_call(build, theta):
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(jax.value_and_grad(build())).lower(theta).compile()
+    result = jax.block_until_ready(compiled(theta))
+    return compiled, result, time.perf_counter() - start
+
+
+def measure(theta, engines):
+    theta = jax.device_put(theta)
+    runs = {name: first_call(build, theta) for name, build in engines.items()}
+    for name, (_, result, _) in runs.items():
+        for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(runs["sumout"][1]), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6, err_msg=name)
+    least, end = dict.fromkeys(runs, np.inf), time.perf_counter() + SECONDS_PER_MODEL
+    while time.perf_counter() < end:
+        for name in [name for name in runs for _ in range(5)]:
+            start = time.perf_counter()
+            jax.block_until_ready(runs[name][0](theta))
+            least[name] = min(least[name], time.perf_counter() - start)
+    return {
+        name: Figures(1e3 * least[name], first, compiled.memory_analysis().temp_size_in_bytes / 1e6)
+        for name, (compiled, _, first) in runs.items()
+    }
+
+
+def print_table(title, columns, rows):
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
+    for model, cells in rows.items():
+        texts = ("" if x is None else f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f}" for x in cells)
+        print(f"| {model} | {' | '.join(texts)} |")
+
+
+def plot(results):
+    figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
+    for engine, marker in zip(ENGINES[1:], "os^D", strict=True):
+        rows = [i for i, own in enumerate(results.values()) if engine in own]
+        ratios = [own[engine][0] / own["sumout"][0] for own in results.values() if engine in own]
+        axes.plot(ratios, rows, marker, label=engine)
+    axes.axvline(1, color="black", label="sumout")
+    axes.set(xscale="log", xlabel="Time for value and gradient, as a multiple of sumout's")
+    axes.set_yticks(range(len(results)), results)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(Path(__file__).parents[1] / "docs" / "benchmarks.png", dpi=100)
+
+
+def main(wanted):
+    results, growth = {}, {}
+    for name, model in MODELS.items():
+        if not wanted or any(part in name for part in wanted):
+            print(name, file=sys.stderr)
+            results[name] = measure(*model(1))
+            theta, engines = model(10)
+            larger = measure(theta, {"sumout": engines["sumout"]})["sumout"]
+            growth[name] = np.divide(larger, results[name]["sumout"])
+    for i, title in enumerate(["Value and gradient, ms", "First call, s", "Peak memory, MB"]):
+        rows = {name: [own[e][i] if e in own else None for e in ENGINES] for name, own in results.items()}
+        print_table(title, ENGINES, rows)
+    print_table("Cost of ten times the data", ["time", "first call", "memory"], growth)
+    if not wanted:
+        plot(results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
