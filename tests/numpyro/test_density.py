@@ -322,6 +322,15 @@ def test_subsampling_scales_the_marginal_or_is_refused():
         summed(minibatch, (True,), point)
 
 
+def test_a_site_may_index_a_numpy_argument():
+    def model(means):
+        numpyro.sample("y", dist.Normal(means[numpyro.sample("z", dist.Bernoulli(0.5))], 1), obs=0.0)
+
+    np.testing.assert_allclose(
+        summed(model, (np.array([1.0, 2.0]),), {}), np.log(stats.norm.pdf([1, 2]).mean())
+    )
+
+
 def test_float32(float32):
     y = np.array([-0.7, 1.4, 0.3])
     np.testing.assert_allclose(

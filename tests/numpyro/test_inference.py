@@ -88,6 +88,15 @@ def test_a_failed_start_names_the_term():
         initialize_model(KEY, sumout.numpyro.marginalize(model))
 
 
+def test_a_failed_start_names_the_site_without_a_gradient():
+    def model():
+        b, z = numpyro.sample("b", dist.Normal()), numpyro.sample("z", dist.Bernoulli(0.5))
+        numpyro.factor("kink", (1 + z) * jnp.sqrt(b - jax.lax.stop_gradient(b)))
+
+    with pytest.raises(RuntimeError, match=r"gradient in `b`"):
+        initialize_model(KEY, sumout.numpyro.marginalize(model))
+
+
 def coupled():
     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([60]))
     numpyro.sample("y", dist.Normal(z @ np.arange(1.0, 61), 1), obs=0.0)

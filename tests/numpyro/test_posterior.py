@@ -122,6 +122,15 @@ def test_covariates_and_indices_beside_the_observations_are_not_feedback(dtype):
     np.testing.assert_allclose(found["y"], [-1, -1 - np.log(2), 0])
 
 
+def test_an_event_that_reads_many_variables_gets_advice():
+    def model():
+        z = numpyro.sample("z", dist.Bernoulli(0.5).expand([80]))
+        numpyro.sample("y", dist.Normal(z, 1).to_event(1), obs=jnp.zeros(80))
+
+    with pytest.raises(sumout.IntractableError, match=r"(?s)event of `y`.*`plate`"):
+        sumout.numpyro.log_likelihood(model, {}, **QUIET)
+
+
 def test_a_draw_without_a_posterior_is_named():
     y = np.array([1.0, 2.0, np.nan, 0.0])
     with pytest.raises(sumout.ImpossibleModelError, match=r"draw \[0\].*`y` .* at element \[2\] is nan"):

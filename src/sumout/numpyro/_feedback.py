@@ -24,8 +24,7 @@ def refuse_feedback(
     """An observation shows that it feeds a term through the result of its `sample`, or through its array."""
     try:
         # NumPy would slice an argument unseen.
-        args, kwargs = jax.tree.map(_as_jax_array, (call.args, call.kwargs))
-        flow = _Flow(call._replace(args=args, kwargs=kwargs), summed, draw, observed)
+        flow = _Flow(call.with_jax_arrays(), summed, draw, observed)
     except (TypeError, AttributeError):
         flow = _Flow(call, summed, draw, observed)
     for source in observed:
@@ -37,10 +36,6 @@ def refuse_feedback(
                 "observation's own term would not leave it out, so there is no leave-one-out density here. "
                 "Compare such models by refitting without the later observations."
             )
-
-
-def _as_jax_array(x: Any) -> Any:
-    return jnp.asarray(x) if isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) else x
 
 
 class _Flow:

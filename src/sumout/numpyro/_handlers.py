@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger, apply_stack
 
+from sumout import dtypes
 from sumout.errors import SumoutError
 
 type Message = dict[str, Any]
@@ -24,6 +27,13 @@ class Call(NamedTuple):
 
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
+
+    def with_jax_arrays(self) -> "Call":
+        def convert(x: Any) -> Any:
+            return jnp.asarray(x) if isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) else x
+
+        args, kwargs = jax.tree.map(convert, (self.args, self.kwargs))
+        return self._replace(args=args, kwargs=kwargs)
 
 
 def call_in_context(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:

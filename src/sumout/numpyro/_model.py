@@ -49,8 +49,7 @@ def marginalize(
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The factors found in a model, or in the result of `marginalize`, and the plan to sum them. Print it."""
     marginal = as_marginal(model)
-    call = Call(marginal.model, args, kwargs)
-    inputs = survey(call)
+    call, inputs = survey(Call(marginal.model, args, kwargs))
     summed, held = marginal.summed(call, inputs)
     values = held | {name: jax.tree.map(jnp.zeros_like, own.kind) for name, own in inputs.items()}
     return summed.marginal.explain(**{name: values[name] for name in summed.inputs})
@@ -100,8 +99,7 @@ class MarginalModel:
         return found, held
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = call_in_context(self.model, args, kwargs)
-        inputs = survey(call)
+        call, inputs = survey(call_in_context(self.model, args, kwargs))
         if not self.summed_names(inputs):
             return self.model(*args, **kwargs)
         summed, held = self.summed(call, inputs)

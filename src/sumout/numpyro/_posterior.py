@@ -13,7 +13,7 @@ from jax import Array
 from sumout import dtypes
 from sumout._frontend.batches import map_draws
 from sumout._leave_one_out import LeaveOneOut
-from sumout.errors import ImpossibleModelError, SumoutError
+from sumout.errors import ImpossibleModelError, IntractableError, SumoutError
 from sumout.numpyro._diagnosis import bad_term
 from sumout.numpyro._feedback import refuse_feedback
 from sumout.numpyro._handlers import Call
@@ -115,7 +115,15 @@ def log_likelihood(
         found = leave_one_out(**_only(read, values))
         return found, _everywhere(~jnp.isnan(x) for x in found.values())
 
-    memory = leave_one_out.explain(**_only(read, draws.one(0))).memory
+    try:
+        memory = leave_one_out.explain(**_only(read, draws.one(0))).memory
+    except IntractableError as error:
+        if events := [str(summed.traced.sites[n]) for n in observed if summed.traced.sites[n].event_dim]:
+            error.add_note(
+                f"Each event of {', '.join(events)} is left out whole. If its elements are separate "
+                "observations, use a `plate` in place of `to_event`."
+            )
+        raise
     return draws.map(pointwise, jax.random.key(0), "Leaving one out", progress_bar, memory)
 
 
@@ -132,8 +140,7 @@ class _Draws:
     ) -> None:
         if not isinstance(samples, Mapping):
             raise TypeError(f"`samples` must be a dict such as `mcmc.get_samples()`, not {samples!r:.60}.")
-        self.call = Call(model.model, args, kwargs)
-        inputs = survey(self.call)
+        self.call, inputs = survey(Call(model.model, args, kwargs))
         names = model.summed_names(inputs)
         inputs = {name: own for name, own in inputs.items() if own.is_required or name in samples}
         self.summed, held = model.summed(self.call, inputs)

@@ -1,5 +1,6 @@
 """A call of a NumPyro model as one program, from its latent values to each site's term, bounds and value."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -76,8 +77,18 @@ def numbered(tree: Any) -> Any:
     return jax.tree.map(lambda _: next(positions), tree)
 
 
-def survey(call: Call) -> dict[str, Input]:
-    """The inputs of a call, in the model's order. Nothing is computed."""
+def survey(call: Call) -> tuple[Call, dict[str, Input]]:
+    """The call in a form that can be traced, and its inputs in the model's order. Nothing is computed."""
+    try:
+        return call, _inputs(call)
+    except jax.errors.TracerArrayConversionError:
+        # A site may index a NumPy argument.
+        with contextlib.suppress(TypeError, AttributeError):
+            return (converted := call.with_jax_arrays()), _inputs(converted)
+        raise
+
+
+def _inputs(call: Call) -> dict[str, Input]:
     found: dict[str, Input] = {}
 
     def visit(name: str, msg: Message) -> Any:
