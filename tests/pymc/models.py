@@ -184,8 +184,7 @@ def named_axes():
         y = pmd.Data("y_data", Y, dims="row")
         mu = pmd.Normal("mu", dims="kind")
         z = pmd.Categorical("z", p=pmd.math.softmax(mu, dim="kind"), core_dims="kind", dims="row")
-        scale = pmd.HalfNormal("scale", 1 + z)
-        pmd.Normal("y", mu.isel(kind=z), scale, observed=y)
+        pmd.Normal("y", pmd.Normal("centre", mu.isel(kind=z)), observed=y)
     return model, {"z": range(2)}
 
 

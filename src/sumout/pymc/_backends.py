@@ -1,15 +1,18 @@
 """Run the Ops of the sum under Numba, PyTensor's JAX backend and sumout's linker."""
 
-import warnings
+import hashlib
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
-from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
+from pytensor.link.numba.dispatch.basic import get_numba_type, numba_njit, register_funcify_and_cache_key
 
 from sumout.errors import SumoutError
 from sumout.pymc._op import Curvature, Sum, SumAndGradient, SummedOut
@@ -17,12 +20,30 @@ from sumout.pytensor._registry import Conversion, plans
 from sumout.pytensor._trace import Call
 from sumout.pytensor._values import is_traced
 
+_numbered: "weakref.WeakValueDictionary[int, Apply]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
-@numba_funcify.register(SummedOut)
-def _for_numba(op: SummedOut, node: Apply, **options: Any) -> Callable[..., Any]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Numba will use object mode")  # That is how it reaches JAX.
-        return generate_fallback_impl(op, node, **options)
+
+def _perform(number: int, inputs: tuple[Any, ...]) -> Any:
+    node = _numbered[number]
+    results = node.op.results(node, inputs)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@register_funcify_and_cache_key(SummedOut)
+def _for_numba(op: SummedOut, node: Apply, **options: Any) -> tuple[Callable[..., Any], str]:
+    """Call back into Python. The code holds only the node's number, so Numba can cache the graph around it."""
+    _numbered[number := next(_numbers)] = node
+    kinds = [get_numba_type(x.type) for x in node.outputs]
+    kind = kinds[0] if len(kinds) == 1 else numba.types.Tuple(kinds)
+
+    @numba_njit
+    def summed_out(*inputs: Any) -> Any:
+        with numba.objmode(results=kind):
+            results = _perform(number, inputs)
+        return results
+
+    return summed_out, hashlib.sha256(f"{__name__} {number} {kind}".encode()).hexdigest()
 
 
 @plans(Sum, SumAndGradient, Curvature)

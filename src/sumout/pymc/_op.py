@@ -81,6 +81,10 @@ class SummedOut(Op):
         raise NotImplementedError
 
     def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        for cell, result in zip(outputs, self.results(node, inputs), strict=True):
+            cell[0] = result
+
+    def results(self, node: Apply, inputs: Sequence[Any]) -> list[np.ndarray]:
         evaluator, parameters = self.evaluators.for_data(inputs[self.data]), inputs[: self.data.start]
         for name, x, shape in zip(
             self.evaluators.joint.parameters, parameters, evaluator.summation.shapes, strict=True
@@ -90,8 +94,7 @@ class SummedOut(Op):
                     f"`{name}` has shape {shape} with the present data, but its value has shape {x.shape}."
                 )
         results = self.on_host(evaluator, join(parameters), inputs)
-        for cell, variable, result in zip(outputs, node.outputs, results, strict=True):
-            cell[0] = np.asarray(result, variable.type.dtype)
+        return [np.asarray(x, output.type.dtype) for x, output in zip(results, node.outputs, strict=True)]
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False

@@ -80,10 +80,9 @@ def sample(
         positions = xr.Dataset(coords={"chain": np.arange(chains), "draw": np.arange(draws)})
         trace = xr.DataTree.from_dict({"posterior": positions, **data_groups(model)})
     elif set(options) <= NUTS_OPTIONS and not isinstance(options.get("initvals"), list):
-        check = options.pop("compute_convergence_checks", True) and not options.pop("quiet", False)
-        options.pop("quiet", None)
+        check, quiet = options.pop("compute_convergence_checks", True), options.pop("quiet", False)
         trace = run_nuts(marginal, evaluators, **settings, **options)
-        if check:
+        if check and not quiet:
             log_warnings(run_convergence_checks(trace, marginal))
     else:
         trace = pm.sample(model=marginal, **settings, **options)
