@@ -114,6 +114,24 @@ def is_integral(dtype: Any) -> bool:
     return _kind(dtype) in (0, 1, 2)
 
 
+def is_integer(dtype: Any) -> bool:
+    return _kind(dtype) in (1, 2)
+
+
+def is_unsigned(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.unsignedinteger))
+
+
+def is_numpy_real(dtype: Any) -> bool:
+    """Bool, integer or floating, and one of NumPy's own, so that NumPy computes in it as XLA does."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def is_extended(dtype: Any) -> bool:
+    """A dtype that NumPy cannot hold, such as a key's."""
+    return bool(jnp.issubdtype(dtype, jax.dtypes.extended))
+
+
 def is_key(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
@@ -121,6 +139,17 @@ def is_key(dtype: Any) -> bool:
 def is_numeric(dtype: Any) -> bool:
     """Bool, integer, floating or complex."""
     return _kind(dtype) is not None
+
+
+def common(*operands: Any) -> np.dtype:
+    """What JAX promotes these arrays, numbers or dtypes to."""
+    return jnp.result_type(*operands)
+
+
+def for_sums(*dtypes: Any) -> np.dtype:
+    """The dtype in which to add up log densities: their own, unless that is no float or a narrow one."""
+    dtype = common(*dtypes)
+    return dtype if is_floating(dtype) and dtype.itemsize >= 4 else default_float()
 
 
 def default_float() -> np.dtype:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
@@ -47,9 +46,7 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
 
     It gives a scalar, then any arrays of observations' terms, which are kept apart as factors.
     """
-    dtype = jnp.result_type(*(program.types[var].dtype for var in program.outputs))
-    if not dtypes.is_floating(dtype) or dtype.itemsize < 4:
-        dtype = dtypes.default_float()
+    dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
     groups: list[FactorGroup] = []
     coupled: list[Observed] = []
     alone: list[Observed] = []

@@ -154,7 +154,7 @@ def add(left: Number, right: Number) -> Number:
 
 
 def subtract(left: Number, right: Number, op: Op) -> Number:
-    if not _grows(left, right) or np.issubdtype(left.dtype, np.unsignedinteger):
+    if not _grows(left, right) or dtypes.is_unsigned(left.dtype):
         return apply(op, force(left), force(right))
     return _sum(left, [Part(left), Part(right, _negated(right))], lambda *tables: apply(op, *tables))
 
@@ -164,7 +164,7 @@ def _negated(value: Number) -> Callable[[Demand], Demand]:
 
 
 def negate(value: Number) -> Number:
-    if isinstance(value, Table) or np.issubdtype(value.dtype, np.unsignedinteger):
+    if isinstance(value, Table) or dtypes.is_unsigned(value.dtype):
         return apply(NEGATE, force(value))
     return _sum(value, [Part(value, _negated(value))], lambda table: apply(NEGATE, table))
 
@@ -224,11 +224,12 @@ def cast(value: Value, dtype: Any, op: Op | None = None) -> Value:
         return replace(value, dtype=dtype)
     op = op or cast_to(dtype)
     to_float = dtypes.is_floating(dtype) and dtype.itemsize >= 4
+    is_signed = dtypes.is_integer(dtype) and not dtypes.is_unsigned(dtype)
     if isinstance(value, Sum):
         result = Sum(value.shape, dtype, [Part(value)], [value], lambda table: apply(op, table))
         if dtypes.is_floating(value.dtype) and to_float:
             return result
-        if dtypes.is_integral(value.dtype) and (to_float or np.issubdtype(dtype, np.signedinteger)):
+        if dtypes.is_integral(value.dtype) and (to_float or is_signed):
             limit = min(np.iinfo(own).max for own in (value.dtype, dtype) if dtypes.is_integral(own))
             fits = magnitude(value) <= float(limit)
             if is_known(fits):

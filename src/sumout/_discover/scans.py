@@ -92,7 +92,7 @@ class _Loop:
             return self._set_history(group, found)
         if read.isdisjoint(own):
             return self._set_steps(group[0], self.at_every_step(group)[0])
-        is_count = len(group) == 1 and not others and np.issubdtype(start[0].dtype, np.integer)
+        is_count = len(group) == 1 and not others and dtypes.is_integer(start[0].dtype)
         if is_count and not reads_variables(start[0]) and accumulates(self.batched.keeping(group), own[0]):
             return self._accumulate(group[0])  # in NumPy, where running the loop would compile it
         if not any(map(reads_variables, [*start, *(self.inputs[i] for i in others)])):

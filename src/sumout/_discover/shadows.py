@@ -65,10 +65,7 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
     kinds = [*step.operand_types, *step.result_types]
     nothing: list[Shadow | None] = [None] * len(step.outputs)
     if all(shadow is None for shadow in operands) or not all(
-        isinstance(kind.dtype, np.dtype)
-        and kind.dtype.kind in "biuf"
-        and 0 < math.prod(kind.shape) <= _MAX_ENTRIES
-        for kind in kinds
+        dtypes.is_numpy_real(kind.dtype) and 0 < math.prod(kind.shape) <= _MAX_ENTRIES for kind in kinds
     ):
         return nothing
     given = [shadow or _varying(kind.dtype) for shadow, kind in zip(operands, kinds, strict=False)]

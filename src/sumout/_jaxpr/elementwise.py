@@ -89,13 +89,14 @@ _FLOATING: dict[str, Callable[..., Any]] = {
 
 def _host(step: Step) -> Callable[..., Any] | None:
     given, result = [kind.dtype for kind in step.operand_types], step.result_types[0].dtype
-    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in [*given, result]):
+    if not all(map(dtypes.is_numpy_real, [*given, result])):
         return None
-    function = _EXACT.get(step.name) or (_FLOATING.get(step.name) if given[0].kind == "f" else None)
+    from_float = dtypes.is_floating(given[0])
+    function = _EXACT.get(step.name) or (_FLOATING.get(step.name) if from_float else None)
     if step.name == "integer_pow" and step.eqn.params["y"] >= 0:
         function = functools.partial(pow, exp=step.eqn.params["y"])
     # NumPy and XLA disagree on floats that do not fit an integer.
-    if step.name == "convert_element_type" and not (given[0].kind == "f" and result.kind in "iu"):
+    if step.name == "convert_element_type" and not (from_float and dtypes.is_integer(result)):
         function = np.asarray
     if function is None or step.eqn.params.get("out_dtype") is not None:
         return None

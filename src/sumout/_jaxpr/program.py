@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from sumout import dtypes
 from sumout._jaxpr import views
 from sumout._jaxpr.source import is_from_user
 from sumout.errors import SumoutError
@@ -160,13 +161,13 @@ def _bind_without_branches(step: Step, values: list[Any]) -> list[Any]:
 
 
 def zeros(kind: Any) -> Any:
-    if jnp.issubdtype(kind.dtype, jax.dtypes.extended):
+    if dtypes.is_extended(kind.dtype):
         return jnp.zeros(kind.shape, kind.dtype)
     return np.broadcast_to(np.zeros((), kind.dtype), kind.shape)
 
 
 def _constant(value: Any, kind: Any) -> Any:
-    if isinstance(value, jax.core.Tracer) or jnp.issubdtype(kind.dtype, jax.dtypes.extended):
+    if isinstance(value, jax.core.Tracer) or dtypes.is_extended(kind.dtype):
         return value
     # A copy, because the user may change their array in place later.
     return np.array(value, kind.dtype)
@@ -225,4 +226,4 @@ def eagerly(function: Callable[..., Sequence[Any]], values: Sequence[Any]) -> li
     """Run on known values now, even while a program is being traced. Results come as NumPy arrays."""
     with jax.core.eval_context():
         results = function(*values)
-    return [x if jnp.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x) for x in results]
+    return [x if dtypes.is_extended(x.dtype) else np.asarray(x) for x in results]

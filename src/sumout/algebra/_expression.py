@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
+from sumout import dtypes
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._indexing import Substitution
@@ -54,8 +54,8 @@ class Expression:
         graph = bottom_up([self.root]) if self._foreign_as_data else self.given
         leaves = (term.data for term in graph if isinstance(term, Tensor))
         kinds = {(data.dtype, getattr(data, "weak_type", False)): data for data in leaves}
-        dtype = bool if isinstance(value, bool) else jnp.result_type(*kinds.values(), self.ring.semiring.one)
-        return Tensor._of(np.asarray(value, jnp.result_type(dtype, value)))
+        dtype = bool if isinstance(value, bool) else dtypes.common(*kinds.values(), self.ring.semiring.one)
+        return Tensor._of(np.asarray(value, dtypes.common(dtype, value)))
 
     def _operands(self, term: Term) -> Sequence[Term]:
         is_data = self._foreign_as_data and not (is_native(self.ring, term) or user_rules(term))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sumout import dtypes
 from sumout._arrays import Array, broadcast, cut
 from sumout._eliminate.products import matrix_product
 from sumout._semiring import Monoid, Semiring, flatten_first
@@ -57,7 +58,7 @@ def contract(
 
 def common(semiring: Semiring, *arrays: Array) -> list[Array]:
     """The arrays in one dtype of the semiring."""
-    dtype = jnp.result_type(*arrays)
+    dtype = dtypes.common(*arrays)
     return [semiring.cast(values.astype(dtype)) for values in arrays]
 
 

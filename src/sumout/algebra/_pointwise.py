@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sumout import _semiring
+from sumout import _semiring, dtypes
 from sumout._arrays import Array
 from sumout._semiring import Monoid
 from sumout.algebra import _kernels
@@ -23,9 +23,7 @@ class Op:
     def __init__(self, name: str, function: Callable[[Array, Array], Array], unit: float) -> None:
         if not callable(function):
             raise TypeError(f"Op(name, function, unit) needs a function of two arrays, but got {function!r}.")
-        self.monoid = Monoid(
-            name, function, unit, lambda values: values.astype(jnp.result_type(values, unit))
-        )
+        self.monoid = Monoid(name, function, unit, lambda values: values.astype(dtypes.common(values, unit)))
 
     @classmethod
     def _of(cls, monoid: Monoid) -> "Op":
