@@ -1,10 +1,10 @@
-"""The linker beside PyTensor's JAX and Numba modes: python benchmarks/linker.py [calls] [graphs] [draws].
+"""The linker beside PyTensor's JAX and Numba modes.
 
 Each figure is the minimum over interleaved rounds. A call includes getting its results as NumPy arrays,
 since the JAX mode returns before it has computed them.
 """
 
-import sys
+import argparse
 import time
 import warnings
 
@@ -18,24 +18,25 @@ MODES = ("SUMOUT", "JAX", "NUMBA")
 DRAWS = 1_000_000
 PROBABILITIES = np.array([0.6, 0.3, 0.1])
 data = np.random.default_rng(0)
+clock = time.perf_counter
 
 
-def fastest(functions, seconds=3.0):
+def fastest(functions, seconds=1.5):
     """The least time per call of each function."""
     repeats = []
     for function in functions:
         function()
-        start = time.perf_counter()
+        start = clock()
         function()
-        repeats.append(max(1, int(0.005 / (time.perf_counter() - start))))
-    best, rounds, deadline = [np.inf] * len(functions), 0, time.perf_counter() + seconds
-    while rounds < 3 or time.perf_counter() < deadline:
+        repeats.append(max(1, int(0.005 / (clock() - start))))
+    best, rounds, deadline = [np.inf] * len(functions), 0, clock() + seconds
+    while rounds < 3 or clock() < deadline:
         rounds += 1
         for i, (function, count) in enumerate(zip(functions, repeats, strict=True)):
-            start = time.perf_counter()
+            start = clock()
             for _ in range(count):
                 function()
-            best[i] = min(best[i], (time.perf_counter() - start) / count)
+            best[i] = min(best[i], (clock() - start) / count)
     return best
 
 
@@ -146,18 +147,27 @@ def time_draws():
     for name, parameters, in_numpy in SAMPLERS:
         in_numpy = in_numpy or getattr(data, name)
         functions = [sampler(name, parameters, mode) for mode in MODES]
-        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=1.0)
+        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=0.2)
         label = f"{name} {' '.join(str(p) for p in parameters if np.ndim(p) == 0)}"
-        ratios = f"{times[1] / times[0]:12.1f}{times[0] / times[3]:14.1f}"
-        print(f"{label:28}" + "".join(f"{t * 1e3:10.1f}" for t in times) + ratios, flush=True)
+        ratios = f"{times[1] / times[0]:12.1f}{times[0] / times[-1]:14.1f}"
+        print(f"{label:28}" + "".join(f"{t * 1e9 / DRAWS:10.1f}" for t in times) + ratios, flush=True)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
     parts = {
         "calls": lambda: time_graphs([trivial]),
         "graphs": lambda: time_graphs(GRAPHS),
         "draws": time_draws,
     }
-    for part in sys.argv[1:] or parts:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=parts)
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a busy machine")
+    parser.add_argument("--no-numba", action="store_true")
+    parser.add_argument("--draws", type=int, default=DRAWS, help="draws per call")
+    options = parser.parse_args()
+    DRAWS = options.draws
+    MODES = MODES[:2] if options.no_numba else MODES
+    clock = time.process_time if options.cpu_time else clock
+    warnings.simplefilter("ignore")
+    for part in options.parts or parts:
         parts[part]()
