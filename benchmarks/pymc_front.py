@@ -1,16 +1,20 @@
 """sumout beside pymc-extras and PyMC's default Gibbs-within-NUTS, on models that all three can run.
 
-    python benchmarks/pymc_front.py [first] [gradient] [sampling]
+    python benchmarks/pymc_front.py [first] [sampling] [gradient] [--cached]
 
-first:    seconds from a built model to its first gradient on the default backend, in a fresh process.
-gradient: one value and gradient on chains, also beside the same model written as a plain JAX density.
+first:    seconds from a built model to its first gradient on the default backend.
 sampling: the least bulk effective sample size of the continuous variables, per second of the whole call.
+gradient: one value and gradient on chains, also beside the same model written as a plain JAX density.
 
-Imports are left out. Each fresh process runs twice and the better run counts, so Numba's disk cache is warm.
+The first two run each case in a process of its own, imports aside, as for a model that is new: Numba's disk
+cache is off. With --cached it is on, and the better of two runs counts.
+
+pymc-extras 0.12 fails on this PyTensor, and later releases pin an older PyMC although they run on this one:
+    pip install --no-deps pymc-extras==0.15.1
 """
 
 import logging
-import subprocess
+import multiprocessing
 import sys
 import time
 import warnings
@@ -19,10 +23,11 @@ import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
-import nutpie  # noqa: F401 - imported before any clock starts, like Numba's dispatcher
+import nutpie  # noqa: F401 - imported before any clock starts, like PyTensor's backends
 import pymc as pm
 import pymc_extras as pmx
-import pytensor.link.numba.dispatch  # noqa: F401
+import pytensor.link.jax.dispatch
+import pytensor.link.numba.dispatch
 from pymc_extras.distributions import DiscreteMarkovChain
 
 import sumout
@@ -32,6 +37,7 @@ jax.config.update("jax_enable_x64", True)
 warnings.simplefilter("ignore")
 logging.getLogger("pymc").setLevel(logging.CRITICAL)
 
+CACHED = pytensor.config.numba__cache = "--cached" in sys.argv
 CLOCK = time.process_time  # steadier than the wall clock on a shared machine; chains run one after another
 RUN = {"draws": 1000, "tune": 500, "chains": 2, "cores": 1, "random_seed": 0, "progressbar": False}
 GIBBS_RUN = RUN | {"draws": 200, "tune": 100}  # Each sweep evaluates the density once for each label.
@@ -88,10 +94,10 @@ MODELS = {"mixture, 1,000 rows": mixture, "occupancy, 500 sites": occupancy, "ch
 MARGINALIZE = {"sumout": sumout.pymc.marginalize, "pymc-extras": lambda model: pmx.marginalize(model, ["z"])}
 
 
-def gradient_function(model, **options):
+def gradient_function(model):
     """What PyMC's NUTS calls at each step, and a point for it."""
     point = model.initial_point()
-    function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point, **options)
+    function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point)
     return function, np.concatenate([point[x.name] for x in model.continuous_value_vars], axis=None)
 
 
@@ -126,9 +132,9 @@ def compare_afresh(measure, unit, best):
     print(f"\n{unit:<28}" + "".join(f"{engine:>13}" for engine in engines))
     for name in MODELS:
         found = {engine: [] for engine in engines}
-        for engine in engines * 2:
-            command = [sys.executable, __file__, "--one", measure.__name__, engine, name]
-            found[engine].append(float(subprocess.check_output(command)))
+        for engine in engines * (2 if CACHED else 1):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                found[engine].append(pool.apply(measure, (engine, name)))
         print(f"{name:<28}" + "".join(f"{best(own):>13.2f}" for own in found.values()), flush=True)
 
 
@@ -151,16 +157,13 @@ def gradients():
         print(f"{label:<28}{least[0]:>13.3f}{least[1]:>13.3f}{least[2]:>15.3f}", flush=True)
 
 
+# In this order, because a process that has run JAX cannot fork.
 PARTS = {
     "first": lambda: compare_afresh(first_gradient, "First gradient, s", min),
-    "gradient": gradients,
     "sampling": lambda: compare_afresh(effective_per_second, "Effective samples / s", max),
+    "gradient": gradients,
 }
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--one"]:
-        measures = {f.__name__: f for f in (first_gradient, effective_per_second)}
-        print(measures[sys.argv[2]](*sys.argv[3:]))
-    else:
-        for part in sys.argv[1:] or PARTS:
-            PARTS[part]()
+    for part in [name for name in PARTS if name in sys.argv] or PARTS:
+        PARTS[part]()

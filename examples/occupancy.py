@@ -43,7 +43,7 @@ def plot(counts, probability, truth, forest, visits, found):
     left.axvline(truth.sum(), color="black", label="Simulated")
     left.axvline(found.sum(), color="tab:red", linestyle=":", label="Sites with a sighting")
     left.set(xlabel="Occupied sites", ylabel="Draws", title="Sightings understate occupancy")
-    left.legend(frameon=False)
+    left.legend(frameon=False, loc=(0.07, 0.75))
     for count in np.unique(visits):
         shown = ~found & (visits == count)
         right.plot(forest[shown], probability[shown], "o", markersize=4, label=count)

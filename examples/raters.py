@@ -73,9 +73,8 @@ def main():
     print(az.summary(trace, var_names=["prevalence", "accuracy"]), az.loo(trace), sep="\n\n")
 
     vote = pd.crosstab(ratings["item"], ratings["grade"])[GRADES].to_numpy().argmax(1)
-    print(
-        f"\nRight grades: {np.mean(probability.argmax(1) == truth):.0%}; by majority, {np.mean(vote == truth):.0%}."
-    )
+    by_model, by_vote = np.mean(probability.argmax(1) == truth), np.mean(vote == truth)
+    print(f"\nRight grades: {by_model:.0%} by the model, {by_vote:.0%} by majority.")
     plot(trace.posterior["accuracy"], probability, truth)
 
 

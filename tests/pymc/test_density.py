@@ -1,5 +1,6 @@
 """The marginal model's density and its derivatives, against brute force."""
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -144,6 +145,26 @@ def test_unchecked_bounds():
     with pm.Model(check_bounds=False) as model:
         z = pm.Categorical("z", pm.HalfNormal("weights", shape=2))
         pm.Normal("y", z, observed=0.3)
+    assert_matches_brute_force(model, sumout.pymc.marginalize(model), {"z": range(2)})
+
+
+def test_pickled_model():
+    model, values = models.occupancy()
+    assert_matches_brute_force(
+        model, cloudpickle.loads(cloudpickle.dumps(sumout.pymc.marginalize(model))), values
+    )
+
+
+@pytest.mark.parametrize("lags", [1, 2])
+def test_discrete_markov_chain(lags):
+    extras = pytest.importorskip("pymc_extras.distributions")
+    with pm.Model() as model:
+        move = pm.math.softmax(pm.Normal("move", shape=(2,) * (lags + 1)), axis=-1)
+        first = pm.Bernoulli.dist(0.3)
+        z = extras.DiscreteMarkovChain(
+            "z", P=move, init_dist=first, n_lags=lags, shape=4, initval=np.zeros(4, int)
+        )
+        pm.Normal("y", z, observed=[0.1, 1.2, 0.8, -0.3])
     assert_matches_brute_force(model, sumout.pymc.marginalize(model), {"z": range(2)})
 
 

@@ -71,7 +71,7 @@ def test_variables_that_the_trace_has_are_conditioned_on():
 
 
 def test_labels_for_new_data():
-    model, values = models.mixture()
+    model, _ = models.mixture()
     point = point_of(model)
     trace = recover(trace_at(model, point), model, progressbar=False)
     pm.set_data({"y_data": [40.0, -40.0]}, model, coords={"row": ["d", "e"]})

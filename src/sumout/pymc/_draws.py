@@ -70,7 +70,7 @@ class Draws:
         """`last` gives the labels of a further axis, for each variable that has one."""
         coords, dims = coords_and_dims_for_inferencedata(self.model)
         coords |= {dim: self.posterior[dim].values for dim in SAMPLE_DIMS}
-        named = {}
+        named: dict[Any, Any] = {}
         for name, x in arrays.items():
             states = [f"{name}_state"] if last and name in last else []
             own = [*dims.get(name, ()), *[None] * x.ndim][: x.ndim - 1 - len(states)]

@@ -27,7 +27,7 @@ def join(arrays: Sequence[Any]) -> np.ndarray:
     return np.concatenate([np.empty(0), *arrays], axis=None)
 
 
-def value_and_gradient(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def value_and_gradient(function: Callable[[Array], Array]) -> Callable[[Any], Array]:
     """Compiled, with the value and the gradient in one vector: each array in or out adds to a call's cost."""
 
     def packed(flat: Array) -> Array:

@@ -33,7 +33,8 @@ def refuse_feedback(model: pm.Model, observed: Sequence[Variable]) -> None:
     if reasons:
         (rv, reason), others = next(iter(reasons.items())), [rv.name for rv in observed if rv not in reasons]
         raise SumoutError(
-            f"The observations of {described(rv)} {reason}, so taking away one's own term does not leave it out. "
+            f"The observations of {described(rv)} {reason}, so taking away one's own term does not "
+            "leave it out. "
             + (
                 f"Pass `var_names={others}` for the others."
                 if others
@@ -43,7 +44,7 @@ def refuse_feedback(model: pm.Model, observed: Sequence[Variable]) -> None:
 
 
 def _read_by(variables: Iterable[Variable], named: set[Variable]) -> set[Variable]:
-    """All whose values, and not just shapes, go into these variables, back to the model's random variables."""
+    """All whose values, and not just shapes, go into these variables, back to the `named` ones."""
 
     def inputs(x: Variable) -> list[Variable]:
         return [] if x in named or not x.owner or isinstance(x.owner.op, Shape | Shape_i) else x.owner.inputs

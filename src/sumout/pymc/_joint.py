@@ -121,7 +121,7 @@ def _refuse_subsampling(variable: Variable, term: Variable) -> None:
     scaled = variable.owner is not None and isinstance(variable.owner.op, MinibatchRandomVariable)
     if scaled or any(x.owner and isinstance(x.owner.op, MinibatchOp) for x in ancestors([term])):
         raise SumoutError(
-            f"{described(variable)} uses a minibatch or `total_size`, and reads a variable that is summed out. "
+            f"{described(variable)} uses a minibatch or `total_size`, and reads a summed-out variable. "
             "The log of a sum over states is not a sum over rows, so a scaled batch does not estimate it. "
             "Observe all the data."
         )

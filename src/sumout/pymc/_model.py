@@ -94,8 +94,8 @@ def _refuse_moving_transforms(model: pm.Model, summed: list[Variable], joint: Jo
             value = transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)
             if value in readers([value], summed, opaque=set(model.basic_RVs)):
                 raise SumoutError(
-                    f"The bounds of {described(rv)}, and so its transform, depend on a variable that is summed "
-                    "out. Give it `default_transform=pm.distributions.transforms.Interval(low, high)` with "
+                    f"The bounds of {described(rv)}, and so its transform, depend on a summed-out variable. "
+                    "Give it `default_transform=pm.distributions.transforms.Interval(low, high)` with "
                     "bounds that hold in every state, or scale a variable with fixed bounds."
                 )
 

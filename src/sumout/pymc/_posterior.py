@@ -105,10 +105,10 @@ def log_likelihood(
     memory_budget: float = DEFAULT_BUDGET,
     progressbar: bool = True,
 ) -> xr.DataTree:
-    """A copy of the trace with a `log_likelihood` group of log p(y_i | the others, the draw), for `arviz.loo`.
+    """A copy of the trace with log p(y_i | the others, the draw) as `log_likelihood`, for `arviz.loo`.
 
-    `var_names` are the observed variables, by default all. `summed_out` is the `var_names` of `recover`, whose
-    other arguments these are. An observation that the model shows to feed another term is refused.
+    `var_names` are the observed variables, by default all. `summed_out` is the `var_names` of `recover`,
+    whose other arguments these are. An observation that the model shows to feed another term is refused.
     """
     model = as_model(model)
     draws, observed = Draws(trace, model), list(model.observed_RVs)

@@ -105,7 +105,7 @@ _MOVES: dict[tuple[type, ...], slice] = {
 
 # The ranges of a draw's least and greatest values, from those of its parameters.
 _ZERO, _ONE, _ENDLESS = Range(0, 0), Range(1, 1), Range(math.inf, math.inf)
-_DRAWS: dict[tuple[type, ...], Callable[..., tuple[Range, Range]]] = {
+_DRAWS: dict[tuple[type[Any], ...], Any] = {
     (random.BernoulliRV, random.BetaRV): lambda of, *_: (_ZERO, _ONE),
     (DiscreteUniformRV, random.UniformRV): lambda of, low, high: (of(low), of(high)),
     (random.BinomialRV, random.BetaBinomialRV, random.MultinomialRV, DirichletMultinomialRV): (
@@ -173,7 +173,10 @@ class Ranges:
         if _is_steps_of_scan(node):
             return self._of_steps(inputs[0].owner, inputs[0])
         if isinstance(op, Elemwise | ps.ScalarOp):
-            rule = _ELEMENTWISE.get(type(getattr(op, "scalar_op", op)))
+            kind = type(getattr(op, "scalar_op", op))
+            if kind is ps.Clip and inputs[1] is inputs[0]:  # This is how Censored writes "no lower bound".
+                kind, inputs = ps.Minimum, inputs[1:]
+            rule = _ELEMENTWISE.get(kind)
             return ANYTHING if rule is None else rule(*map(self.of, inputs))
         if isinstance(op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor) and op.set_instead_of_inc:
             return hull(map(self.of, inputs[:2]))

@@ -122,7 +122,7 @@ class Summation:
             return total
         # Outside a variable's own bounds other terms may be NaN, which a guard makes harmless.
         priors = [terms[name] for name, latent in self.latents.items() if terms[name].shape == latent.shape]
-        possible = functools.reduce(jnp.logical_and, [jnp.all(x != -np.inf) for x in priors], True)
+        possible = functools.reduce(jnp.logical_and, [jnp.all(x != -np.inf) for x in priors], jnp.bool(True))
         return jnp.where(possible, total, -np.inf)
 
     def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
@@ -154,7 +154,7 @@ class Summation:
 
     @functools.cached_property
     def worst_state(self) -> Callable[[list[Array]], tuple[States, Array]]:
-        """Gives a state, and whether it is possible beforehand and fails a check. If any does, this one does."""
+        """Gives a state, and whether the prior allows it and it fails a check. If any does, this one does."""
 
         def prior(z: States, parameters: list[Array]) -> Array:
             return self._total(self._terms(z, parameters), self.joint.summed)
@@ -205,7 +205,7 @@ class Summation:
             with jax.enable_x64(True):
                 total = float(first_terms(list(parameters), float(count)))
             if total == -np.inf:
-                return f"{self.joint.places[name]} has log density -inf in every state that is otherwise possible"
+                return f"{self.joint.places[name]} has log density -inf in every otherwise possible state"
             if not np.isfinite(total):
                 return f"{self.joint.places[name]} has log density {total} in a possible state"
         return None
