@@ -29,14 +29,14 @@ _MAX_FLOAT32_STEPS = 1024
 class Forward(NamedTuple):
     """As in log space; then the potentials as weights, and what the backward sweep and the check need.
 
-    The message into each position sums to 1, and `totals` has what the next one was divided by.
+    `received` has the message into each position, before it was divided by its entry in `totals`.
     """
 
     message: Array
     offset: Array
     steady: Array
     varying: Array
-    incoming: Array
+    received: Array
     totals: Array
     last: Array
     least: Array
@@ -128,18 +128,21 @@ def forward(chain: Chain, potentials: Potentials) -> Forward:
     through = _multiplier(steady, _laid_shape(chain, varying), (1, *chain.message_shape))
     single = (*[1] * (len(chain.axes) - 1), chain.paths)
 
+    # XLA repeats a product in every result that reads it, so a step's only use of its own is to carry it.
     def advance(position: Array, carry: tuple[Array, Array], active: Array) -> tuple[object, object]:
-        incoming, least = carry
-        weights = spread(incoming, chain.link, chain.axes) * _at(varying, position)
-        raw = _if_active(active, through(weights)[0], 1)
-        total = _if_active(active, _summed(single, raw), 1)
-        return (raw * (1 / total), jnp.minimum(least, raw)), (incoming, total)
+        received, least = carry
+        total = _summed(single, received)
+        weights = spread(received * (1 / total), chain.link, chain.axes) * _at(varying, position)
+        return (_if_active(active, through(weights)[0], 1), jnp.minimum(least, received)), (received, total)
 
     ones = jnp.ones(chain.message_shape, varying.dtype)
-    (last, least), (incoming, totals) = _scan(advance, (ones, ones), chain.active, chain.length)
+    (last, least), (received, totals) = _scan(advance, (ones, ones), chain.active, chain.length)
     logs = jnp.log(totals.reshape(chain.length, chain.paths)) + varying_top + steady_top
-    offset = _if_active(chain.active, logs, 0).sum(0)
-    return Forward(jnp.log(last), offset, steady, varying, incoming, totals, last, least)
+    total = _summed(single, last)
+    offset = _if_active(chain.active, logs, 0).sum(0) + jnp.log(total.ravel())
+    return Forward(
+        jnp.log(last / total), offset, steady, varying, received, totals, last, jnp.minimum(least, last)
+    )
 
 
 def _laid(chain: Chain, messages: Array) -> Array:
@@ -155,8 +158,8 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     floor = 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
 
     def zeros_are_true() -> Array:
-        large = jnp.concatenate([swept.incoming[1:], swept.last[None]]) * swept.totals >= floor
-        reached = (_laid(chain, swept.incoming) > 0) & jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
+        large = jnp.concatenate([swept.received[1:], swept.last[None]]) >= floor
+        reached = (_laid(chain, swept.received) > 0) & jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
         allowed = (potentials.steady > -jnp.inf)[None]
         routes = _summed(large[:, None].shape, reached.astype(dtype), allowed.astype(dtype))
         return (large | (routes[:, 0] == 0)).all()
@@ -177,23 +180,33 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     in_loop = accurate and (is_small or chain.paths > 1)
     running = (*steady.shape[:-1], chain.paths) if is_small else steady.shape
 
+    own_shape = (*swept.varying.shape[:-2], chain.paths)
+    # A potential on the received message's variables has its marginal, which is at hand a step later.
+    is_delayed = all(size == 1 or axis in chain.link for axis, size in enumerate(own_shape[:-1]))
+
+    def recorded(found: Array, position: Array, *factors: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(found, _summed(own_shape, *factors), position, found.ndim - 2)
+
     def retreat(position: Array, carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[object, object]:
-        (ratio, counts, found), (incoming, total, active) = carry, row
-        ratio, weights = _if_active(active, ratio * (1 / total), 0)[None], _at(swept.varying, position)
-        laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), incoming)
+        (ratio, sent, counts, found), (received, total, active) = carry, row
+        if is_delayed:  # The first write, past the end, lands on the last position and is replaced.
+            found = recorded(found, position + 1, spread(ratio * sent, chain.link, chain.axes))
+        ratio, weights, scale = _if_active(active, ratio, 0)[None], _at(swept.varying, position), 1 / total
+        laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), received * scale)
         ahead = back(ratio) * weights
         # Where a message is zero its ratio could grow without bound, and is never needed.
-        before = jnp.where(incoming > 0, pull(_summed(laid.shape, ahead))[0], 0)
-        found = lax.dynamic_update_index_in_dim(
-            found, _summed(weights.shape, ahead, laid), position, found.ndim - 2
-        )
+        before = jnp.where(received > 0, pull(_summed(laid.shape, ahead))[0] * scale, 0)
+        if not is_delayed:
+            found = recorded(found, position, ahead, laid)
         if in_loop:
-            return (before, counts + _summed(running, laid * weights, ratio), found), None
-        return (before, None, found), (laid * weights, ratio)
+            return (before, received, counts + _summed(running, laid * weights, ratio), found), None
+        return (before, received, None, found), (laid * weights, ratio)
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
-    start = ratio, jnp.zeros(running, dtype) if in_loop else None, jnp.zeros_like(swept.varying)
-    rows = (swept.incoming, swept.totals, chain.active)
-    (_, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
+    start = ratio, swept.last, jnp.zeros(running, dtype) if in_loop else None, jnp.zeros_like(swept.varying)
+    rows = (swept.received, swept.totals, chain.active)
+    (ratio, sent, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
+    if is_delayed:
+        found = recorded(found, 0, spread(ratio * sent, chain.link, chain.axes))
     counts = _summed(steady.shape, counts) if in_loop else contract(*stored, (1, *steady.shape))[0]
     return Potentials(counts * steady, found)

@@ -107,8 +107,8 @@ def _scaled_if_exact[T](
     if not any(step.scaled for step in plan.steps):
         return finish(forward(plan, dtype, factors, LOG))
     # The fallback needs the logs stored anyway, and exp vectorises only when it reads them in order.
-    flat = lax.optimization_barrier(_flat(factors))
-    swept = forward(plan, dtype, _shaped(flat, factors), LOG, fast=True)
+    factors = lax.optimization_barrier(factors)
+    swept = forward(plan, dtype, factors, LOG, fast=True)
     exact = [
         scaled.is_exact(step.chain, potentials, result)
         for step, potentials, result in zip(plan.steps, swept.potentials, swept.steps, strict=True)
@@ -117,14 +117,14 @@ def _scaled_if_exact[T](
     result = lax.cond(
         all_in_batch(jnp.stack(exact).all()),
         lambda: _flat(finish(swept)),
-        lambda: _flat(finish(forward(plan, dtype, _shaped(flat, factors), LOG))),
+        lambda: _flat(finish(forward(plan, dtype, factors, LOG))),
     )
     return _shaped(result, like)
 
 
 def _flat(tree: Any) -> Any:
     """With all but the paths on one axis, neither branch of a cond makes the other transpose."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-1:]), tree)
+    return jax.tree.map(lambda x: x.reshape(-1, *(n for n in x.shape[-1:] if n > 1)), tree)
 
 
 def _shaped(tree: Any, like: Any) -> Any:
