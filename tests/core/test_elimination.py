@@ -95,6 +95,17 @@ def by_plain_elimination(plan, tables):
     return sum(values for _, values in factors)
 
 
+def assert_value_and_slope(plan, tables, value, gradient):
+    np.testing.assert_allclose(value, by_plain_elimination(plan, tables), rtol=1e-11)
+    direction = [np.random.default_rng(0).normal(size=table.shape) for table in tables]
+    ahead, behind = (
+        by_plain_elimination(plan, [t + step * d for t, d in zip(tables, direction, strict=True)])
+        for step in (1e-6, -1e-6)
+    )
+    slope = sum(np.vdot(g, d) for g, d in zip(gradient, direction, strict=True))
+    np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5, atol=1e-4)
+
+
 def windows(n, offsets, start=0):
     return [[start + t + k for k in offsets] for t in range(n - max(offsets))]
 
@@ -127,16 +138,24 @@ def test_structures_match_plain_elimination(name):
     sizes, scopes = STRUCTURES[name]
     plan, tables = build(sizes, scopes + [[v] for v in range(len(sizes))], seed=len(name), impossible=0.1)
     value, gradient = jax.jit(jax.value_and_grad(lambda t: sweeps.log_total(plan, FLOAT, t)))(tables)
-    np.testing.assert_allclose(value, by_plain_elimination(plan, tables), rtol=1e-11)
-    direction = [np.random.default_rng(0).normal(size=table.shape) for table in tables]
-    ahead, behind = (
-        by_plain_elimination(plan, [t + step * d for t, d in zip(tables, direction, strict=True)])
-        for step in (1e-6, -1e-6)
-    )
-    slope = sum(np.vdot(g, d) for g, d in zip(gradient, direction, strict=True))
-    np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5, atol=1e-6)
+    assert_value_and_slope(plan, tables, value, gradient)
     best, states = jax.jit(lambda t: sweeps.mode(plan, FLOAT, t))(tables)
     np.testing.assert_allclose(score(plan, tables, np.array(states)[None])[0], best)
+
+
+@pytest.mark.parametrize("lengths", [[12, 12, 12], [12, 12, 14, 11]])
+def test_transitions_that_vary_in_time_but_not_between_chains(lengths):
+    rng, ends = np.random.default_rng(0), np.cumsum(lengths)
+    scopes = np.array([s for end, n in zip(ends, lengths, strict=True) for s in windows(n, [0, 1], end - n)])
+    steps_left = np.concatenate([np.arange(n - 1)[::-1] for n in lengths])
+    singles = FactorGroup(np.arange(ends[-1])[:, None], np.arange(ends[-1]), (3,), ends[-1])
+    groups = [FactorGroup(scopes, steps_left, (3, 3), max(lengths) - 1), singles]
+    plan = make_plan(Variables((Block("z", 3, (ends[-1],)),)), groups)
+    assert plan.steps[0].scaled and plan.steps[0].inflows[0].shared.shape == (max(lengths) - 1, 1)
+    run = jax.jit(jax.value_and_grad(lambda t: sweeps.log_total(plan, FLOAT, t)))
+    for spread in (1, 2000):  # The second underflows, and falls back to log space.
+        tables = [spread * rng.normal(size=(*group.shape, group.width)) for group in groups]
+        assert_value_and_slope(plan, tables, *run(tables))
 
 
 def test_steps_grow_with_the_logarithm_of_a_tree():

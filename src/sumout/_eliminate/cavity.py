@@ -33,7 +33,7 @@ def adjoints(plan: Plan, dtype: np.dtype, tables: Sequence[Array], count: int) -
         wanted = [inflow for inflow in step.inflows if not count <= inflow.source < first]
         if not wanted:
             continue
-        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype)
+        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype).untimed()
         around = _around(step.chain, swept.potentials[i], base, swept.steps[i].incoming, found[first + i])
         own = [_laid(inflow, sources[inflow.source], step.chain.axes) for inflow in wanted]
         rest = _all_but_each(jnp.concatenate(own, -1), np.concatenate([x.positions for x in wanted]))
@@ -52,10 +52,10 @@ def _around(chain: Chain, potentials: Potentials, base: Potentials, incoming: Ar
 
     def retreat(after: Array, row: tuple[Array, logspace.Position, Array]) -> tuple[Array, Array]:
         message, at, varying = row
-        table = logspace.without_padding(chain, base.steady + varying + after, at)
+        table = logspace.without_padding(chain, base.constant + varying + after, at)
         if chain.length == 1:
             return after, table
-        whole = logspace.without_padding(chain, potentials.steady + at.varying + after, at)
+        whole = logspace.without_padding(chain, potentials.constant + at.varying + after, at)
         before = _reduced(whole, chain.link, chain.axes[1:], at.strides)
         before -= finite_max(before, tuple(range(before.ndim - 1)))
         return before, table + logspace.linked(chain, message, at)

@@ -37,13 +37,29 @@ class Chain:
 
 
 class Potentials(NamedTuple):
-    """The log table at each position is `steady + varying[..., position, :]`, broadcast to (*axes, paths).
+    """The log tables are `steady + varying`, broadcast to (*axes, length, paths).
 
-    `varying` is full along its first axis and its last two. States come first so that work on it vectorises.
+    `steady` is what positions or paths share. `varying` is full along its first axis and its last two.
+    States come first so that work on them vectorises.
     """
 
     steady: Array
     varying: Array
+
+    @property
+    def is_timed(self) -> bool:
+        return self.steady.shape[-2] > 1
+
+    def untimed(self) -> "Potentials":
+        """The same tables, with a steady part that is the same at every position."""
+        if not self.is_timed:
+            return self
+        return Potentials(jnp.zeros((1,) * self.steady.ndim, self.steady.dtype), self.steady + self.varying)
+
+    @property
+    def constant(self) -> Array:
+        """The steady part of untimed potentials, as (*axes, paths)."""
+        return jnp.squeeze(self.steady, -2)
 
 
 def spread(values: Array, place: Sequence[int] | np.ndarray, axes: Shape) -> Array:

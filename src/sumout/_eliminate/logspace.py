@@ -1,4 +1,4 @@
-"""Sweeps along a batch of paths in log space: always exact, for any layout."""
+"""Sweeps along a batch of paths in log space: always exact, for any layout. Potentials are untimed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ def _if_active(at: Position, values: Array) -> Array:
 
 def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward:
     def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
-        message = semiring.sum(_table(chain, potentials.steady, incoming, at), 0)
+        message = semiring.sum(_table(chain, potentials.constant, incoming, at), 0)
         states = tuple(range(message.ndim - 1))
         # Keeping messages near zero keeps their differences accurate along a long path.
         offset = lax.stop_gradient(message).max(states)
@@ -87,17 +87,17 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
 
     def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[tuple[Array, Array], Array]:
         (after, steady), (incoming, at) = carry, row
-        joint = _if_active(at, softmax(_table(chain, potentials.steady, incoming, at), 0) * after)
+        joint = _if_active(at, softmax(_table(chain, potentials.constant, incoming, at), 0) * after)
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
         (before,) = pull(sum_to(joint, laid.shape))
         return (before, steady + sum_to(joint, steady.shape)), sum_to(joint, at.varying.shape)
 
     start, rows = (
-        (marginal, jnp.zeros_like(potentials.steady)),
+        (marginal, jnp.zeros_like(potentials.constant)),
         (swept.incoming, positions(chain, potentials)),
     )
     (_, steady), varying = sweep(chain, retreat, start, rows, reverse=True)
-    return Potentials(steady, jnp.moveaxis(varying, 0, -2))
+    return Potentials(steady[..., None, :], jnp.moveaxis(varying, 0, -2))
 
 
 def decode(
@@ -112,7 +112,7 @@ def decode(
 
     def retreat(given: Array, row: tuple[Array, Position, Array | None, Array | None]) -> tuple[Array, Array]:
         incoming, at, link, uniform = row
-        table = _table(chain, potentials.steady, incoming, at).reshape(chain.axes[0], -1, chain.paths)
+        table = _table(chain, potentials.constant, incoming, at).reshape(chain.axes[0], -1, chain.paths)
         column = (given * strides).sum(1)
         scores = jnp.take_along_axis(table, column[None, None], 1, mode="clip")[:, 0]
         state = (scores.argmax(0) if uniform is None else draw(scores, uniform)).astype(given.dtype)

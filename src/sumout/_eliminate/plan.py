@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax.sharding import Mesh
 
-from sumout._arrays import Shape, members, unique_rows
+from sumout._arrays import Shape, members, shrink, unique_rows
 from sumout._eliminate import order, schedule
 from sumout._eliminate.chain import Chain
 from sumout._factor_graph import FactorGroup, Variables
@@ -27,14 +27,15 @@ class Inflow:
     """Columns of one source (a factor group, or an earlier step's messages) that join a step's tables.
 
     `place` gives the table axis for each axis of the source, or -1 for an axis of padding; it has a row
-    per column if they differ. A `steady` inflow is the same all along each path and is held only once.
+    per column if they differ. If the paths or the positions all read one column each, `shared` has those
+    columns by (position, path), with size 1 on the other axis, and each is held only once.
     """
 
     source: int
     columns: np.ndarray
     positions: np.ndarray
     place: np.ndarray
-    steady: bool = False
+    shared: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,9 @@ class Step:
 
     @property
     def stored(self) -> int:
-        """The entries held at once. A steady table is never laid out along a path."""
+        """The entries held at once. A shared table is not laid out for each position of each path."""
         axes = self.chain.axes
-        varying = [inflow.place for inflow in self.inflows if not inflow.steady]
+        varying = [inflow.place for inflow in self.inflows if inflow.shared is None]
         gathered = sum(len(place) for place in varying if place.ndim == 2) * math.prod(axes)
         if self.chain.length == 1 or gathered or self.chain.sizes is not None:
             return self.work + gathered
@@ -182,13 +183,17 @@ def _inflows(
         yield Inflow(source, columns, positions, place)
         return
     for layout, mine in zip(layouts, members(which, len(layouts)), strict=True):
-        steady = _is_steady(columns[mine], positions[mine], nodes)
-        yield Inflow(source, columns[mine], positions[mine], layout, steady)
+        shared = _shared(columns[mine], positions[mine], nodes)
+        yield Inflow(source, columns[mine], positions[mine], layout, shared)
 
 
-def _is_steady(columns: np.ndarray, positions: np.ndarray, nodes: np.ndarray) -> bool:
-    if len(columns) != np.count_nonzero(nodes >= 0):
-        return False
+def _shared(columns: np.ndarray, positions: np.ndarray, nodes: np.ndarray) -> np.ndarray | None:
+    if len(nodes) == 1 or len(columns) != np.count_nonzero(nodes >= 0):
+        return None
     grid = np.full(nodes.shape, -1)
     grid.flat[positions] = columns
-    return bool((grid[-1] >= 0).all() and ((grid == grid[-1]) | (nodes < 0)).all())
+    for axis in (0, 1):
+        common = grid.max(axis, keepdims=True)
+        if nodes.shape[axis] > 1 and (common >= 0).all() and ((grid == common) | (nodes < 0)).all():
+            return shrink(common)
+    return None

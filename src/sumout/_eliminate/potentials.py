@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array, broadcast, shrink, sum_into, take, unique_rows
+from sumout._arrays import Array, broadcast, sum_into, take, unique_rows
 from sumout._eliminate.chain import Chain, Potentials, spread, spread_each, strides_for
 from sumout._eliminate.plan import Inflow
 
@@ -14,17 +14,15 @@ def assemble(
     inflows: Sequence[Inflow], chain: Chain, sources: Mapping[int, Array], dtype: np.dtype
 ) -> Potentials:
     """Linear in the sources, so its transpose carries marginals back to them."""
-    nothing = jnp.zeros((1,) * (len(chain.axes) + 1), dtype)
+    nothing = jnp.zeros((1,) * (len(chain.axes) + 2), dtype)
     steady, varying = [], []
     for inflow in inflows:
         values = sources[inflow.source]
-        if inflow.steady and chain.length > 1:
-            columns = np.empty(chain.paths, int)
-            columns[inflow.positions % chain.paths] = inflow.columns
-            steady.append(spread(take(values, shrink(columns)), inflow.place, chain.axes))
-        else:
+        if inflow.shared is None:
             varying.append(_laid_out(inflow, values, chain))
-    total = sum(varying[1:], varying[0]) if varying else nothing[None]
+        else:
+            steady.append(spread(take(values, inflow.shared), inflow.place, chain.axes))
+    total = sum(varying[1:], varying[0]) if varying else nothing
     full = (chain.axes[0], *total.shape[1:-2], chain.length, chain.paths)
     return Potentials(sum(steady[1:], steady[0]) if steady else nothing, broadcast(total, full))
 

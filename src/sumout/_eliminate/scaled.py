@@ -66,16 +66,20 @@ def _summed(shape: Shape, left: Array, right: Array | None = None) -> Array:
     return contract(left, jnp.ones((1,) * left.ndim, left.dtype) if right is None else right, shape)
 
 
-def _multiplier(table: Array, given: Shape, shape: Shape) -> Callable[[Array], Array]:
-    """`_summed(shape, table, x)` for a loop. A matrix is best laid out, once, with its summed axis last."""
+def _multiplier(steady: Array, given: Shape, shape: Shape) -> Callable[[Array, Array], Array]:
+    """From a position and x, `_summed(shape, that position's steady table, x)`."""
+    if steady.shape[-2] > 1:
+        return lambda position, x: _summed(shape, _at(steady, position), x)
+    table = jnp.squeeze(steady, -2)
     summed = [axis for axis, size in enumerate(table.shape) if shape[axis] < size]
     if math.prod(table.shape[axis] for axis in summed) <= _MAX_WRITTEN_OUT or not (
         math.prod(given) * math.prod(shape) == table.size and all(given[axis] > 1 for axis in summed)
     ):
-        return functools.partial(_summed, shape, table)
+        return lambda position, x: _summed(shape, table, x)
+    # A matrix is best laid out, once, with its summed axis last.
     matrix = jnp.moveaxis(table, summed, range(-len(summed), 0)).reshape(math.prod(shape), math.prod(given))
     matrix = lax.optimization_barrier(matrix)
-    return lambda x: jnp.dot(matrix, x.ravel(), precision="highest").reshape(shape)
+    return lambda position, x: jnp.dot(matrix, x.ravel(), precision="highest").reshape(shape)
 
 
 def _weights(logs: Array, count: int) -> tuple[Array, Array]:
@@ -133,7 +137,10 @@ def forward(chain: Chain, potentials: Potentials) -> Forward:
         received, least = carry
         total = _summed(single, received)
         weights = spread(received * (1 / total), chain.link, chain.axes) * _at(varying, position)
-        return (_if_active(active, through(weights)[0], 1), jnp.minimum(least, received)), (received, total)
+        return (_if_active(active, through(position, weights)[0], 1), jnp.minimum(least, received)), (
+            received,
+            total,
+        )
 
     ones = jnp.ones(chain.message_shape, varying.dtype)
     (last, least), (received, totals) = _scan(advance, (ones, ones), chain.active, chain.length)
@@ -160,7 +167,7 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     def zeros_are_true() -> Array:
         large = jnp.concatenate([swept.received[1:], swept.last[None]]) >= floor
         reached = (_laid(chain, swept.received) > 0) & jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
-        allowed = (potentials.steady > -jnp.inf)[None]
+        allowed = jnp.moveaxis(potentials.steady > -jnp.inf, -2, 0)
         routes = _summed(large[:, None].shape, reached.astype(dtype), allowed.astype(dtype))
         return (large | (routes[:, 0] == 0)).all()
 
@@ -176,10 +183,10 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     steady, dtype = swept.steady, marginal.dtype
     back = _multiplier(steady, (1, *chain.message_shape), _laid_shape(chain, swept.varying))
     accurate = dtype.itemsize >= 8 or chain.length <= _MAX_FLOAT32_STEPS
-    is_small = math.prod(steady.shape[:-1]) <= _MAX_RUNNING_TOTAL
-    in_loop = accurate and (is_small or chain.paths > 1)
-    running = (*steady.shape[:-1], chain.paths) if is_small else steady.shape
-
+    table_shape = (*steady.shape[:-2], steady.shape[-1])
+    is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL
+    in_loop = steady.shape[-2] == 1 and accurate and (is_small or chain.paths > 1)
+    running = (*table_shape[:-1], chain.paths) if is_small else table_shape
     own_shape = (*swept.varying.shape[:-2], chain.paths)
     # A potential on the received message's variables has its marginal, which is at hand a step later.
     is_delayed = all(size == 1 or axis in chain.link for axis, size in enumerate(own_shape[:-1]))
@@ -193,7 +200,7 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
             found = recorded(found, position + 1, spread(ratio * sent, chain.link, chain.axes))
         ratio, weights, scale = _if_active(active, ratio, 0)[None], _at(swept.varying, position), 1 / total
         laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), received * scale)
-        ahead = back(ratio) * weights
+        ahead = back(position, ratio) * weights
         # Where a message is zero its ratio could grow without bound, and is never needed.
         before = jnp.where(received > 0, pull(_summed(laid.shape, ahead))[0] * scale, 0)
         if not is_delayed:
@@ -208,5 +215,8 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     (ratio, sent, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
     if is_delayed:
         found = recorded(found, 0, spread(ratio * sent, chain.link, chain.axes))
-    counts = _summed(steady.shape, counts) if in_loop else contract(*stored, (1, *steady.shape))[0]
+    if in_loop:
+        counts = _summed(table_shape, counts)[..., None, :]
+    else:
+        counts = jnp.moveaxis(contract(*stored, (steady.shape[-2], *table_shape)), 0, -2)
     return Potentials(counts * steady, found)
