@@ -21,7 +21,7 @@ _SMALL_MEAN = 10.0
 _TERMS_PER_ROUND = 8
 _LAST_TERM = 64  # The tail beyond it is below the resolution of a uniform draw.
 
-_TABLED = np.arange(16.0)
+_TABLED = np.arange(8.0)
 _STIRLING_ERRORS = (
     gammaln(_TABLED + 1) - (_TABLED + 0.5) * np.log(_TABLED + 1) + (_TABLED + 1) - np.log(2 * np.pi) / 2
 )
@@ -29,9 +29,10 @@ _STIRLING_ERRORS = (
 
 def _stirling_error(k: Value) -> Value:
     r = 1 / (k + 1)
-    series = r * (1 / 12 - r * r * (1 / 360 - r * r * (1 / 1260 - r * r / 1680)))
-    tabled = jnp.asarray(_STIRLING_ERRORS).at[jnp.int32(k)].get(mode="clip")
-    return jnp.where(k < len(_TABLED), tabled, series)
+    error = r * (1 / 12 - r * r * (1 / 360 - r * r * (1 / 1260 - r * r / 1680)))
+    for small, exact in enumerate(_STIRLING_ERRORS):  # A table look-up would not be vectorized.
+        error = jnp.where(k == small, exact, error)
+    return error
 
 
 def _log_factorial_ratio(m: Value, step: Value) -> Value:
