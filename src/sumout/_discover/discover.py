@@ -53,7 +53,7 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
     structure: list[Any] = []
 
     def stage(*inputs: Array) -> list[Array]:
-        tables = [_states(variables, i, low) for i, low in enumerate(lows)]
+        tables = [every_state(variables, i, low) for i, low in enumerate(lows)]
         tables += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
         results = program.walk(tables, lambda value: _lifted(value, CLOSED_OVER), Interpreter().apply)
         root, *pointwise = (linear.cast(result, dtype) for result in results)
@@ -75,7 +75,8 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
     )
 
 
-def _states(variables: Variables, which: int, low: int) -> Table:
+def every_state(variables: Variables, which: int, low: int) -> Table:
+    """One array of the variables, as the table of its values."""
     block, kind = variables.blocks[which], dtypes.default_int()
     count = math.prod(block.shape)
     if block.size == 1 or count == 0:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sumout import dtypes
-from sumout._discover.discover import _states
+from sumout._discover.discover import every_state
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Sum, Value, force, magnitude, size_of
 from sumout._discover.table import plain
@@ -26,7 +26,7 @@ def ranges(program: Program, supports: Mapping[int, Discrete]) -> list[tuple[flo
     variables = read_support(leaves, "z").variables(DEFAULT_BUDGET)
     tables = [plain(zeros(program.types[var])) for var in program.inputs]
     for which, (position, leaf) in enumerate(supports.items()):
-        tables[position] = _states(variables, which, leaf.low)
+        tables[position] = every_state(variables, which, leaf.low)
     return [_range(value) for value in Interpreter(keeps_rules=False).run(program, tables)]
 
 
