@@ -3,7 +3,8 @@
     python benchmarks/core.py [PART-OF-A-MODEL-NAME ...]
 
 Times are the least of interleaved calls. The first call includes building, tracing and compiling, with
-JAX's caches cleared. Memory is the peak that XLA allocates for one call. A full run redraws docs/benchmarks.png.
+JAX's caches cleared. Memory is the peak that XLA allocates for one call.
+A full run redraws docs/benchmarks.png.
 """
 
 import sys
@@ -19,7 +20,7 @@ from core_models import MODELS
 jax.config.update("jax_enable_x64", True)
 
 ENGINES = ["sumout", "by hand", "dynamax", "NumPyro", "pymc-extras"]
-SECONDS_PER_MODEL = 10
+SECONDS_PER_MODEL = 5
 
 
 class Figures(NamedTuple):

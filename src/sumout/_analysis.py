@@ -111,4 +111,6 @@ class Analysis:
         results = [jnp.zeros(kind.size, found.dtype) for kind in kinds]
         for (i, elements), own in zip([*found.coupled, *found.alone], [*scores, *alone], strict=True):
             results[i] = results[i].at[elements].set(jnp.where(is_nan, np.nan, own), unique_indices=True)
-        return tree.unflatten(x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True))
+        return jax.tree.unflatten(
+            tree, [x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True)]
+        )

@@ -221,6 +221,7 @@ def contract(left: Array, right: Array, shape: Shape) -> Array:
         for s in (left.shape, right.shape, kept)
     )
     formula = "{},{}->{}".format(*names)
+    product: Array
     if is_known(left) and is_known(right):
         product = np.asarray(np.einsum(formula, left.squeeze(), right.squeeze(), optimize=True))
     else:

@@ -85,21 +85,10 @@ class Marginal:
     def sample(self, key: Array, /, *args: Any, sample_shape: int | Sequence[int] = (), **kwargs: Any) -> Any:
         """Exact joint draws of `z` from its posterior, with leading axes of `sample_shape`."""
         shape = as_shape(sample_shape, "`sample_shape`")
-        keys = jax.random.split(_one_key(key), math.prod(shape))
+        keys = jax.random.split(dtypes.require_key(key), math.prod(shape))
         total, draws = self._density.run(lambda analysis, traced: analysis.sample(traced, keys), args, kwargs)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""
         return explain(self._density.plan(args, kwargs))
-
-
-def _one_key(key: Any) -> Array:
-    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(key)
-    if not (hasattr(key, "dtype") and dtypes.is_key(key.dtype) and key.ndim == 0):
-        raise TypeError(
-            f"The first argument of `sample` must be one JAX key, such as `jax.random.key(0)`, "
-            f"not {key!r:.60}."
-        )
-    return key

@@ -141,9 +141,23 @@ def is_numeric(dtype: Any) -> bool:
     return _kind(dtype) is not None
 
 
+def require_key(key: Any) -> jax.Array:
+    """One typed key, from a typed or a legacy one."""
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not (hasattr(key, "dtype") and is_key(key.dtype) and key.ndim == 0):
+        raise TypeError(f"`key` must be one JAX key, such as `jax.random.key(0)`, not {key!r:.60}.")
+    return key
+
+
 def common(*operands: Any) -> np.dtype:
     """What JAX promotes these arrays, numbers or dtypes to."""
     return jnp.result_type(*operands)
+
+
+def common_in_numpy(*operands: Any) -> np.dtype:
+    """What NumPy, and so PyTensor's Python backend, promotes them to. It widens where JAX does not."""
+    return np.result_type(*operands)
 
 
 def for_sums(*dtypes: Any) -> np.dtype:

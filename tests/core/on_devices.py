@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.scipy.stats import norm
 from jax.sharding import NamedSharding, PartitionSpec
+from numpyro.infer import HMC, MCMC
 
 import sumout
 
@@ -35,6 +36,26 @@ def compare(logp, support, mesh, y):
     assert memory[1] < 1.5 * memory[0] / mesh.size, memory
 
 
+def chains_on_separate_devices():
+    marginal = sumout.marginalize(lambda z, theta: sequences(z, theta, Y[:1]), sumout.Discrete(3, (1, 40)))
+    draws = []
+    for method in ("parallel", "vectorized"):
+        sampler = HMC(
+            potential_fn=lambda theta: 5 * theta @ theta - marginal(theta),
+            step_size=0.05,
+            num_steps=3,
+            trajectory_length=None,
+            adapt_step_size=False,
+        )
+        mcmc = MCMC(
+            sampler, num_warmup=0, num_samples=5, num_chains=4, chain_method=method, progress_bar=False
+        )
+        mcmc.run(jax.random.key(0), init_params=np.stack([THETA] * 4))
+        draws.append(mcmc.get_samples(group_by_chain=True))
+    assert len(draws[0].devices()) == 4
+    np.testing.assert_allclose(*draws, rtol=1e-8)
+
+
 def main(devices, port=None, process=None):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", devices)
@@ -45,6 +66,7 @@ def main(devices, port=None, process=None):
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     compare(sequences, sumout.Discrete(3, Y.shape), mesh, Y)
     if port is None:
+        chains_on_separate_devices()
         compare(long_format, sumout.Discrete(3, 1000), mesh, Y)
         marginal = sumout.marginalize(sequences, sumout.Discrete(3, (200, 40)), mesh=mesh)
         placed = jax.device_put(Y[:200], NamedSharding(mesh, PartitionSpec("data")))

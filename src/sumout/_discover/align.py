@@ -101,7 +101,7 @@ def _place(slot: Slot, slots: list[Slot]) -> Place:
             slots.append(slot._replace(ids=np.where(waiting, slot.ids, -1)) if len(found) > 1 else slot)
     if len(found) == 1:
         return next(iter(found))
-    return shrink(sum(((i + 1) * where for i, where in found.items()), np.int8(-1)))
+    return shrink(sum(((i + 1) * where for i, where in found.items()), np.asarray(-1)))
 
 
 def _has_gaps(slots: Sequence[Slot], waiting: np.ndarray) -> bool:

@@ -83,7 +83,7 @@ def _trip_count(test: Program, body: Program, data: dict[int, Array], first: int
         given = data | dict(zip(carried, state[1], strict=True))
         return [given.get(i) for i in range(len(test.inputs))]
 
-    def count() -> list[Array]:
+    def count() -> Sequence[Array]:
         return lax.while_loop(
             lambda state: jnp.any(test(*inputs(state))[0]),
             lambda state: (state[0] + 1, body(*inputs(state))),

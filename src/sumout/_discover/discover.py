@@ -13,9 +13,9 @@ from sumout import dtypes
 from sumout._arrays import Array
 from sumout._discover import linear
 from sumout._discover.derivatives import run_protected
-from sumout._discover.factors import Values, factor_graph, observations
+from sumout._discover.factors import Piece, Values, factor_graph, observations
 from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import force
+from sumout._discover.lazy import Value, force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
 from sumout._factor_graph import FactorGroup, Variables
@@ -53,11 +53,11 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
     structure: list[Any] = []
 
     def stage(*inputs: Array) -> list[Array]:
-        tables = [every_state(variables, i, low) for i, low in enumerate(lows)]
+        tables: list[Value] = [every_state(variables, i, low) for i, low in enumerate(lows)]
         tables += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
         results = program.walk(tables, lambda value: _lifted(value, CLOSED_OVER), Interpreter().apply)
         root, *pointwise = (linear.cast(result, dtype) for result in results)
-        apart, fixed = [], []
+        apart, fixed = list[Piece](), list[Piece]()
         for i, value in enumerate(pointwise):
             for piece in observations(force(value), variables):
                 (coupled if piece.group.shape else alone).append(Observed(i, piece.entries))

@@ -85,7 +85,9 @@ def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Num
         result: Number = linear.stretch(plain((0 * table.values).sum(dtype=table.dtype)), shape)
     if len(where[0]):
         terms = apply(MULTIPLY, *(linear.pick(x, where, where[0].shape) for x in (table, factor)))
-        targets = np.ravel_multi_index(where[:-count], shape) if shape else np.zeros_like(where[0])
+        targets: np.ndarray = np.zeros_like(where[0])
+        if shape:
+            targets = np.asarray(np.ravel_multi_index(where[:-count], shape))
         result = linear.add(result, linear.route(terms, np.arange(len(targets)), targets, shape))
     return result
 

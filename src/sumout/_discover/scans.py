@@ -209,7 +209,7 @@ def settle(
     inputs, carry = list(inputs), [stand_in(table.slots, table.shape, table.dtype) for table in start]
 
     def count(tables: Sequence[Table]) -> int:
-        return sum(np.count_nonzero(np.broadcast_to(s.ids, t.shape) >= 0) for t in tables for s in t.slots)
+        return sum(int((np.broadcast_to(s.ids, t.shape) >= 0).sum()) for t in tables for s in t.slots)
 
     while True:
         for i, table in zip(positions, carry, strict=True):

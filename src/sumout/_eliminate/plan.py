@@ -171,7 +171,12 @@ def _chain(nodes: np.ndarray, sizes: np.ndarray, links: np.ndarray) -> Chain:
         link = np.pad(links, [(1, 0), (0, 0), (0, 0)], constant_values=-1)
     padded = (sizes != axes).any()
     return Chain(
-        axes, *nodes.shape, link, None if active.all() else active, sizes.astype(np.int32) if padded else None
+        axes,
+        len(nodes),
+        nodes.shape[1],
+        link,
+        None if active.all() else active,
+        sizes.astype(np.int32) if padded else None,
     )
 
 

@@ -22,7 +22,7 @@ def assemble(
             varying.append(_laid_out(inflow, values, chain))
         else:
             steady.append(spread(take(values, inflow.shared), inflow.place, chain.axes))
-    total = sum(varying[1:], varying[0]) if varying else nothing
+    total: Array = sum(varying[1:], varying[0]) if varying else nothing
     full = (chain.axes[0], *total.shape[1:-2], chain.length, chain.paths)
     return Potentials(sum(steady[1:], steady[0]) if steady else nothing, broadcast(total, full))
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,12 +96,14 @@ def _scan(body: Callable, start: object, rows: object, length: int, reverse: boo
     results = []
 
     def restored(flat: list[Array]) -> object:
-        return carry_tree.unflatten(reshape(x, like.shape) for x, like in zip(flat, carry, strict=True))
+        return jax.tree.unflatten(
+            carry_tree, (reshape(x, like.shape) for x, like in zip(flat, carry, strict=True))
+        )
 
-    def squeezed(state: tuple[Array, list[Array]], row: list[Array]) -> tuple[object, object]:
+    def squeezed(state: tuple[Array, list[Array]], row: list[Array]) -> tuple[Any, Any]:
         position, flat = state
         row = [reshape(x, like.shape[1:]) for x, like in zip(row, xs, strict=True)]
-        after, result = body(position, restored(flat), row_tree.unflatten(row))
+        after, result = body(position, restored(flat), jax.tree.unflatten(row_tree, row))
         results.append(result)
         flat = [x.squeeze() for x in jax.tree.leaves(after)]
         return (position - 1 if reverse else position + 1, flat), jax.tree.map(jnp.squeeze, result)
@@ -218,5 +220,5 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     if in_loop:
         counts = _summed(table_shape, counts)[..., None, :]
     else:
-        counts = jnp.moveaxis(contract(*stored, (steady.shape[-2], *table_shape)), 0, -2)
+        counts = jnp.moveaxis(contract(stored[0], stored[1], (steady.shape[-2], *table_shape)), 0, -2)
     return Potentials(counts * steady, found)

@@ -42,7 +42,7 @@ def recover(
         num_samples: how many draws to make, if `samples` is empty or is one point without a leading axis.
         progress_bar: whether to show one.
     """
-    key = _one_key(key)
+    key = dtypes.require_key(key)
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, num_samples)
     choose = lambda key, inputs: draws.summed.marginal.sample(key, **inputs)  # noqa: E731
     return {**draws.samples, **draws.states(choose, key, "Recovering", progress_bar)}
@@ -244,14 +244,6 @@ def _leading_shape(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> tup
         listed = " and ".join(f"`{name}` has {leading}" for leading, name in found.items())
         raise ValueError(f"All sites in `samples` need the same leading axes, but {listed}.")
     return next(iter(found), ())
-
-
-def _one_key(key: Any) -> Array:
-    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(key)
-    if not (hasattr(key, "dtype") and dtypes.is_key(key.dtype) and key.ndim == 0):
-        raise TypeError(f"`key` must be one JAX key, such as `jax.random.key(0)`, not {key!r:.60}.")
-    return key
 
 
 def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sumout import dtypes
 from sumout._discover.ranges import ranges
 from sumout._support import Discrete
 from sumout.errors import IntractableError, SumoutError
@@ -25,7 +26,12 @@ def read_given_supports(support: Any) -> dict[str, range]:
     for name, values in (support or {}).items():
         if not isinstance(values, range):
             array = np.asarray(values)
-            if array.ndim == 1 and array.size and array.dtype.kind in "iu" and (np.diff(array) == 1).all():
+            if (
+                array.ndim == 1
+                and array.size
+                and dtypes.is_integer(array.dtype)
+                and (np.diff(array) == 1).all()
+            ):
                 values = range(int(array[0]), int(array[-1]) + 1)
         if not isinstance(values, range) or values.step != 1 or not values:
             raise ValueError(

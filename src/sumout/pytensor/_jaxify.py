@@ -13,6 +13,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import graph_inputs
 
+from sumout import dtypes
 from sumout.errors import TracedStructureError
 from sumout.pytensor._generators import as_generator, key_words, wrap_key
 from sumout.pytensor._graph import Graph
@@ -102,7 +103,7 @@ def _prepare(inputs: list[Variable], outputs: list[Variable], rewrites: RewriteD
 
 def _as_key(value: Any) -> jax.Array:
     if isinstance(value, jax.Array | np.ndarray):
-        is_typed = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        is_typed = dtypes.is_key(value.dtype)
         return jnp.asarray(value) if is_typed else jax.random.wrap_key_data(jnp.asarray(value))
     return wrap_key(key_words(as_generator(value)))
 
@@ -123,7 +124,7 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
     if not fits_shape(array.shape, declared):
         raise TypeError(f"{name} must have shape {declared}, but it has shape {array.shape}.")
     converted = cast(array, variable.type.dtype)
-    if converted.dtype.kind in "biu" and is_concrete(array):
+    if dtypes.is_integral(converted.dtype) and is_concrete(array):
         lossy = not np.array_equal(converted, array)
     else:
         lossy = "biufc".index(array.dtype.kind.replace("V", "f")) > max(
@@ -146,7 +147,7 @@ def _surface_failure(trace: Trace, graph: Graph, results: list[Value]) -> list[V
     def guarded(result: Value) -> Value:
         if not is_traced(trace.status):
             return jnp.asarray(result)
-        if result.dtype.kind in "fc":  # A factor, so that derivatives become NaN too.
+        if dtypes.is_inexact(result.dtype):  # A factor, so that derivatives become NaN too.
             return result * jnp.where(trace.status == PASSED, 1, np.nan).astype(result.dtype)
         flag = jax.ShapeDtypeStruct((), bool)
         passed = jax.lax.cond(

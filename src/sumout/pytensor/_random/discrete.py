@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from pytensor.tensor.random import basic
 
+from sumout import dtypes
 from sumout.pytensor._random import counts, standard
 from sumout.pytensor._random.draw import Draw, samples
 from sumout.pytensor._values import Value, cast, integers, namespace
@@ -158,7 +159,9 @@ def _choice_without_replacement(draw: Draw, source: Value, *rest: Value) -> Valu
     for p in weights:
         if p.shape[-1] != count:
             raise ValueError("a and p must have same size")
-        is_normalized = abs(cast(p, np.float64).sum(-1) - 1) <= np.sqrt(np.finfo(np.result_type(p, 0.5)).eps)
+        is_normalized = abs(cast(p, np.float64).sum(-1) - 1) <= np.sqrt(
+            np.finfo(dtypes.common_in_numpy(p, 0.5)).eps
+        )
         draw.require((p >= 0).all(-1) & is_normalized, "p must be non-negative and sum to 1")
         draw.require((p > 0).sum(-1) >= taken, "fewer non-zero entries in p than size")
         arrivals = arrivals / p

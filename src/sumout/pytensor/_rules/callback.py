@@ -12,6 +12,7 @@ from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.extra_ops import Unique
 from pytensor.tensor.random.op import RandomVariable
 
+from sumout import dtypes
 from sumout.pytensor._generators import key_words, wrap_key
 from sumout.pytensor._graph import Graph, perform
 from sumout.pytensor._registry import Conversion, plans
@@ -68,7 +69,7 @@ def _call_back(call: Call, *inputs: Value) -> list[Value]:
         except Exception as error:
             errors[1:] = errors[1:] or [error]
             return [
-                np.full(k.shape, np.nan if k.dtype.kind in "fc" else 0, k.dtype) for k in kinds
+                np.full(k.shape, np.nan if dtypes.is_inexact(k.dtype) else 0, k.dtype) for k in kinds
             ], np.False_
         return results, np.True_
 

@@ -18,6 +18,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
+from sumout import dtypes
 from sumout.pytensor._ops import SetWindow, Window, WindowBounds
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
@@ -95,7 +96,7 @@ def _write(call: Call, x: Value, y: Value, *inputs: Value) -> Value:
         return _set_block(x, cast(y, x.dtype), indices)
     if op.set_instead_of_inc:
         return jnp.asarray(x).at[indices].set(cast(y, x.dtype))
-    if x.dtype.kind in "biu" and y.dtype.kind in "fc":
+    if dtypes.is_integral(x.dtype) and dtypes.is_inexact(y.dtype):
         raise NeedsHostError("Adding floats into an array of integers rounds at each step. Cast one of them.")
     x, y = jnp.asarray(x), cast(y, x.dtype)
     if getattr(op, "ignore_duplicates", False):

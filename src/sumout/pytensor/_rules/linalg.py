@@ -27,6 +27,7 @@ from pytensor.tensor.linalg.summary import Det, SLogDet
 from pytensor.tensor.math import Dot
 from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 
+from sumout import dtypes
 from sumout.pytensor._registry import Conversion, Rule, converts, plans
 from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, integers, is_array
@@ -37,7 +38,7 @@ def _lapack(*classes: type, when: Callable[[Apply], bool] = lambda node: True) -
 
     def register(rule: Rule) -> Rule:
         def promoted(call: Call, *inputs: Value) -> Any:
-            common = np.result_type(np.float32, *(x.dtype for x in inputs))
+            common = dtypes.common_in_numpy(np.float32, *(x.dtype for x in inputs))
             return rule(call, *(jnp.asarray(cast(x, common)) for x in inputs))
 
         plans(*classes)(lambda node: Conversion(promoted) if when(node) else None)
@@ -70,15 +71,15 @@ def _einsum(call: Call, *operands: Value) -> Value:
 
 @converts(Convolve1d, Convolve2d, static=[2])
 def _convolve(call: Call, x: Value, y: Value, is_full: Value) -> Value:
-    exact = call.dtype if call.dtype.kind in "fc" else np.float64
-    if call.dtype.kind not in "fc":
+    exact = call.dtype if dtypes.is_inexact(call.dtype) else np.float64
+    if not dtypes.is_inexact(call.dtype):
         is_exact = abs(cast(x, exact)).sum() * abs(cast(y, exact)).max() < 2.0**53
         x = call.check(
             x, [is_exact], NeedsHostError("XLA convolves in floats, which these integers overflow.")
         )
     convolve = jnp.convolve if x.ndim == 1 else jax.scipy.signal.convolve2d
     result = convolve(cast(x, exact), cast(y, exact), "full" if is_full else "valid")
-    return result if call.dtype.kind in "fc" else cast(result, np.int64)
+    return result if dtypes.is_inexact(call.dtype) else cast(result, np.int64)
 
 
 @converts(RFFTOp, static=[1])

@@ -5,7 +5,6 @@ from math import prod
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.scalar import basic
 from pytensor.tensor import special
@@ -14,6 +13,7 @@ from pytensor.tensor.extra_ops import CumOp, SearchsortedOp
 from pytensor.tensor.math import Argmax, MulWithoutZeros, NonZeroDimsCAReduce
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
+from sumout import dtypes
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._trace import Call
 from sumout.pytensor._values import Value, cast
@@ -78,7 +78,7 @@ def _searchsorted(call: Call, x: Value, values: Value, sorter: Value = None) -> 
             raise ValueError("sorter.size must equal a.size")
         sorter = call.check(sorter, [sorter >= 0, sorter < x.size], ValueError("Sorter index out of range."))
         x = jnp.asarray(x)[sorter]
-    common = np.result_type(x.dtype, values.dtype)
+    common = dtypes.common_in_numpy(x.dtype, values.dtype)
     return jnp.searchsorted(cast(x, common), cast(values, common), call.op.side)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.scipy import special
 from pytensor.scalar import basic, math
 
+from sumout import dtypes
 from sumout.pytensor._registry import Rule, Table, inherited
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import Call, NeedsHostError
@@ -30,7 +31,7 @@ def _promoted(function: Callable[..., Value]) -> Rule:
 
 
 def _promote(call: Call, *inputs: Value) -> list[Value]:
-    common = np.result_type(call.dtype, *(x.dtype for x in inputs))
+    common = dtypes.common_in_numpy(call.dtype, *(x.dtype for x in inputs))
     return [cast(x, common) for x in inputs]
 
 
@@ -39,11 +40,11 @@ def _variadic(function: Callable[[Value, Value], Value]) -> Callable[..., Value]
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
-    return jnp.where(y == 0, jnp.divide(x, y) if x.dtype.kind == "f" else 0, jnp.floor_divide(x, y))
+    return jnp.where(y == 0, jnp.divide(x, y) if dtypes.is_floating(x.dtype) else 0, jnp.floor_divide(x, y))
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    return jnp.remainder(x, y) if x.dtype.kind == "f" else jnp.where(y == 0, 0, jnp.remainder(x, y))
+    return jnp.remainder(x, y) if dtypes.is_floating(x.dtype) else jnp.where(y == 0, 0, jnp.remainder(x, y))
 
 
 def _power(call: Call, base: Value, exponent: Value) -> Value:
@@ -94,7 +95,7 @@ def _betainc(call: Call, *inputs: Value) -> Value:
 
 
 def _cast(call: Call, x: Value) -> Value:
-    return x.real if x.dtype.kind == "c" and call.dtype.kind not in "cb" else x
+    return x.real if dtypes.is_complex(x.dtype) and call.dtype.kind not in "cb" else x
 
 
 # The Bessel functions of real order, `hyp2f1`, `owens_t` and `betaincinv` are left to SciPy, because
