@@ -48,12 +48,21 @@ def _kept_sum(program: Program, step: Step, positions: list[int]) -> int | None:
     if step.name == "scan":
         scan = views.scan_view(step.eqn.params)
         own = positions[0] - scan.num_consts
-        keeps = 0 <= own < scan.num_carry and accumulates(step.bodies[0].keeping([own]), positions[0])
-        return own if keeps else None
+        if not 0 <= own < scan.num_carry or _feeds_back(step, own):
+            return None
+        return own if accumulates(step.bodies[0].keeping([own]), positions[0]) else None
     if step.name == "and":
         return 0 if step.result_types[0].dtype == bool else None
     adds = step.name == "add" or (step.name in ("sub", "scatter-add") and positions == [0])
     return 0 if adds or _only_renames(step) else None
+
+
+def _feeds_back(loop: Step, carry: int) -> bool:
+    """Whether a scan's carry reaches itself by way of another, as a position does through a velocity."""
+    scan, sources = views.scan_view(loop.eqn.params), loop.sources()
+    first = scan.num_consts
+    others = (other for other in range(scan.num_carry) if other != carry)
+    return any(first + other in sources[carry] and first + carry in sources[other] for other in others)
 
 
 def _is_minus_infinity(program: Program, var: int | None) -> bool:
