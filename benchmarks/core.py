@@ -84,12 +84,13 @@ def main(wanted):
             print(name, file=sys.stderr)
             results[name] = measure(*model(1))
             theta, engines = model(10)
-            larger = measure(theta, {"sumout": engines["sumout"]})["sumout"]
-            growth[name] = np.divide(larger, results[name]["sumout"])
+            larger = measure(theta, {engine: engines[engine] for engine in ENGINES[:2]})
+            ours, by_hand = (np.divide(larger[engine], results[name][engine]) for engine in ENGINES[:2])
+            growth[name] = [*ours, by_hand[0]]
     for i, title in enumerate(["Value and gradient, ms", "First call, s", "Peak memory, MB"]):
         rows = {name: [own[e][i] if e in own else None for e in ENGINES] for name, own in results.items()}
         print_table(title, ENGINES, rows)
-    print_table("Cost of ten times the data", ["time", "first call", "memory"], growth)
+    print_table("Cost of ten times the data", ["time", "first call", "memory", "time by hand"], growth)
     if not wanted:
         plot(results)
 

@@ -29,7 +29,7 @@ _MAX_FLOAT32_STEPS = 1024
 class Forward(NamedTuple):
     """As in log space; then the potentials as weights, and what the backward sweep and the check need.
 
-    `received` has the message into each position, before it was divided by its entry in `totals`.
+    `received` has the message into each position, before it was multiplied by its entry in `scales`.
     """
 
     message: Array
@@ -37,7 +37,7 @@ class Forward(NamedTuple):
     steady: Array
     varying: Array
     received: Array
-    totals: Array
+    scales: Array
     last: Array
     least: Array
 
@@ -128,6 +128,18 @@ def _if_active(active: Array | None, values: Array, otherwise: float) -> Array:
     return values if active is None else jnp.where(active, values, otherwise)
 
 
+def _exponent(values: Array) -> Array:
+    """The floor of the base-2 logarithm of positive normal floats."""
+    limits = jnp.finfo(values.dtype)
+    return (lax.bitcast_convert_type(values, f"int{limits.bits}") >> limits.nmant) - (limits.maxexp - 1)
+
+
+def _scale_for(total: Array) -> Array:
+    """The power of 2 that brings the total into [1/2, 1): exact, and it needs no division and no log."""
+    limits = jnp.finfo(total.dtype)
+    return lax.bitcast_convert_type((limits.maxexp - 2 - _exponent(total)) << limits.nmant, total.dtype)
+
+
 def forward(chain: Chain, potentials: Potentials) -> Forward:
     steady, steady_top = _weights(potentials.steady, len(chain.axes))
     varying, varying_top = _weights(potentials.varying, len(chain.axes))
@@ -137,20 +149,19 @@ def forward(chain: Chain, potentials: Potentials) -> Forward:
     # XLA repeats a product in every result that reads it, so a step's only use of its own is to carry it.
     def advance(position: Array, carry: tuple[Array, Array], active: Array) -> tuple[object, object]:
         received, least = carry
-        total = _summed(single, received)
-        weights = spread(received * (1 / total), chain.link, chain.axes) * _at(varying, position)
-        return (_if_active(active, through(position, weights)[0], 1), jnp.minimum(least, received)), (
-            received,
-            total,
-        )
+        scale = _scale_for(_summed(single, received))
+        weights = spread(received * scale, chain.link, chain.axes) * _at(varying, position)
+        sent = _if_active(active, through(position, weights)[0], 1)
+        return (sent, jnp.minimum(least, received)), (received, scale)
 
     ones = jnp.ones(chain.message_shape, varying.dtype)
-    (last, least), (received, totals) = _scan(advance, (ones, ones), chain.active, chain.length)
-    logs = jnp.log(totals.reshape(chain.length, chain.paths)) + varying_top + steady_top
+    (last, least), (received, scales) = _scan(advance, (ones, ones), chain.active, chain.length)
+    halvings = -_exponent(scales.reshape(chain.length, chain.paths)).astype(last.dtype)
+    logs = math.log(2) * halvings + varying_top + steady_top
     total = _summed(single, last)
     offset = _if_active(chain.active, logs, 0).sum(0) + jnp.log(total.ravel())
     return Forward(
-        jnp.log(last / total), offset, steady, varying, received, totals, last, jnp.minimum(least, last)
+        jnp.log(last / total), offset, steady, varying, received, scales, last, jnp.minimum(least, last)
     )
 
 
@@ -197,10 +208,10 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
         return lax.dynamic_update_index_in_dim(found, _summed(own_shape, *factors), position, found.ndim - 2)
 
     def retreat(position: Array, carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[object, object]:
-        (ratio, sent, counts, found), (received, total, active) = carry, row
+        (ratio, sent, counts, found), (received, scale, active) = carry, row
         if is_delayed:  # The first write, past the end, lands on the last position and is replaced.
             found = recorded(found, position + 1, spread(ratio * sent, chain.link, chain.axes))
-        ratio, weights, scale = _if_active(active, ratio, 0)[None], _at(swept.varying, position), 1 / total
+        ratio, weights = _if_active(active, ratio, 0)[None], _at(swept.varying, position)
         laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), received * scale)
         ahead = back(position, ratio) * weights
         # Where a message is zero its ratio could grow without bound, and is never needed.
@@ -213,7 +224,7 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
     start = ratio, swept.last, jnp.zeros(running, dtype) if in_loop else None, jnp.zeros_like(swept.varying)
-    rows = (swept.received, swept.totals, chain.active)
+    rows = (swept.received, swept.scales, chain.active)
     (ratio, sent, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
     if is_delayed:
         found = recorded(found, 0, spread(ratio * sent, chain.link, chain.axes))
