@@ -52,7 +52,7 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
     traced, keys = [], list[Hashable]()
     for i, leaf in enumerate(leaves):
-        if hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array):
+        if hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array | type):
             leaves[i] = leaf = np.asarray(leaf)
         if isinstance(leaf, np.ma.MaskedArray):
             raise TypeError(

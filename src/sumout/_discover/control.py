@@ -1,14 +1,16 @@
 """Branches and while loops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from sumout import dtypes
 from sumout._arrays import Array
 from sumout._discover import linear
-from sumout._discover.lazy import Value, force
+from sumout._discover.lazy import Value, force, reads_variables
 from sumout._discover.protocol import Interpreting
 from sumout._discover.rebind import by_colour
 from sumout._discover.scans import settle
@@ -30,9 +32,20 @@ def cond(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
             branches[min(max(force(which).values.item(), 0), len(branches) - 1)], operands
         )
     else:
-        results = zip(*(interpreter.run(branch, operands) for branch in branches), strict=True)
+        given = ([_if_taken(x, which, i) for x in operands] for i in range(len(branches)))
+        results = zip(*map(interpreter.run, branches, given), strict=True)
         found = [linear.select(linear.stretch(which, cases[0].shape), *cases) for cases in results]
     return [found[wanted.index(i)] if i in wanted else None for i in range(len(step.outputs))]
+
+
+def _if_taken(operand: Value, which: Value, branch: int) -> Value:
+    """Every branch runs, so one that the parameters do not choose must pass them no infinite slope."""
+    if reads_variables(which) or not isinstance(operand, Table):
+        return operand
+    if operand.known or not dtypes.is_inexact(operand.dtype):
+        return operand
+    taken = force(which).values == branch
+    return replace(operand, values=jnp.where(taken, operand.values, lax.stop_gradient(operand.values)))
 
 
 def while_loop(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence[Value]:

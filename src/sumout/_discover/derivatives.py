@@ -35,6 +35,7 @@ _BOUNDED_SLOPE |= {
     "scatter-add",
 }
 _DROPPING = frozenset({"select_n", "gather", "slice", "dynamic_slice", "cond"})
+_PRODUCTS = frozenset({"dot_general", "triangular_solve", "custom_linear_solve"})
 _NOWHERE = np.asarray(False)
 
 
@@ -57,13 +58,27 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
         if step.name in _DROPPING or maskable.intersection(step.outputs):
             maskable.update(var for var in step.inputs if var is not None)
 
+    from_missing: set[int | None] = {var for var, x in program.constants.items() if _has_nan(x)}
+
     def apply(step: Step, operands: list[_Shadowed]) -> list[_Shadowed]:
-        return _protected(step, operands, bool(maskable.intersection(step.outputs)))
+        is_maskable = bool(maskable.intersection(step.outputs))
+        missing = [x for var, x in zip(step.inputs, operands, strict=True) if var in from_missing]
+        if missing:
+            from_missing.update(var for var in step.outputs if var is not None)
+        is_static = step.name == "dot_general" and all(is_known(x.value) for x in missing)
+        if missing and is_maskable and step.name in _PRODUCTS and not is_static:
+            return _past_nan(step, operands)
+        return _protected(step, operands, is_maskable)
 
     results = program.walk(
         [_Shadowed(x, None) for x in inputs], lambda x: _Shadowed(x, shadows.of_constant(x)), apply
     )
     return [result.value for result in results]
+
+
+def _has_nan(value: Array) -> bool:
+    """A lone NaN is no missing datum: it is what a function returns outside its domain."""
+    return is_known(value) and value.size > 1 and dtypes.is_inexact(value.dtype) and np.isnan(value).any()
 
 
 def _freeze(value: Array, where: Array) -> Array:
@@ -125,6 +140,20 @@ def _past_missing_data(step: Step, values: Sequence[Array], shadow: Shadow | Non
         return result
     (finite,) = step.bind(*(np.where(np.isnan(x), np.ones_like(x), x) if is_known(x) else x for x in values))
     return jnp.where(shadow.not_finite, lax.stop_gradient(result), finite)
+
+
+def _past_nan(step: Step, operands: Sequence[_Shadowed]) -> list[_Shadowed]:
+    """The same for operands that were computed from such data, whose NaNs show only at run time."""
+    values, found = (
+        [_freeze(*x.masked) for x in operands],
+        shadows.results(step, [x.shadow for x in operands]),
+    )
+    results = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+    finite = step.bind(*(jnp.where(jnp.isnan(x), jnp.ones_like(x), x) for x in values))
+    merged = [
+        jnp.where(jnp.isfinite(result), other, result) for result, other in zip(results, finite, strict=True)
+    ]
+    return list(map(_Shadowed, merged, found))
 
 
 def _by_rule(step: Step, operands: Sequence[_Shadowed], found: list[Shadow | None]) -> list[Shadow | None]:

@@ -15,6 +15,7 @@ from sumout._discover.cumulative import running_sum
 from sumout._discover.lazy import All, Value, force, reads_variables, size_of
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
+from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
 from sumout._jaxpr import axes
 from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, op_of
@@ -55,7 +56,8 @@ class Interpreter:
         if step.name in _WITH_BODIES:
             return _WITH_BODIES[step.name](self, step, values)
         if step.name in ELEMENTWISE:
-            return [_elementwise(step, [linear.stretch(x, step.result_types[0].shape) for x in values])]
+            values = [linear.stretch(x, step.result_types[0].shape) for x in values]
+            return [with_zeros(step.name, values, _elementwise(step, values))]
         if step.name in _REARRANGING and (order := axes.rearrangement(step)) is not None:
             return [linear.rearrange(values[0], order, step.result_types[0].shape)]
         if step.name in axes.MOVES:
@@ -87,7 +89,7 @@ def _gains_from_rule(step: Step, tables: Sequence[Table]) -> bool:
     shares = any(table.is_compact and not table.known for table in tables)
     if step.name in _REARRANGING or step.name in axes.MOVES or step.name in _KEEP_SHARING:
         return known or shares
-    return shares and axes.lanes(step) is not None
+    return shares and (step.name == "triangular_solve" or axes.lanes(step) is not None)
 
 
 def _as_written(step: Step, tables: Sequence[Table]) -> list[Table]:
@@ -114,11 +116,11 @@ def _elementwise(step: Step, values: list[Value]) -> Value:
         return linear.select(*values)
     if name == "convert_element_type":
         return linear.cast(values[0], dtype, op)
-    if isinstance(values[0], All):
-        if name == "log":
-            return linear.log_of_flags(values[0])
-        if name in ("eq", "ne", "gt") and isinstance(values[1], Table) and values[1].is_all(0):
-            return linear.compare_with_zero(values[0], name == "eq")
+    if name == "log" and isinstance(values[0], All):
+        return linear.log_of_flags(values[0])
+    with_zero = name in ("eq", "ne", "gt") and isinstance(values[1], Table) and values[1].is_all(0)
+    if with_zero and (flags := linear.compare_with_zero(values[0], name == "eq")) is not None:
+        return flags
     if dtypes.is_bool(dtype):
         if name in ("and", "or", "min", "max"):
             return linear.conjoin(values[0], values[1], name in ("or", "max"), op)
@@ -211,6 +213,9 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max"], _reduce_flags),
     "cumsum": lambda step, x: running_sum(number(x), axes.worked_axes(step)[0], axes.runs_backwards(step)),
     "dot_general": lambda step, x, y: products.dot(x, y, axes.dot(step), step.result_types[0].dtype),
+    "triangular_solve": lambda step, a, b: products.solve(
+        step.bind, force(a), force(b), axes.right_hand_sides(step)
+    ),
     "conv_general_dilated": lambda step, x, y: products.convolve(
         x, y, axes.convolution(step), step.result_types[0].dtype
     ),

@@ -96,7 +96,7 @@ class Part(NamedTuple):
 class Sum:
     shape: Shape
     dtype: Any
-    parts: Sequence[Part]
+    parts: Sequence[Part]  # with none, a demand forces it
     operands: Sequence["Table | Sum"]
     build: Callable[..., Table]  # of the forced operands
     forced: Table | None = None
@@ -163,6 +163,19 @@ def magnitude(value: Sum) -> Any:
     for node in in_order(value, lambda node: [part.value for part in node.parts]):
         bounds[node] = sum(p.fan_in * bound(p.value) * (bound(p.scale) if p.scale else 1) for p in node.parts)
     return bounds[value]
+
+
+def is_count(value: Sum) -> bool:
+    """Whether it only adds up known integers, none of them negative."""
+    if not dtypes.is_integer(value.dtype):
+        return False
+    nodes = in_order(value, lambda node: [part.value for part in node.parts])
+    return all(
+        part.scale is None
+        and (isinstance(term := part.value, Sum) or (term.known and term.values.min() >= 0))
+        for node in nodes
+        for part in node.parts
+    )
 
 
 def require_terms(value: Value, count: int) -> None:

@@ -12,9 +12,21 @@ from sumout import dtypes
 from sumout._arrays import Shape, along, is_known, ragged_arange
 from sumout._discover import movement
 from sumout._discover.align import apply, choose, common_layout, level_axes
-from sumout._discover.lazy import All, Demand, Part, Sum, Value, force, magnitude, require_terms, size_of
+from sumout._discover.lazy import (
+    All,
+    Demand,
+    Part,
+    Sum,
+    Value,
+    force,
+    is_count,
+    magnitude,
+    require_terms,
+    size_of,
+)
 from sumout._discover.movement import Coordinates, unravel
-from sumout._discover.table import Table, filled, plain
+from sumout._discover.sparsity import zeros_of
+from sumout._discover.table import Table, filled, plain, tidy
 from sumout._jaxpr.axes import other_axes, reshape_coordinates
 from sumout._jaxpr.elementwise import (
     ADD,
@@ -156,25 +168,36 @@ def add(left: Number, right: Number) -> Number:
 def subtract(left: Number, right: Number, op: Op) -> Number:
     if not _grows(left, right) or dtypes.is_unsigned(left.dtype):
         return apply(op, force(left), force(right))
-    return _sum(left, [Part(left), Part(right, _negated(right))], lambda *tables: apply(op, *tables))
+    return _sum(left, [Part(left), _negated(right)], lambda *tables: apply(op, *tables))
 
 
-def _negated(value: Number) -> Callable[[Demand], Demand]:
-    return lambda demand: demand.times(filled(-1, demand.dtype, value.shape))
+def _negated(value: Number) -> Part:
+    minus_one = filled(-1, value.dtype, value.shape)
+    return Part(value, lambda demand: demand.times(minus_one), scale=minus_one)
 
 
 def negate(value: Number) -> Number:
     if isinstance(value, Table) or dtypes.is_unsigned(value.dtype):
         return apply(NEGATE, force(value))
-    return _sum(value, [Part(value, _negated(value))], lambda table: apply(NEGATE, table))
+    return _sum(value, [_negated(value)], lambda table: apply(NEGATE, table))
 
 
 def scaled(value: Number, scale: Table, op: Op = MULTIPLY) -> Number:
     """The lazy product or quotient. An infinite factor does not distribute over a sum."""
-    if scale.known and not (np.isfinite(scale.values).all() and (op is MULTIPLY or scale.values.all())):
-        return apply(op, force(value), scale)
-    part = Part(value, lambda demand: demand.times(scale, op), scale=scale)
-    return _sum(value, [part], lambda table: apply(op, table, scale))
+
+    def build(table: Table) -> Table:
+        return apply(op, table, scale)
+
+    result = _sum(value, [Part(value, lambda demand: demand.times(scale, op), scale=scale)], build)
+    if not scale.known:
+        return result
+    distributes = np.isfinite(scale.values) & (op is MULTIPLY or scale.values != 0)
+    if distributes.all():
+        return result
+    # The other elements are often masked later, as the mean of an empty group is, so forcing them waits.
+    whole = Sum(value.shape, value.dtype, [], [value], build)
+    flags = tidy(scale.holding(np.asarray(distributes)))
+    return forced_as(number(select(flags, whole, result)), [value], build)
 
 
 def multiply(left: Number, right: Number) -> Number:
@@ -185,7 +208,7 @@ def multiply(left: Number, right: Number) -> Number:
     found = [zeros for table in (left, right) if (zeros := zeros_of(table)) is not None]
     if found and not product.known:
         zeros = found[0] | found[-1]
-        if len(product.slots) > 1 and zeros.mean() >= 0.5:
+        if zeros.mean() >= 0.5 and (len(product.slots) > 1 or _is_spread(left) or _is_spread(right)):
             # A sparse coupling, such as an adjacency matrix, must not tie every pair of variables.
             # Summed over the states, a product with zero is still zero, or still NaN.
             nothing = Table(
@@ -196,11 +219,10 @@ def multiply(left: Number, right: Number) -> Number:
     return product
 
 
-def zeros_of(table: Table) -> np.ndarray | None:
-    """The elements that are zero in every state and for all parameters, if there are any."""
-    if not table.is_data:
-        return table.zeros
-    return None if table.values.all() else table.spread() == 0
+def _is_spread(table: Table) -> bool:
+    """Whether it is a known, finite function of variables that is broadcast, as `z` is in `weights * z`."""
+    is_broadcast = any(1 < slot.ids.size < size_of(table) for slot in table.slots)
+    return is_broadcast and table.known and bool(np.isfinite(table.values).all())
 
 
 def divide(left: Number, right: Number, op: Op) -> Number:
@@ -310,8 +332,17 @@ def conjoin(left: Value, right: Value, negated: bool, op: Op = AND) -> Value:
     return flags(add(violations(left, negated), violations(right, negated)), negated)
 
 
-def compare_with_zero(value: All, is_equal: bool) -> All:
-    return All(value.violations, value.negated != is_equal)
+def compare_with_zero(value: Value, is_equal: bool) -> All | None:
+    """For flags, and for a count such as `(z[1:] < z[:-1]).sum()`, which is zero only if each term is."""
+    if isinstance(value, All):
+        return All(value.violations, value.negated != is_equal)
+    if (
+        isinstance(value, Sum)
+        and is_count(value)
+        and magnitude(value) <= min(np.iinfo(value.dtype).max, 2**30)
+    ):
+        return All(number(cast(value, _COUNT)), not is_equal)
+    return None
 
 
 def log_of_flags(value: All) -> Sum:

@@ -1,22 +1,29 @@
-"""Dot products and convolutions."""
+"""Dot products, convolutions and triangular solves."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Shape, along, broadcast, contract
+from sumout import dtypes
+from sumout._arrays import Array, Shape, along, broadcast, contract
 from sumout._discover import linear
-from sumout._discover.align import apply, common_layout, level_axes, widen
+from sumout._discover.align import apply, choose, common_layout, level_axes, widen
 from sumout._discover.indexing import padded
 from sumout._discover.lazy import Value, force, reads_variables
 from sumout._discover.linear import Number
-from sumout._discover.table import Table, filled, plain, require_room, tidy
+from sumout._discover.rebind import Function, along_core
+from sumout._discover.sparsity import zeros_of
+from sumout._discover.table import Table, filled, require_room, tidy
 from sumout._jaxpr import axes as views
-from sumout._jaxpr.elementwise import MULTIPLY
+from sumout._jaxpr.elementwise import EQUAL, MULTIPLY
 
 
-def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Number:
+def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
+    if dtypes.is_bool(dtype):  # whether any product is true
+        counts = dot(linear.cast(left, dtype), linear.cast(right, dtype), view, np.dtype(np.int32))
+        return linear.flags(linear.number(counts), negated=True)
     sizes = [
         left.shape[a] if a is not None else right.shape[b or 0]
         for a, b in zip(view.left, view.right, strict=True)
@@ -42,16 +49,14 @@ def inner(left: Number, right: Number, count: int) -> Number:
         level = level_axes([lazy, factor], axes)
         if level and (len(level) == count or reads_variables(factor)):
             return linear.total(_contracted(lazy, factor, level), axes)
-        zeros = None if factor.slots else linear.zeros_of(factor)
+        zeros = None if factor.slots else zeros_of(factor)
         if zeros is not None and (lazy.known or zeros.mean() >= 0.25):
             return _sparse(lazy, factor, ~zeros, count)
         if factor.slots:
             return linear.total(apply(MULTIPLY, lazy, factor), axes)
 
     def build(table: Table) -> Table:
-        is_sparse = (
-            not factor.slots and (zeros := linear.zeros_of(factor)) is not None and zeros.mean() >= 0.25
-        )
+        is_sparse = not factor.slots and (zeros := zeros_of(factor)) is not None and zeros.mean() >= 0.25
         if is_sparse:
             return force(inner(table, factor, count))
         return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
@@ -81,15 +86,45 @@ def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Num
     """Skip the factor's zeros, so that each result reads only the variables that count for it."""
     shape = table.shape[:-count]
     where = np.nonzero(np.broadcast_to(nonzero, table.shape))
-    with np.errstate(invalid="ignore"):  # What the skipped products would add: zero, or NaN.
-        result: Number = linear.stretch(plain((0 * table.values).sum(dtype=table.dtype)), shape)
-    if len(where[0]):
-        terms = apply(MULTIPLY, *(linear.pick(x, where, where[0].shape) for x in (table, factor)))
-        targets: np.ndarray = np.zeros_like(where[0])
-        if shape:
-            targets = np.asarray(np.ravel_multi_index(where[:-count], shape))
-        result = linear.add(result, linear.route(terms, np.arange(len(targets)), targets, shape))
-    return result
+    targets = np.asarray(np.ravel_multi_index(where[:-count], shape)) if shape else np.zeros_like(where[0])
+
+    def kept(*tables: Table) -> Number:
+        if not len(targets):
+            return filled(0, tables[0].dtype, shape)
+        picked = [linear.pick(x, where, targets.shape) for x in tables]
+        terms = picked[0] if len(picked) == 1 else apply(MULTIPLY, *picked)
+        return linear.route(terms, np.arange(len(targets)), targets, shape)
+
+    wild = _not_finite(table)
+    if wild.is_all(0):
+        return kept(table, factor)
+    # A skipped product of zero with an infinity or a NaN would have made its own result NaN.
+    every = force(linear.total(wild, range(len(shape), len(table.shape))))
+    nan, zero = (filled(x, table.dtype, shape) for x in (np.nan, 0))
+    return linear.add(choose(apply(EQUAL, every, force(kept(wild))), nan, zero), kept(table, factor))
+
+
+def _not_finite(table: Table) -> Table:
+    """1 for each element that is not finite in some state, and 0 for the others."""
+    if not dtypes.is_inexact(table.dtype):
+        return filled(0, np.int32, table.shape)
+    finite = (np if table.known else jnp).isfinite(table.values).all(tuple(range(len(table.slots))))
+    return Table((~finite).astype(np.int32), table.shape, (), table.runs)
+
+
+def solve(function: Function, matrix: Table, sides: Table, axis: int) -> Table:
+    """Each right-hand side along `axis` is solved apart. `vmap` puts rows there that share a matrix."""
+    last = len(sides.shape) - 1
+    order = [*range(last - 1), axis, 2 * last - 1 - axis]  # its own inverse
+    sides = linear.rearrange(sides, order)
+    shape = (*sides.shape[:-1], *matrix.shape[-2:])
+    matrix = linear.rearrange(matrix, [*range(last - 1), None, last - 1, last], shape)
+
+    def by_row(matrices: Array, rows: Array) -> list[Array]:
+        return [function(matrices[..., 0, :, :], rows.transpose(order))[0].transpose(order)]
+
+    lanes = tuple(range(last))
+    return linear.rearrange(along_core(by_row, [matrix, sides], lanes, lanes)[0], order)
 
 
 def patches(operand: Value, fill: Any, positions: Sequence[np.ndarray]) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +13,16 @@ from sumout._discover import indexing, linear
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import force
 from sumout._discover.table import plain
-from sumout._jaxpr import axes, views
+from sumout._jaxpr import axes, rules, views
 from sumout._jaxpr.carries import moved_operands
 from sumout._jaxpr.elementwise import ELEMENTWISE, op_of
-from sumout._jaxpr.program import Program, Step, flatten
+from sumout._jaxpr.program import Program, Step, eagerly, flatten
 
 # An entry varies; or it has no slope; or it is some infinity or NaN; or its value is known.
 VARIES, FIXED, WILD, KNOWN = map(np.uint8, range(4))
 
 _MAX_ENTRIES = 2**26
+_MAX_ROUNDS = 64
 _KEEP_WILD = frozenset(
     {"abs", "add", "add_any", "log", "log1p", "neg", "sqrt", "square", "stop_gradient", "sub"}
 )
@@ -64,13 +65,15 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
     """None where every entry varies, or may."""
     kinds = [*step.operand_types, *step.result_types]
     nothing: list[Shadow | None] = [None] * len(step.outputs)
-    if all(shadow is None for shadow in operands) or not all(
+    if (operands and all(shadow is None for shadow in operands)) or not all(
         dtypes.is_numpy_real(kind.dtype) and 0 < math.prod(kind.shape) <= _MAX_ENTRIES for kind in kinds
     ):
         return nothing
     given = [shadow or _varying(kind.dtype) for shadow, kind in zip(operands, kinds, strict=False)]
     with np.errstate(all="ignore"):
-        if step.name == "select_n":
+        if step.name == "iota":
+            found = [Shadow(np.asarray(KNOWN), force(Interpreter().apply(step, [])[0]).spread())]
+        elif step.name == "select_n":
             found = [_select(*given)]
         elif step.name in ELEMENTWISE:
             found = [_elementwise(step, given)]
@@ -82,6 +85,12 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
             return through(flatten(views.custom_body(step.eqn)), operands)
         elif step.name == "dot_general":
             found = [_dot(step, *given)]
+        elif step.name in ("reduce_prod", "cumprod", "cumsum"):
+            found = [_running_zeros(step, given[0])]
+        elif step.name == "scatter-add" and (given[1].kind == KNOWN).all():
+            found = [_untouched(step, *given)]
+        elif step.name in _WITH_BODIES:
+            found = _WITH_BODIES[step.name](step, given)
         else:
             return nothing
     return [shadow if shadow.fixed.any() else None for shadow in found]
@@ -165,6 +174,89 @@ def _sum(shadow: Shadow, shape: Shape, along: axes.Axes) -> Shadow:
     if (known := over(shadow.kind == KNOWN, np.logical_and)).any():
         result = result.but(known, KNOWN, np.broadcast_to(shadow.value, shape).sum(along))
     return result
+
+
+def _running_zeros(step: Step, shadow: Shadow) -> Shadow:
+    """A product is zero from its first zero on, and a sum until its first other term."""
+    result, zero = _varying(step.result_types[0].dtype), shadow.equals(0)
+    if not zero.any():
+        return result
+    zero, along = np.broadcast_to(zero, step.operand_types[0].shape), axes.worked_axes(step)
+    if step.name == "reduce_prod":
+        return result.but(np.asarray(zero.any(along)), KNOWN)
+    flipped = along if axes.runs_backwards(step) else ()
+    combine = np.logical_or if step.name == "cumprod" else np.logical_and
+    return result.but(np.flip(combine.accumulate(np.flip(zero, flipped), along[0]), flipped), KNOWN)
+
+
+def _untouched(step: Step, operand: Shadow, indices: Shadow, updates: Shadow) -> Shadow:
+    """The entries to which a scatter adds nothing."""
+    if not operand.fixed.any():
+        return operand
+    given = zip((0, indices.value, ~updates.equals(0)), step.operand_types, strict=True)
+    (hits,) = eagerly(
+        step.bind, [np.broadcast_to(np.asarray(x, kind.dtype), kind.shape) for x, kind in given]
+    )
+    return operand.but(hits != 0, VARIES)
+
+
+def _run(program: Program, inputs: Sequence[Shadow]) -> list[Shadow]:
+    """Through a body, in which nothing confirms that a custom rule has no slope where its value has none."""
+
+    def apply(step: Step, operands: list[Shadow | None]) -> list[Shadow | None]:
+        is_custom = step.name in views.CUSTOM_DERIVATIVES
+        return results(step, [None] * len(operands) if is_custom else operands)
+
+    found = program.walk([x if x.fixed.any() else None for x in inputs], of_constant, apply)
+    return [x or _varying(program.types[var].dtype) for x, var in zip(found, program.outputs, strict=True)]
+
+
+def _settled(start: list[Shadow], advance: Callable[[list[Shadow]], Sequence[Shadow]]) -> list[Shadow]:
+    """What holds at the start and after any number of steps."""
+    either = _varying(np.dtype(np.int32))
+    for _ in range(_MAX_ROUNDS):
+        wider = [_select(either, old, new) for old, new in zip(start, advance(start), strict=True)]
+        if all((old.kind == new.kind).all() for old, new in zip(start, wider, strict=True)):
+            return start
+        start = wider
+    return [_varying(shadow.value.dtype) for shadow in start]
+
+
+def _cond(step: Step, given: list[Shadow]) -> list[Shadow]:
+    branches = [_run(body, given[1:]) for body in step.bodies]
+    return [_select(given[0], *cases) for cases in zip(*branches, strict=True)]
+
+
+def _scan(step: Step, given: list[Shadow]) -> list[Shadow]:
+    consts, start, xs = views.scan_view(step.eqn.params).split_inputs(given)
+    rows = [_any_row(x) for x in xs]
+
+    def advance(carry: list[Shadow]) -> list[Shadow]:
+        return _run(step.bodies[0], [*consts, *carry, *rows])
+
+    end = _settled(list(start), lambda carry: advance(carry)[: len(start)])
+    return [*end, *(Shadow(*(x[None] if x.ndim else x for x in y)) for y in advance(end)[len(start) :])]
+
+
+def _any_row(shadow: Shadow) -> Shadow:
+    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*shadow))
+    same = ((kind == KNOWN) & (value == value[0])).all(0)
+    return Shadow(np.where(same, KNOWN, np.minimum(kind.min(0), FIXED)), np.asarray(value[0]))
+
+
+def _linear_solve(step: Step, given: list[Shadow]) -> list[Shadow]:
+    """An inverse is a polynomial in the matrix, so the solution is zero where no power of it reaches."""
+    product, own, sides = rules.linear_system(step, given)
+    found = [_varying(kind.dtype) for kind in step.result_types]
+
+    def zeros(shadows: Sequence[Shadow]) -> list[Shadow]:
+        return [_varying(x.value.dtype).but(x.equals(0), KNOWN) for x in shadows]
+
+    found[: len(sides)] = _settled(zeros(sides), lambda x: zeros(_run(product, [*own, *x])))
+    return found
+
+
+_WITH_BODIES = {"cond": _cond, "scan": _scan, "custom_linear_solve": _linear_solve}
 
 
 def _dot(step: Step, left: Shadow, right: Shadow) -> Shadow:

@@ -10,7 +10,7 @@ from jax import lax
 from sumout._arrays import concatenate, sum_into
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
-from sumout._discover.lazy import Demand, Sum, Use, in_order
+from sumout._discover.lazy import Demand, Sum, Use, force, in_order
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
 from sumout._discover.table import Table, filled, plain
@@ -32,6 +32,9 @@ def terms(root: Number) -> Iterator[Term]:
     if isinstance(root, Sum):
         for node in reversed(list(in_order(root, lambda node: [part.value for part in node.parts]))):
             for demand in _merged(demands.pop(node, [])):
+                if not node.parts:
+                    with as_from(node.origin):
+                        demands.setdefault(force(node), []).append(demand)
                 for part in node.parts:
                     with as_from(node.origin):
                         pulled = part.pull(demand)

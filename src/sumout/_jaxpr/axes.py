@@ -181,6 +181,11 @@ def dot(step: Step) -> Dot:
     )
 
 
+def right_hand_sides(step: Step) -> int:
+    """For `triangular_solve`: the axis of the second operand along which systems share the matrix."""
+    return step.operand_types[1].ndim - (1 if step.eqn.params["left_side"] else 2)
+
+
 def worked_axes(step: Step) -> Axes:
     """The axes of a reduction or a cumulative operation."""
     params = step.eqn.params
@@ -197,7 +202,7 @@ _REDUCTIONS = {f"reduce_{op}" for op in ("sum", "prod", "max", "min", "and", "or
 }
 _CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _ON_MATRICES = {"cholesky", "eig", "eigh", "geqrf", "hessenberg", "householder_product", "lu", "qr", "schur"}
-_ON_MATRICES |= {"svd", "triangular_solve", "tridiagonal"}
+_ON_MATRICES |= {"svd", "tridiagonal"}
 
 
 def lanes(step: Step) -> tuple[Axes, Axes] | None:

@@ -16,6 +16,12 @@ def body_of(step: Step) -> tuple[Program, Sequence[int]] | None:
     return None if found is None else (flatten(found[0]), found[1])
 
 
+def linear_system[T](step: Step, operands: Sequence[T]) -> tuple[Program, Sequence[T], Sequence[T]]:
+    """For a linear solve: the matrix as a function, its leading operands, and the right-hand sides."""
+    counts = step.eqn.params["const_lengths"]
+    return flatten(step.eqn.params["jaxprs"].matvec), operands[: counts.matvec], operands[sum(counts) :]
+
+
 def differentiable_operands(step: Step) -> list[int]:
     """What a custom derivative closes over comes first, and its rule gives it no tangent."""
     first = step.eqn.params.get("num_consts", 0)
