@@ -4,11 +4,14 @@ import sys
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from jax.scipy.stats import norm
 from jax.sharding import NamedSharding, PartitionSpec
 from numpyro.infer import HMC, MCMC
+from numpyro.infer.util import log_density
 
-import sumout
+import sumout.numpyro
 
 RNG = np.random.default_rng(0)
 THETA, Y, ITEM = RNG.normal(size=12), RNG.normal(size=(202, 40)), RNG.integers(1000, size=8080)
@@ -56,6 +59,18 @@ def chains_on_separate_devices():
     np.testing.assert_allclose(*draws, rtol=1e-8)
 
 
+def numpyro_model(mesh):
+    def model():
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("rows", Y.size):
+            numpyro.sample("y", dist.Normal(mean * numpyro.sample("z", dist.Bernoulli(0.3))), obs=Y.ravel())
+
+    spread = sumout.numpyro.marginalize(model, mesh=mesh)
+    want = norm.logpdf(0.5) + np.log(0.7 * norm.pdf(Y) + 0.3 * norm.pdf(Y, 0.5)).sum()
+    np.testing.assert_allclose(log_density(spread, (), {}, {"mean": 0.5})[0], want)
+    assert sumout.numpyro.explain(spread).work_per_device == 2 * Y.size // mesh.size
+
+
 def main(devices, port=None, process=None):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", devices)
@@ -67,6 +82,7 @@ def main(devices, port=None, process=None):
     compare(sequences, sumout.Discrete(3, Y.shape), mesh, Y)
     if port is None:
         chains_on_separate_devices()
+        numpyro_model(mesh)
         compare(long_format, sumout.Discrete(3, 1000), mesh, Y)
         marginal = sumout.marginalize(sequences, sumout.Discrete(3, (200, 40)), mesh=mesh)
         placed = jax.device_put(Y[:200], NamedSharding(mesh, PartitionSpec("data")))

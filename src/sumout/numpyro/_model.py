@@ -31,6 +31,7 @@ def marginalize(
     *,
     support: Mapping[str, Any] | None = None,
     memory_budget: float = DEFAULT_BUDGET,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> "MarginalModel":
     """A model with the same arguments whose density is the sum of `exp(log_density)` over the discrete sites.
 
@@ -39,11 +40,12 @@ def marginalize(
         var_names: the sites to sum out; by default every discrete site that is not observed.
         support: a `range` of values for each site that has no bounds of its own.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        mesh: devices over which to spread independent rows, sites or sequences.
     """
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
     names = None if var_names is None else (var_names,) if isinstance(var_names, str) else tuple(var_names)
-    return MarginalModel(model, Options(names, read_given_supports(support), memory_budget))
+    return MarginalModel(model, Options(names, read_given_supports(support), memory_budget, mesh))
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from sumout._marginal import Marginal
 from sumout.errors import IntractableError, SumoutError
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     var_names: tuple[str, ...] | None
     support: Mapping[str, range]
     memory_budget: float
+    mesh: Mesh | None = None
 
 
 class SummedModel:
@@ -37,7 +39,9 @@ class SummedModel:
         self.dependent = [n for n in traced.outputs if n not in traced.sites and self._depends(n, "value")]
         self.inputs = self.read_by(self.coupled)
         self._refuse_the_inexact()
-        self.marginal = Marginal(self._log_density, self.supports, memory_budget=options.memory_budget)
+        self.marginal = Marginal(
+            self._log_density, self.supports, memory_budget=options.memory_budget, mesh=options.mesh
+        )
 
     def _depends(self, name: str, *fields: str) -> bool:
         return not self.names.isdisjoint(self.traced.reads(self.traced.fields([name], fields)))

@@ -1,5 +1,6 @@
 """Run nutpie's NUTS on the JAX density of a marginal model."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -77,6 +78,13 @@ class Target:
             result = np.asarray(self._compiled(flat))
         return float(result[0]), result[1:]
 
+    def on_device(self, device: Any) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        def call(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            with jax.default_device(device):
+                return self(flat)
+
+        return call
+
     def _finite_start(self, makers: Iterable[Callable[[int], Point]], seed: int) -> np.ndarray | None:
         rng = np.random.default_rng(seed)
         for make in makers:
@@ -153,9 +161,10 @@ def run_nuts(
         raise ValueError(f"`target_accept` must be between 0 and 1, not {settings['target_accept']}.")
     target = Target(marginal, evaluators, initvals)
     size = len(target.fallback)
+    devices = itertools.cycle(jax.local_devices()[:chains])  # nutpie asks for one function for each chain
     compiled = from_pyfunc(
         size,
-        lambda: target,
+        lambda: target if jax.local_device_count() == 1 else target.on_device(next(devices)),
         lambda *seeds_and_chain: lambda flat: {"position": flat},
         [np.dtype(float)],
         [(size,)],
