@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from sumout import dtypes
+from sumout._arrays import usual_promotion
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.factors import Values
 from sumout._eliminate import cavity, sweeps
@@ -26,6 +27,7 @@ from sumout.errors import IntractableError
 class Analysis:
     """Each method takes the traced arguments. Those for the posterior give the log normaliser first."""
 
+    @usual_promotion()
     def __init__(
         self,
         program: Program,
@@ -54,6 +56,7 @@ class Analysis:
         self.sample = self._compiled(functools.partial(self._states, sweeps.sample))
 
     def _compiled(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @usual_promotion()
         def marginalized(*inputs: Any) -> Any:
             return on_every_device(method(*inputs), self.plan.mesh)
 

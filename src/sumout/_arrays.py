@@ -1,7 +1,8 @@
 """Array helpers that use NumPy on known values and stage the cheapest JAX operation on traced ones."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,13 @@ type Shape = tuple[int, ...]
 
 # Multiplying and summing beats a matrix product below this many multiplications.
 _MIN_DOT_WORK = 1024
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """JAX's strict modes are checks on the user's code, which is traced before this applies."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def is_known(values: Array) -> bool:

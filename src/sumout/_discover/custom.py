@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array
+from sumout._arrays import Array, usual_promotion
 from sumout._discover import linear
 from sumout._discover.align import Layout, common_layout
 from sumout._discover.lazy import Value, force
@@ -86,6 +86,7 @@ def _forward_rule(
         return [_fitted(found[i], layout) for i, layout in zip(inexact, layouts, strict=True)]
 
     @on_values.defjvp
+    @usual_promotion()
     def _(values: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         inputs = [*holding(values), *(holding(tangents)[i] for i in active)]
         found = _forced(interpreter, rule or rules.tangent_program(step, active), inputs)

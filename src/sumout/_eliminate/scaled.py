@@ -104,7 +104,7 @@ def _scan(body: Callable, start: object, rows: object, length: int, reverse: boo
         position, flat = state
         row = [reshape(x, like.shape[1:]) for x, like in zip(row, xs, strict=True)]
         after, result = body(position, restored(flat), jax.tree.unflatten(row_tree, row))
-        results.append(result)
+        results.append(jax.tree.map(jax.typeof, result))
         flat = [x.squeeze() for x in jax.tree.leaves(after)]
         return (position - 1 if reverse else position + 1, flat), jax.tree.map(jnp.squeeze, result)
 

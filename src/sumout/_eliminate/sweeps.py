@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from sumout._arrays import Array, take
+from sumout._arrays import Array, take, usual_promotion
 from sumout._eliminate import logspace, scaled
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Potentials
@@ -141,6 +141,7 @@ def _posterior(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> tu
 
 
 @_posterior.defjvp
+@usual_promotion()
 def _posterior_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> Any:
     # Second derivatives come from log space, where they cannot overflow.
     def in_log_space(factors: Sequence[Potentials]) -> list[Potentials]:
@@ -164,6 +165,7 @@ def _log_total(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> Ar
 
 
 @functools.partial(_log_total.defjvp, symbolic_zeros=True)
+@usual_promotion()
 def _log_total_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
     total, marginals = _posterior(plan, dtype, primals[0])
     return total, _slope(total, marginals, tangents[0])
