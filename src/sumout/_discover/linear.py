@@ -239,7 +239,7 @@ def stop_gradient(value: Number) -> Number:
 
 
 def cast(value: Value, dtype: Any, op: Op | None = None) -> Value:
-    """A Sum stays lazy only if the cast keeps its value, and its own arithmetic cannot have wrapped."""
+    """A Sum stays lazy only if the cast keeps its value, up to rounding, and nothing can have wrapped."""
     if value.dtype == dtype:
         return value
     if isinstance(value, All):
@@ -249,7 +249,7 @@ def cast(value: Value, dtype: Any, op: Op | None = None) -> Value:
     is_signed = dtypes.is_integer(dtype) and not dtypes.is_unsigned(dtype)
     if isinstance(value, Sum):
         result = Sum(value.shape, dtype, [Part(value)], [value], lambda table: apply(op, table))
-        if dtypes.is_floating(value.dtype) and to_float:
+        if dtypes.is_floating(value.dtype) and dtypes.is_floating(dtype):
             return result
         if dtypes.is_integral(value.dtype) and (to_float or is_signed):
             limit = min(np.iinfo(own).max for own in (value.dtype, dtype) if dtypes.is_integral(own))
@@ -272,9 +272,10 @@ def select(which: Value, *cases: Value) -> Value:
         for passes, term in enumerate(terms):
             other = terms[1 - passes]
             wide = not isinstance(which, Table) or _grows(which, term)
-            if isinstance(other, Table) and other.is_all(-np.inf) and wide:
-                holds = cast(which, np.dtype(bool))
-                return _guarded(term, violations(holds, negated=not passes))
+            if isinstance(other, Table) and (other.is_all(-np.inf) or other.is_all(np.inf)) and wide:
+                broken = violations(cast(which, np.dtype(bool)), negated=not passes)
+                is_energy = other.is_all(np.inf)
+                return negate(_guarded(negate(term), broken)) if is_energy else _guarded(term, broken)
     chooser = force(which)
     if not _grows(chooser, *terms):
         return choose(chooser, *map(force, terms))

@@ -17,13 +17,10 @@ from sumout._discover.rebind import Function, along_core
 from sumout._discover.sparsity import zeros_of
 from sumout._discover.table import Table, filled, require_room, tidy
 from sumout._jaxpr import axes as views
-from sumout._jaxpr.elementwise import EQUAL, MULTIPLY
+from sumout._jaxpr.elementwise import AND, EQUAL, MULTIPLY
 
 
 def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
-    if dtypes.is_bool(dtype):  # whether any product is true
-        counts = dot(linear.cast(left, dtype), linear.cast(right, dtype), view, np.dtype(np.int32))
-        return linear.flags(linear.number(counts), negated=True)
     sizes = [
         left.shape[a] if a is not None else right.shape[b or 0]
         for a, b in zip(view.left, view.right, strict=True)
@@ -32,6 +29,9 @@ def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
         linear.rearrange(linear.number(linear.cast(value, dtype)), order, tuple(sizes))
         for value, order in ((left, view.left), (right, view.right))
     )
+    if dtypes.is_bool(dtype):
+        both = linear.violations(apply(AND, force(first), force(second)), negated=True)
+        return linear.flags(linear.total(both, range(len(sizes) - view.count, len(sizes))), negated=True)
     return inner(first, second, view.count)
 
 

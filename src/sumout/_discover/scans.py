@@ -1,6 +1,7 @@
 """A scan, carry by carry. Once a carry is known at every step, the body runs on all steps at once."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,8 @@ class _Loop:
         batched = self.batched.keeping(group)
         if len(group) == 1 and accumulates(batched, own[0]):
             return self._accumulate(group[0])
+        if len(group) == 1 and accumulates(batched, own[0], "or"):
+            return self._accumulate(group[0], negated=True)
         history: Sequence[Value] | None = copies.history(self.interpreter, batched, self.inputs, own, start)
         if history is None:
             with contextlib.suppress(IntractableError):
@@ -123,16 +126,17 @@ class _Loop:
         self.inputs[self.first + carry] = linear.join([first, *later], 0)
         self.end[carry] = linear.rows(after, self.length - 1)
 
-    def _accumulate(self, carry: int) -> None:
+    def _accumulate(self, carry: int, negated: bool = False) -> None:
+        """A running total; or, of flags, a running `and`, or an `or` if negated."""
         start, inputs = self.start[carry], list(self.inputs)
         is_flag = dtypes.is_bool(start.dtype)
-        inputs[self.first + carry] = filled(is_flag, start.dtype, (self.length, *start.shape))
-        convert = linear.violations if is_flag else linear.number
+        inputs[self.first + carry] = filled(is_flag and not negated, start.dtype, (self.length, *start.shape))
+        convert = functools.partial(linear.violations, negated=negated) if is_flag else linear.number
         first, terms = convert(start), convert(self.at_every_step([carry], inputs)[0])
         after = linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))
         end = linear.add(first, linear.total(terms, [0]))
-        self._set_steps(carry, linear.flags(after, False) if is_flag else after)
-        self.end[carry] = linear.flags(end, False) if is_flag else end
+        self._set_steps(carry, linear.flags(after, negated) if is_flag else after)
+        self.end[carry] = linear.flags(end, negated) if is_flag else end
 
     def _fill_buffer(self, carry: int, write: Step) -> None:
         """Nothing reads the carry during the loop, so all its writes are one scatter."""

@@ -24,11 +24,11 @@ def _only_renames(step: Step) -> bool:
     return same and step.name in ("convert_element_type", "copy", "broadcast_in_dim")
 
 
-def accumulates(program: Program, carry: int) -> bool:
-    """Whether the only output is this input plus terms that do not read it; for flags, `and` them."""
+def accumulates(program: Program, carry: int, joiner: str = "and") -> bool:
+    """Whether the only output is this input plus terms that do not read it. `joiner` adds up flags."""
     sums: set[int | None] = {program.inputs[carry]}
     for step, positions in carrying_steps(program, [carry]):
-        kept = _kept_sum(program, step, positions)
+        kept = _kept_sum(program, step, positions, joiner)
         if kept is None or not sums.issuperset(step.inputs[i] for i in positions):
             return False
         if any(step.operand_types[i].shape != step.result_types[kept].shape for i in positions):
@@ -37,7 +37,7 @@ def accumulates(program: Program, carry: int) -> bool:
     return program.outputs[0] in sums
 
 
-def _kept_sum(program: Program, step: Step, positions: list[int]) -> int | None:
+def _kept_sum(program: Program, step: Step, positions: list[int], joiner: str) -> int | None:
     """The result that is again the carry plus something, if the operands at these positions are."""
     if step.name == "select_n":
         # Minus infinity absorbs whatever was added before.
@@ -50,8 +50,8 @@ def _kept_sum(program: Program, step: Step, positions: list[int]) -> int | None:
         own = positions[0] - scan.num_consts
         if not 0 <= own < scan.num_carry or _feeds_back(step, own):
             return None
-        return own if accumulates(step.bodies[0].keeping([own]), positions[0]) else None
-    if step.name == "and":
+        return own if accumulates(step.bodies[0].keeping([own]), positions[0], joiner) else None
+    if step.name == joiner:
         return 0 if step.result_types[0].dtype == bool else None
     adds = step.name == "add" or (step.name in ("sub", "scatter-add") and positions == [0])
     return 0 if adds or _only_renames(step) else None
