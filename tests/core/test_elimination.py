@@ -144,7 +144,7 @@ def test_structures_match_plain_elimination(name):
 
 
 @pytest.mark.parametrize("lengths", [[12, 12, 12], [12, 12, 14, 11]])
-def test_transitions_that_vary_in_time_but_not_between_chains(lengths):
+def test_transitions_that_vary_in_time_but_not_between_chains(lengths, optimized):
     rng, ends = np.random.default_rng(0), np.cumsum(lengths)
     scopes = np.array([s for end, n in zip(ends, lengths, strict=True) for s in windows(n, [0, 1], end - n)])
     steps_left = np.concatenate([np.arange(n - 1)[::-1] for n in lengths])

@@ -31,7 +31,7 @@ def chain_of(fit):
     return marginalize(logp, Discrete(fit.shape[1], len(fit)))
 
 
-def test_underflow_falls_back_for_the_whole_batch():
+def test_underflow_falls_back_for_the_whole_batch(optimized):
     with np.errstate(divide="ignore"):
         move = np.log([[0.99, 0.01], [0.0, 1.0]])
     gradual = np.array([[-1.0, 0.0]] * 800 + [[0.0, -1.0]] * 1600)
@@ -45,7 +45,7 @@ def test_underflow_falls_back_for_the_whole_batch():
             np.testing.assert_allclose(marginals, want, atol=1e-6)
 
 
-def test_float32_on_a_long_chain(float32):
+def test_float32_on_a_long_chain(float32, optimized):
     rng = np.random.default_rng(0)
     move, fit = np.log(rng.dirichlet(np.ones(3), 3)), -rng.exponential(size=(100_000, 3))
     value, (counts, marginals) = jax.value_and_grad(chain_of(fit), (0, 1))(move, fit)
@@ -116,7 +116,7 @@ def test_laziness_keeps_machine_arithmetic(logp):
     assert_exact(logp, Discrete(2, 5), 0.7)
 
 
-def test_second_derivatives_past_impossible_states():
+def test_second_derivatives_past_impossible_states(optimized):
     seen = np.array([0, 1, 0, 1, 1])
     marginal = marginalize(lambda z, p: bernoulli.logpmf(seen, z * p).sum(), Discrete(2, 5))
     by_hand = lambda p: 3 * jnp.log(p) + 2 * jnp.log(2 - p)

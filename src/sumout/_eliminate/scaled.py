@@ -106,7 +106,9 @@ def _scan(body: Callable, start: object, rows: object, length: int, reverse: boo
         after, result = body(position, restored(flat), jax.tree.unflatten(row_tree, row))
         results.append(jax.tree.map(jax.typeof, result))
         flat = [x.squeeze() for x in jax.tree.leaves(after)]
-        return (position - 1 if reverse else position + 1, flat), jax.tree.map(jnp.squeeze, result)
+        return ((lax.sub if reverse else lax.add)(position, np.uint32(1)), flat), jax.tree.map(
+            jnp.squeeze, result
+        )
 
     first = np.uint32(length - 1 if reverse else 0), [x.squeeze() for x in carry]
     flat_rows = [x.reshape(length, *(size for size in x.shape[1:] if size > 1)) for x in xs]

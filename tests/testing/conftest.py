@@ -1,1 +1,0 @@
-from tests.intercept.conftest import quick_compilation  # noqa: F401
