@@ -125,6 +125,7 @@ def test_the_backward_pass_of_a_scan():
 
 
 def test_a_custom_backward_rule():
+    jax.clear_caches()  # so that sqrt is first traced within the backward pass
     fun = jax.custom_vjp(lambda x: x)
     fun.defvjp(lambda x: (x, x), lambda x, grad: (grad * harmful(-x),))
     gradient = jax.grad(lambda x: fun(x).sum())  # blame

@@ -10,7 +10,7 @@ from jax.extend import linear_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 
 from sumout._jaxpr import late
-from sumout._jaxpr.source import source_line
+from sumout._jaxpr.source import is_stale, source_line
 from sumout._jaxpr.trace import Handler, Params, call_with
 
 # A new body, and the values that it takes before the old body's operands.
@@ -38,7 +38,8 @@ _COMBINERS = {"reduce": "jaxpr", "reduce_window": "jaxpr", "scatter": "update_ja
 
 def evaluate(body: Jaxpr, values: Sequence[Any]) -> list[Any]:
     """Bind the body's equations. Those of JAX's own functions take the caller's source line."""
-    has_lines = bool(body.eqns) and source_line([body.eqns[0].source_info.traceback]) is not None
+    first = body.eqns[0].source_info.traceback if body.eqns else None
+    has_lines = source_line([first]) is not None and not is_stale(body, first)
     results = jax.core.eval_jaxpr(body, body.consts, *values, propagate_source_info=has_lines)
     return [jax.numpy.asarray(x) if isinstance(x, int | float | complex) else x for x in results]
 

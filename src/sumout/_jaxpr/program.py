@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from sumout import dtypes
 from sumout._jaxpr import views
-from sumout._jaxpr.source import is_from_user
+from sumout._jaxpr.source import is_from_user, is_stale
 from sumout.errors import SumoutError
 
 
@@ -192,7 +192,8 @@ def flatten(jaxpr: Jaxpr) -> Program:
         env = dict(zip(body.invars, inputs, strict=True))
         env.update((var, constant(x, var.aval)) for var, x in zip(body.constvars, body.consts, strict=True))
         read = lambda var: constant(var.val, var.aval) if isinstance(var, Literal) else env[var]  # noqa: E731
-        own_lines = caller is None or (bool(body.eqns) and is_from_user(body.eqns[-1].source_info))
+        last = body.eqns[-1].source_info if body.eqns else None
+        own_lines = last is not None and is_from_user(last) and not is_stale(body, last.traceback)
         for eqn in body.eqns:
             source, operands = eqn.source_info, [read(var) for var in eqn.invars]
             if caller is not None:

@@ -12,7 +12,7 @@ import jax
 from jax.extend import source_info_util
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_NEVER_THE_USER = (_PACKAGE, str(Path(jax.__file__).parent) + os.sep)
+_JAX = str(Path(jax.__file__).parent) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 source_info_util.register_exclusion(_PACKAGE)
@@ -38,7 +38,7 @@ def is_machinery(filename: str) -> bool:
     """Whether the file is part of JAX, sumout or the standard library."""
     if filename.startswith(_STANDARD_LIBRARY):
         return not is_installed(filename)
-    return filename.startswith((*_NEVER_THE_USER, "<frozen"))
+    return filename.startswith((_PACKAGE, _JAX, "<frozen"))
 
 
 def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> SourceLine | None:
@@ -58,6 +58,17 @@ def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> S
                 return line
             fallback = fallback or line
     return fallback
+
+
+def is_stale(body: Any, traceback: Any) -> bool:
+    """Whether an equation of one of JAX's own functions carries the line of some earlier caller.
+
+    That happens if the function was first traced, and so cached, while another equation was replayed.
+    """
+    filename = body.debug_info.func_filename
+    if traceback is None or filename is None or not filename.startswith(_JAX):
+        return False
+    return all(frame.file_name != filename for frame in traceback.frames)
 
 
 def current_origin() -> source_info_util.SourceInfo:

@@ -5,6 +5,7 @@ The replay is traced, so a loop of any length is compiled once and runs at compi
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, new_jaxpr_eqn, 
 from jax.sharding import PartitionSpec
 
 from sumout._jaxpr import bodies, views
-from sumout._jaxpr.source import SourceLine, source_line
+from sumout._jaxpr.source import SourceLine, is_stale, source_line
 from sumout._jaxpr.trace import Params, has_python_bodies
 
 NEVER = np.iinfo(np.int32).max
@@ -70,8 +71,12 @@ class Site:
 
     def line(self, caller: Any, *, skip_libraries: bool) -> SourceLine | None:
         """`caller` is the source of the outermost equation."""
-        tracebacks = [eqn.source_info.traceback for eqn in reversed(self.equations[1:])]
-        return source_line([*tracebacks, caller.traceback], skip_libraries=skip_libraries)
+        tracebacks, call = [caller.traceback], None
+        for outer, eqn in itertools.pairwise(self.equations):
+            call = outer.params["jaxpr"] if outer.primitive.name == "jit" else call
+            if call is None or not is_stale(call, eqn.source_info.traceback):
+                tracebacks.append(eqn.source_info.traceback)
+        return source_line(tracebacks[::-1], skip_libraries=skip_libraries)
 
     def is_backward(self, caller: Any) -> bool:
         stacks = [caller.name_stack, *(eqn.source_info.name_stack for eqn in self.equations[1:])]
