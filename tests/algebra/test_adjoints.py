@@ -123,6 +123,8 @@ def test_a_registered_semiring():
     np.testing.assert_array_equal(adjoints[trans].evaluate("t", "a", "b"), [[[4, 9]] * 2, [[5, 5], [2, 2]]])
     with pytest.raises(ValueError, match="does not distribute"):
         algebra.register_semiring(ops.mul, ops.add)
+    with pytest.raises(ValueError, match="its zero and its one"):
+        algebra.register_semiring(ops.max, ops.max)
 
 
 def test_a_plate_does_not_cancel():
@@ -177,3 +179,41 @@ def test_a_hundred_thousand_nodes():
     assert value.evaluate() == 2
     np.testing.assert_array_equal(adjoints[x].evaluate("a"), [0, 0])
     assert len(str(value)) < 10_000 and len(repr(value)) < 200
+
+
+GROUPS = Tensor([1, 0, 1, 1, 1], "t")
+TWICE = {
+    "plate": lambda s, p, x: x.reduce(p, ["t", "a"]),
+    "scatter": lambda s, p, x: algebra.scatter(p, x, "g", GROUPS, 3),
+    "chain": lambda s, p, x: algebra.markov_product(s, p, x, "t", {"a": "b"}),
+}
+
+
+@pytest.mark.parametrize("case", TWICE)
+def test_adjoints_of_adjoints(case):
+    rng = np.random.default_rng(0)
+    data, direction = rng.uniform(0.5, 1.5, (2, 5, 2, 2))
+    data[0, 0, 0] = data[2, 0, 0] = 0
+
+    def derivatives(ring, data, direction):
+        x = Tensor(data, ("t", "a", "b"))
+        root = TWICE[case](*ring, x).reduce(ring[0])
+        along = ring[1](algebra.adjoint(*ring, root)[x], Tensor(direction, x.names)).reduce(ring[0])
+        return root.evaluate(), algebra.adjoint(*ring, along)[x].evaluate(*x.names)
+
+    @jax.jit
+    def run(data):
+        slope = jax.grad(lambda data: derivatives(REAL, data, direction)[0])
+        logs = derivatives(LOG, jnp.log(data), np.log(direction))[1]
+        return jax.jvp(slope, (data,), (direction,))[1], derivatives(REAL, data, direction)[1], jnp.exp(logs)
+
+    want, *found = run(data)
+    np.testing.assert_allclose(found, [want, want], rtol=1e-10)
+
+
+def test_a_third_adjoint():
+    x = Tensor([0.0, 2.0, 3.0, 5.0], "i")
+    root = x.reduce(ops.mul)
+    for position in (0, 1):
+        root = algebra.adjoint(*REAL, root)[x](i=position)
+    np.testing.assert_array_equal(algebra.adjoint(*REAL, root)[x].evaluate("i"), [0, 0, 5, 3])

@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 
 from sumout import ImpossibleModelError, IntractableError, algebra
 from sumout.algebra import Tensor, ops
+from sumout.errors import MissingRuleError
 from tests.algebra.reference import RINGS, assignments, log, weights
 
 LOG, MAX = (ops.logaddexp, ops.add), (ops.max, ops.add)
@@ -234,3 +235,43 @@ def test_an_impossible_model_has_no_posterior():
             ask(*MAX, total([-np.inf, -np.inf]))
     best = jax.vmap(lambda values: algebra.argmax(*MAX, total(values))["z"].evaluate())
     np.testing.assert_array_equal(best(log(np.array([[0.0, 0.0], [0.0, 1.0]]))), [-1, 1])
+
+
+def test_a_leaf_inside_data_has_no_marginals():
+    x = Tensor([1.0, 2.0], "z")
+    root = (2 * x).reduce(ops.logaddexp)
+    for targets in ([x], None):
+        with pytest.raises(MissingRuleError, match="counts as data"):
+            algebra.marginals(*LOG, root, targets=targets)[x]
+
+
+def test_an_empty_position_has_no_share_in_max_mul():
+    spread = algebra.scatter(ops.max, Tensor([1.0, 2.0], "i"), "g", Tensor([0, 2], "i"), 3)
+    shares = algebra.marginals(ops.max, ops.mul, spread.reduce(ops.max))
+    np.testing.assert_array_equal(shares[spread].evaluate("g"), [0.5, 0, 1])
+
+
+@pytest.mark.parametrize("weight", [np.float32(-1e7), jnp.bfloat16(0)])
+def test_draws_are_fair_at_low_precision(weight):
+    total = Tensor(jnp.full(3, weight), "z").reduce(ops.logaddexp)
+    draws = algebra.sample(*LOG, total, jax.random.key(0), {"n": 400_000})["z"].evaluate("n")
+    assert_drawn_from(draws, np.zeros(3))
+
+
+def test_states_leave_jit_as_a_dict():
+    best = jax.jit(lambda x: algebra.argmax(*MAX, Tensor(x, "z").reduce(ops.max)))(np.array([0.0, 2.0, 1.0]))
+    assert {name: state.evaluate() for name, state in best.items()} == {"z": 1}
+
+
+def test_states_are_found_by_terms_that_a_contraction_bypasses():
+    emit = Tensor([[0.0, 1.0], [1.0, 0.0]], ("t", "b"))
+    chain = algebra.markov_product(*MAX, Tensor(np.zeros((2, 2)), ("a", "b")) + emit, "t", {"a": "b"})
+    other = Tensor([0.0, 0.0, 1.0], "b").reduce(ops.max)
+    root = (chain + other).reduce(ops.max)
+    best = algebra.argmax(*MAX, root)
+    assert best["b", chain].evaluate("t").tolist() == best["b", root].evaluate("t").tolist() == [1, 0]
+    assert best["b", other].evaluate() == 2
+
+    rows, columns = Tensor(np.arange(300.0), "i"), Tensor(np.arange(300.0), "j")
+    inner = (rows + columns + Tensor([0.0, 1.0], "k")).reduce(ops.max, "k")
+    assert algebra.argmax(*MAX, inner.reduce(ops.max))["k", inner].evaluate() == 1

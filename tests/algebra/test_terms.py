@@ -43,6 +43,28 @@ def test_bools_count_as_numbers():
     np.testing.assert_array_equal(Tensor([5, 7], "k")(k=x).evaluate("i"), [7, 7, 5])
 
 
+@pytest.mark.usefixtures("float32")
+def test_integers_do_not_wrap():
+    tens = [Tensor([10, 10], "i") for _ in range(12)]
+    np.testing.assert_allclose(algebra.sum_product(ops.add, ops.mul, tens, "i").evaluate(), 2e12)
+    costs = Tensor([2**31 - 1, 5], "i") + Tensor([1, 1], "i")
+    assert costs.reduce(ops.min).evaluate() == 6
+    assert (1 - Tensor(np.uint32(4e9))).evaluate() == -4e9
+
+
+def test_arithmetic_in_an_index_stays_integer():
+    row, column = Tensor([0, 1], "r"), Tensor(np.array([2], np.uint64), "c")
+    found = Tensor(M.ravel(), "flat")(flat=row * Tensor([3], "c") + column)
+    np.testing.assert_array_equal(found.evaluate("r", "c"), M[:, 2:])
+    assert (2 * row + 1).evaluate("r").dtype == int
+
+
+def test_division_is_exact():
+    x = Tensor([49.0, 1e308], "i")
+    np.testing.assert_array_equal((x / x).evaluate("i"), [1, 1])
+    assert (2 ** +Tensor(3)).evaluate() == 8
+
+
 def test_terms_are_immutable():
     data = np.zeros(64)
     x = Tensor(data, "i")
@@ -133,6 +155,8 @@ BAD = {
     "known under jit": (lambda x: jax.jit(lambda: x(j=Tensor([0, 2], "k") + 1))(), "out of range"),
     "scatter": (lambda x: algebra.scatter(ops.add, x, "k", Tensor([0, 2], "i"), 2), "out of range.*'k'"),
     "scatter name": (lambda x: algebra.scatter(ops.add, x, "j", Tensor([0, 1], "i"), 2), "already has"),
+    "slice": (lambda x: x(j=slice(0, 3, 0)), r"slice of the axis 'j' of x\("),
+    "budget": (lambda x: x.evaluate("i", "j", memory_budget="1 GB"), "positive number of bytes"),
     "rank": (lambda x: Tensor(M, ("i",)), r"shape \(2, 3\)"),
     "repeated": (lambda x: Tensor(np.eye(2), ("i", "i")), "'i' twice"),
     "semiring": (lambda x: algebra.adjoint(ops.mul, ops.add, x), r"\(mul, add\) is not a semiring.*x\("),
@@ -168,6 +192,6 @@ def test_bad_types_are_refused(x, build):
 
 def test_a_traced_index_is_checked_when_the_program_runs(x):
     read = jax.jit(jax.vmap(lambda index: x(i=0, j=index).evaluate()))
-    np.testing.assert_array_equal(read(jnp.array([2, 1])), [2, 1])
+    np.testing.assert_array_equal(read(jnp.array([2, 1, -3])), [2, 1, 0])
     with pytest.raises(Exception, match="out of range for the axis 'j'"):
-        read(jnp.array([2, 3])).block_until_ready()
+        read(jnp.array([2, 3, 0])).block_until_ready()

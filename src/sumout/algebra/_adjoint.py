@@ -45,6 +45,7 @@ class Adjoints(Mapping[Term, Term]):
 
     def __getitem__(self, term: Term) -> Term:
         if term not in self._results:
+            self._expression.require_visible(term)
             raise KeyError(
                 f"{term!r} is not in the expression, or not among the targets. Terms compare by identity: "
                 "keep the term that went into the expression, and do not build it again."
@@ -94,6 +95,7 @@ def keys_for(
         return [*expression.given, *unused]
     keys, recorded = as_terms(targets, "targets"), set(unused)
     for key in keys:
+        expression.require_visible(key)
         if not (key in expression.given or key in recorded or isinstance(key, Tensor)):
             raise ValueError(
                 f"The target {key!r} is not in {expression.root!r}. Terms compare by identity: keep the term "

@@ -130,6 +130,9 @@ class OthersInSegment(Term):
         )
         return others.reshape(tuple(self.sizes.values()))
 
+    def is_batched_over(self, name: str) -> bool:
+        return name in self.scatter.rest
+
 
 def scatter(op: Op, source: Term, name: str, index_tensor: Term, size: int) -> Term:
     """Accumulate `source` into a new axis: `result[name=j]` is `op` over the entries whose index is `j`.

@@ -18,7 +18,7 @@ import numpy as np
 from sumout import dtypes
 from sumout._arrays import Array, broadcast
 from sumout._eliminate import markov
-from sumout._semiring import LOG
+from sumout._semiring import LOG, finite_max
 from sumout.algebra import ops
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._expression import Expression, is_native
@@ -67,10 +67,7 @@ def sample(sum_op: Op, prod_op: Op, expr: Term, key: Array, sample_sizes: Sizes 
             raise AxisError(
                 f"The sample axis {name!r} needs a name that {expr!r} lacks, and a size of 0 or more."
             )
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"`sample` needs a key from `jax.random.key`, but got {key!r}.")
-    key = key if dtypes.is_key(key.dtype) else jax.random.wrap_key_data(jnp.asarray(key))
-    return _Decoder(ring, expr, key, sizes).run()
+    return _Decoder(ring, expr, dtypes.require_key(key), sizes).run()
 
 
 class _Visit(NamedTuple):
@@ -195,7 +192,7 @@ class _Decoder:
         return [visit] * len(term.operands)
 
     def _scores(self, term: Term, visit: _Visit) -> Term:
-        return log_weight(self.ring, select(term, visit.at))
+        return log_weight(self.ring, select(term, visit.at).map(_at_least_single))
 
     def _next_key(self) -> Array | None:
         if self.key is None:
@@ -211,6 +208,8 @@ class _Decoder:
         values = align(scores.evaluate(*scores.names), scores.names, [*copies, *names])
         values = values.reshape(*values.shape[: len(copies)], math.prod(shape))
         self.valid &= ~jnp.isnan(values).any()
+        if self.key is not None:
+            values = values - finite_max(values, -1)  # Noise added to a large log weight is rounded away.
         values, key = broadcast(values, (*visit.copies.values(), math.prod(shape))), self._next_key()
         flat = values.argmax(-1) if key is None else jax.random.categorical(key, values)
         states = jnp.unravel_index(flat, shape)
@@ -265,6 +264,11 @@ class _Decoder:
             *[inside.moved(first)] * term.has_start,
             *[inside.moved(last)] * term.has_end,
         ]
+
+
+def _at_least_single(values: Array) -> Array:
+    """Random numbers in half precision are too coarse to draw with."""
+    return values.astype(dtypes.for_sums(values)) if dtypes.is_floating(values.dtype) else values
 
 
 def _path(shape: markov.Markov, key: Array, *tables: Array) -> Array:

@@ -14,6 +14,7 @@ from sumout.algebra._reduce import Contract, Reduce
 from sumout.algebra._rules import user_rules
 from sumout.algebra._semirings import Nonnegative, Ring, admitted
 from sumout.algebra._term import Tensor, Term
+from sumout.errors import MissingRuleError
 
 
 def is_native(ring: Ring, term: Term) -> bool:
@@ -42,12 +43,34 @@ class Expression:
         if ring.semiring.nonnegative:
             self.root = self._checked_copy(root)
             self.written = bottom_up([self.root], self._operands)
-        self.bypassed: set[Term] = set()
+        self.bypassed: dict[Term, list[Term]] = {}  # Each with the sums that do without it.
         self.computed = bottom_up([self.root], self._rewritten_operands)
 
     def versions(self, term: Term) -> list[Term]:
         """The terms of the graph that stand for a given one."""
         return [each for each in dict.fromkeys([self._copies.get(term, term), term]) if each in self.written]
+
+    def computing(self, term: Term) -> list[Term]:
+        """The terms of the computed graph that do the work of a written one."""
+        if isinstance(term, Chain):
+            return [
+                other for other in self.computed if isinstance(other, Chain) and other.steps is term.steps
+            ]
+        if not isinstance(term, Reduce):
+            return [term]
+        sums = [other for other in (term, *self.bypassed.get(term, ())) if other in self.computed]
+        return list(bottom_up(sums, lambda t: [x for x in self.computed[t] if x not in self.written]))
+
+    def require_visible(self, term: Term) -> None:
+        """Refuse a term that lies only beneath terms which count as data."""
+        if self._foreign_as_data and term not in self.given:
+            for data in (other for other, below in self.given.items() if other.operands and not below):
+                if term in bottom_up([data]):
+                    raise MissingRuleError(
+                        f"{term!r} has no marginals in {self.ring}: it enters only through {data!r}, which "
+                        "uses an operation outside that semiring and so counts as data. Ask for that term, "
+                        "or build the expression with the semiring's own operations."
+                    )
 
     def constant(self, value: float) -> Term:
         """A scalar in the dtype that the leaves have together."""
@@ -65,7 +88,8 @@ class Expression:
         rewrite = term._rewritten(self._last) if is_native(self.ring, term) else None
         if rewrite is None or not all(is_native(self.ring, other) for other in rewrite.bypassed):
             return self._operands(term)
-        self.bypassed.update(rewrite.bypassed)
+        for other in rewrite.bypassed:
+            self.bypassed.setdefault(other, []).append(term)
         return (rewrite.term,)
 
     def _checked_copy(self, root: Term) -> Term:

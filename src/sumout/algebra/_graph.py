@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
@@ -77,6 +78,12 @@ def _computed(term: "Term", inputs: Sequence["Term"], arrays: Sequence[Array]) -
     if value.shape != tuple(term.sizes.values()):
         raise AxisError(f"{term!r} has the axes ({term.show_sizes()}) but computed the shape {value.shape}.")
     return value
+
+
+def checked_budget(budget: float) -> int:
+    if not isinstance(budget, int | float | np.number) or not budget >= 1:
+        raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
+    return int(min(budget, 2**62))
 
 
 def bytes_for(entries: int) -> int:

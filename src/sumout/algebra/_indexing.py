@@ -1,7 +1,6 @@
 """Substitution: reading a term at other positions, or under other names."""
 
 import functools
-import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from sumout import dtypes
 from sumout._arrays import Array, take
 from sumout._eliminate.batch import all_in_batch
 from sumout.algebra._names import Layout, Sizes, align, lay_out, layout, merge_sizes, require_known
+from sumout.algebra._pointwise import in_integers
 from sumout.algebra._term import Tensor, Term, is_concrete
 from sumout.errors import AxisError
 
@@ -154,25 +154,34 @@ def _checked(source: Term, name: str, index: Any) -> Index:
     if isinstance(index, str):
         return index
     if isinstance(index, slice):
-        return range(size)[index]
-    if isinstance(index, Term) or not is_concrete(index):
+        try:
+            return range(size)[index]
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"A slice of the axis {name!r} of {source!r} needs integers that are not traced, and a step "
+                f"that is not 0, but got {index!r}. For traced positions, pass `Tensor(positions, names)`."
+            ) from None
+    if isinstance(index, Term):
         return checked_positions(index, name, size, source)
+    if not is_concrete(index) and not index.ndim:
+        _require_integers(index.dtype, name, source)
+        traced = dtypes.convert(index, dtypes.default_int())
+        return checked_positions(Tensor(jnp.where(traced < 0, traced + size, traced)), name, size, source)
     if np.ndim(index) or not dtypes.is_numeric(np.asarray(index).dtype):
         raise TypeError(
             f"The axis {name!r} of {source!r} can be replaced by a name, an integer, a slice or "
             f"`Tensor(positions, names)`, but got {index!r}."
         )
     _require_integers(np.asarray(index).dtype, name, source)
-    if not -size <= (position := operator.index(index)) < size:
+    if not -size <= (position := int(index)) < size:
         raise AxisError(_out_of_range(f"The index {position}", name, size, source))
     return position % size
 
 
-def checked_positions(index: Any, name: str, size: int, owner: Term) -> Tensor:
+def checked_positions(index: Term, name: str, size: int, owner: Term) -> Tensor:
     """Evaluate an index for the axis `name`. Traced positions are checked when the program runs."""
-    index = index if isinstance(index, Term) else Tensor(index)
     with jax.ensure_compile_time_eval():
-        values = index.evaluate(*index.names)
+        values = in_integers(index).evaluate(*index.names)
     if not values.size:
         return Tensor._of(np.zeros(values.shape, int), index.names)
     _require_integers(values.dtype, name, owner)

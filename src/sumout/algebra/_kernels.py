@@ -1,75 +1,150 @@
 """The array work of pointwise terms, reductions and contractions.
 
-Each kernel is jitted, so a term is one cached equation to trace and one dispatch to run.
+A kernel is written once, on the operations of its first argument. Traced floats get those of `Equations`,
+and other arrays those of `_Arrays` under `jit`. Either way a term is one cached call.
 """
 
 import functools
 import math
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._arrays import Array, broadcast, cut
+from sumout._arrays import Array, Shape, broadcast, cut
 from sumout._eliminate.products import matrix_product
-from sumout._semiring import Monoid, Semiring, flatten_first
+from sumout._semiring import Monoid, Semiring
+from sumout.algebra import _equations
+from sumout.algebra._equations import COMBINES, REDUCES
 from sumout.algebra._names import Layout, lay_out
 
 # A contraction is a matrix product once its table has this many entries, and far more than its operands.
 _MIN_MATRIX_WORK = 4096
 
 
+class _Arrays:
+    """The operations of `Equations`, for any monoid and any arrays."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    reshape = staticmethod(lax.reshape)
+    transpose = staticmethod(lax.transpose)
+    lay_out = staticmethod(lay_out)
+
+    def cut(self, values: Array, start: int, stop: int) -> Array:
+        return cut(values, 0, start, stop)
+
+    def join(self, first: Array, second: Array) -> Array:
+        return lax.concatenate([first, second], 0)
+
+    def unit(self, monoid: Monoid, shape: Shape) -> Array:
+        return lax.full(shape, monoid.unit, self.dtype)
+
+    def combine(self, monoid: Monoid, left: Array, right: Array) -> Array:
+        return monoid.combine(left, right)
+
+    def reduce(self, monoid: Monoid, values: Array, axes: Layout) -> Array:
+        return monoid.reduce(values, axes)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _on_arrays(
+    kernel: Callable[..., Array],
+    options: tuple[Hashable, ...],
+    domain: Monoid | Semiring | None,
+    *arrays: Array,
+) -> Array:
+    """`domain` casts the arrays first."""
+    cast = arrays if domain is None else common(domain, *arrays)
+    return kernel(_Arrays(cast[0].dtype), *options, *cast)
+
+
 def combine(monoid: Monoid, layouts: tuple[Layout, ...], ndim: int, left: Array, right: Array) -> Array:
-    return monoid.combine(lay_out(left, layouts[0], ndim), lay_out(right, layouts[1], ndim))
+    if monoid in COMBINES and _equations.suit(left, right):
+        return _equations.call(_combine, (monoid, layouts, ndim), left, right)
+    return _on_arrays(_combine, (monoid, layouts, ndim), None, left, right)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _combine(on: Any, monoid: Monoid, layouts: tuple[Layout, ...], ndim: int, left: Any, right: Any) -> Any:
+    return on.combine(monoid, on.lay_out(left, layouts[0], ndim), on.lay_out(right, layouts[1], ndim))
+
+
 def reduce(monoid: Monoid, axes: Layout, values: Array) -> Array:
-    return monoid.reduce(values, axes)
+    if monoid in REDUCES and _equations.suit(values):
+        return _equations.call(_reduce, (monoid, axes), values)
+    return _on_arrays(_reduce, (monoid, axes), None, values)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _reduce(on: Any, monoid: Monoid, axes: Layout, values: Any) -> Any:
+    return on.reduce(monoid, values, axes)
+
+
 def leave_one_out(monoid: Monoid, axes: Layout, values: Array) -> Array:
     """For each entry, the product of the others along the axes. No division, so zeros are exact."""
-    level, siblings = flatten_first(monoid.cast(values), axes), []
-    while len(level) > 1:
-        first, second = monoid.halves(level)
-        siblings.append((first, second, len(level)))
-        level = monoid.combine(first, second)
-    others = jnp.full_like(level, monoid.unit)
+    if monoid in COMBINES and _equations.suit(values):
+        return _equations.call(_leave_one_out, (monoid, axes), values)
+    return _on_arrays(_leave_one_out, (monoid, axes), monoid, values)
+
+
+def _leave_one_out(on: Any, monoid: Monoid, axes: Layout, values: Any) -> Any:
+    """Multiply halves up a tree, and hand each half the product of its siblings on the way down."""
+    order = [*axes, *(axis for axis in range(len(values.shape)) if axis not in axes)]
+    moved = on.transpose(values, order)
+    length, rest = math.prod(moved.shape[: len(axes)]), moved.shape[len(axes) :]
+    level, siblings = on.reshape(moved, (length, *rest)), []
+    while length > 1:
+        half = (length + 1) // 2
+        first, second = on.cut(level, 0, half), on.cut(level, half, length)
+        if length % 2:
+            second = on.join(second, on.unit(monoid, (1, *rest)))
+        siblings.append((first, second, length))
+        level, length = on.combine(monoid, first, second), half
+    others = on.unit(monoid, level.shape)
     for first, second, length in reversed(siblings):
-        halves = [monoid.combine(others, second), monoid.combine(others, first)]
-        others = cut(lax.concatenate(halves, 0), 0, 0, length)
-    others = others.reshape(*(values.shape[axis] for axis in axes), *others.shape[1:])
-    return jnp.moveaxis(others, tuple(range(len(axes))), axes)
+        others = on.join(on.combine(monoid, others, second), on.combine(monoid, others, first))
+        others = on.cut(others, 0, length)
+    return on.transpose(on.reshape(others, moved.shape), sorted(range(len(order)), key=order.__getitem__))
+
+
+def contract(
+    semiring: Semiring, layouts: tuple[Layout, ...], shape: Shape, summed: int, left: Array, right: Array
+) -> Array:
+    """The product laid out in `shape` and summed over its last `summed` axes, which both operands have."""
+    options = semiring, layouts, len(shape), summed
+    if summed and math.prod(shape) >= max(
+        _MIN_MATRIX_WORK, 2 * math.prod(left.shape), 2 * math.prod(right.shape)
+    ):
+        return _as_matrices(*options, left, right)
+    if semiring.times in COMBINES and semiring.plus in REDUCES and _equations.suit(left, right):
+        return _equations.call(_contract, options, left, right)
+    return _on_arrays(_contract, options, semiring, left, right)
+
+
+def _contract(
+    on: Any, semiring: Semiring, layouts: tuple[Layout, ...], ndim: int, summed: int, left: Any, right: Any
+) -> Any:
+    product = _combine(on, semiring.times, layouts, ndim, left, right)
+    if not (axes := tuple(range(ndim - summed, ndim))):
+        return product
+    return semiring.sum(product, axes) if 0 in product.shape else on.reduce(semiring.plus, product, axes)
+
+
+def common(domain: Monoid | Semiring, *arrays: Array) -> list[Array]:
+    """The arrays in one dtype of the monoid or semiring."""
+    dtype = dtypes.common(*arrays)
+    return [domain.cast(values.astype(dtype)) for values in arrays]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def contract(
+def _as_matrices(
     semiring: Semiring, layouts: tuple[Layout, ...], ndim: int, summed: int, left: Array, right: Array
 ) -> Array:
-    """The product laid out on `ndim` axes and summed over the last `summed`, which both operands have."""
-    left, right = lay_out(left, layouts[0], ndim), lay_out(right, layouts[1], ndim)
-    left, right = common(semiring, left, right)
-    return _sum_of_product(semiring, left, right, summed)
-
-
-def common(semiring: Semiring, *arrays: Array) -> list[Array]:
-    """The arrays in one dtype of the semiring."""
-    dtype = dtypes.common(*arrays)
-    return [semiring.cast(values.astype(dtype)) for values in arrays]
-
-
-def _sum_of_product(semiring: Semiring, left: Array, right: Array, summed: int) -> Array:
-    shape = jnp.broadcast_shapes(left.shape, right.shape)
-    kept = len(shape) - summed
-    if not summed:
-        return semiring.times.combine(left, right)
-    if math.prod(shape) < max(_MIN_MATRIX_WORK, 2 * max(left.size, right.size)):
-        return semiring.sum(semiring.times.combine(left, right), tuple(range(kept, len(shape))))
-
+    left, right = common(semiring, lay_out(left, layouts[0], ndim), lay_out(right, layouts[1], ndim))
+    shape, kept = np.broadcast_shapes(left.shape, right.shape), ndim - summed
     rows = [axis for axis in range(kept) if right.shape[axis] == 1]
     columns = [axis for axis in range(kept) if left.shape[axis] == 1 and axis not in rows]
     batch = [axis for axis in range(kept) if axis not in rows + columns]

@@ -19,7 +19,7 @@ from sumout.algebra._names import Layout, layout, listed
 from sumout.algebra._pointwise import Binary, Expand, Op, combine_all, expand
 from sumout.algebra._reduce import Contract, Reduce, sum_over
 from sumout.algebra._rules import pull_back, repeated_for
-from sumout.algebra._semirings import Ring, ring_of
+from sumout.algebra._semirings import Ring, admitted, ring_of
 from sumout.algebra._term import Tensor, Term, as_term, is_concrete
 from sumout.errors import ImpossibleModelError
 
@@ -45,7 +45,13 @@ def marginals(
         seed = Tensor._of(jnp.where(possible.data, 0.0, jnp.nan), root.names) + expression.constant(0.0)
         return Adjoints(expression, _shares, seed, keys, present=lambda _, share: _weight(ring, share))
     seed = expression.constant(True) if prod_op is ops.and_ else expression.constant(1.0) / root
-    return Adjoints(expression, pull_back, seed, keys, present=lambda term, found: 1.0 * prod_op(term, found))
+    return Adjoints(
+        expression,
+        pull_back,
+        seed,
+        keys,
+        present=lambda term, found: 1.0 * prod_op(admitted(ring, term), found),
+    )
 
 
 def ring_with_weights(sum_op: Op, prod_op: Op, root: Term) -> Ring:
@@ -71,6 +77,8 @@ def require_possible(ring: Ring, root: Term) -> Tensor:
             raise ImpossibleModelError(
                 f"Every joint state of {root!r} is impossible{place}, so there is no posterior. Look for "
                 "factors that rule each other out."
+                + " If a product has underflowed, work with log weights."
+                * (ring.prod_op is ops.mul)
             )
         raise ValueError(
             f"The total of {root!r} is NaN, infinite or negative{place}, so there is no posterior."

@@ -11,9 +11,9 @@ import numpy as np
 
 from sumout._arrays import Array
 from sumout._eliminate import markov
-from sumout._semiring import LOG, Semiring, safe_log
+from sumout._semiring import LOG, safe_log
 from sumout.algebra._kernels import common
-from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, require_known, without
+from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, merge_sizes, require_known, without
 from sumout.algebra._pointwise import Op, combine_all, split_product
 from sumout.algebra._semirings import Ring, admitted, ring_of
 from sumout.algebra._term import Tensor, Term, as_term, derived, joint_sizes
@@ -102,9 +102,9 @@ class Chain(Term):
     def compute(self, *arrays: Array) -> Array:
         steps = self.steps
         cores = [steps.previous, *[steps.current] * self.has_end, *[steps.names] * len(self.factors)]
-        kernel: Any = _log_total if self.runs_on_engine else _total if self.has_end else _last_message
+        kernel: Any = _log_total if self.runs_on_engine else _total if self.has_end else _messages
         batch = [*self.batch, *self.origin.values()]
-        return for_each(batch, kernel, _run(self, self.start), self._inputs(), cores, arrays)
+        return for_each(batch, kernel, _pass(self, self.start, every=False), self._inputs(), cores, arrays)
 
     def is_batched_over(self, name: str) -> bool:
         return name in self.batch
@@ -118,21 +118,30 @@ class Chain(Term):
 class Messages(Term):
     """For each state of a chain, the total of what comes before it, or in `reverse` after it.
 
-    `seed` is the first message. The time axis is one longer than the chain's.
+    The time axis is one longer than the chain's. `seed` is the first message; if it has that time axis,
+    it is added at every state.
     """
 
     def __init__(self, chain: Chain, seed: Term, reverse: bool) -> None:
         self.chain, self.reverse, steps = chain, reverse, chain.steps
         self.state = steps.current if reverse else steps.previous
-        self.batch = without(joint_sizes([seed, chain.trans]), steps.names)
+        self.accumulates = steps.time in seed.sizes
+        self.batch = merge_sizes([(without(term.sizes, steps.names), term) for term in (seed, chain.trans)])
         sizes = {**self.batch, steps.time: steps.shape.length + 1, **steps.sizes(self.state)}
-        super().__init__([seed, *chain.factors], sizes)
+        super().__init__([seed, chain.trans], sizes)
+
+    def _inputs(self) -> Sequence[Term]:
+        return [self.operands[0], *self.chain.factors]
 
     def compute(self, *arrays: Array) -> Array:
         steps = self.chain.steps
-        cores = [self.state, *[steps.names] * (len(arrays) - 1)]
-        options = _run(self.chain, self.operands[0], self.reverse)
-        return for_each(list(self.batch), _messages, options, self.operands, cores, arrays)
+        cores = [(steps.time,) * self.accumulates + self.state, *[steps.names] * (len(arrays) - 1)]
+        run = _pass(self.chain, self.operands[0], reverse=self.reverse)
+        kernel = _accumulated if self.accumulates else _messages
+        return for_each(list(self.batch), kernel, run, self._inputs(), cores, arrays)
+
+    def is_batched_over(self, name: str) -> bool:
+        return name in self.batch
 
 
 class StepMarginals(Term):
@@ -146,43 +155,33 @@ class StepMarginals(Term):
     def compute(self, *arrays: Array) -> Array:
         steps = self.chain.steps
         cores = [steps.previous, steps.current, steps.names]
-        return for_each(
-            list(self.chain.batch), _step_marginals, _Run(steps.shape, LOG), self.operands, cores, arrays
-        )
+        return for_each(list(self.chain.batch), _step_marginals, steps.shape, self.operands, cores, arrays)
 
 
-class _Run(NamedTuple):
-    """The options of a kernel. `shared` is whether the first message has batch axes that the steps lack."""
-
-    shape: markov.Markov
-    semiring: Semiring
-    shared: bool = False
-    reverse: bool = False
+def _pass(chain: Chain, seed: Term, reverse: bool = False, every: bool = True) -> markov.Pass:
+    starts = math.prod(without(seed.sizes, chain.trans.names).values())
+    return markov.Pass(chain.steps.shape, chain.ring.semiring, reverse, starts, every)
 
 
-def _run(chain: Chain, seed: Term, reverse: bool = False) -> _Run:
-    shared = any(name not in chain.trans.sizes for name in seed.names)
-    return _Run(chain.steps.shape, chain.ring.semiring, shared, reverse)
+def _log_total(run: markov.Pass, *arrays: Array) -> Array:
+    return markov.log_total(run.chain, *common(LOG, *arrays))
 
 
-def _log_total(run: _Run, *arrays: Array) -> Array:
-    return markov.log_total(run.shape, *common(LOG, *arrays))
+def _step_marginals(shape: markov.Markov, *arrays: Array) -> Array:
+    return safe_log(jax.grad(functools.partial(markov.log_total, shape), 2)(*common(LOG, *arrays)))
 
 
-def _step_marginals(run: _Run, *arrays: Array) -> Array:
-    return safe_log(jax.grad(functools.partial(markov.log_total, run.shape), 2)(*common(LOG, *arrays)))
+def _messages(run: markov.Pass, *arrays: Array) -> Array:
+    return markov.messages(run, *common(run.semiring, *arrays))
 
 
-def _messages(run: _Run, *arrays: Array) -> Array:
-    return markov.messages(run.shape, run.semiring, run.reverse, run.shared, *common(run.semiring, *arrays))
+def _accumulated(run: markov.Pass, *arrays: Array) -> Array:
+    return markov.accumulated(run, *common(run.semiring, *arrays))
 
 
-def _last_message(run: _Run, *arrays: Array) -> Array:
-    return _messages(run, *arrays)[-1]
-
-
-def _total(run: _Run, start: Array, end: Array, *tables: Array) -> Array:
-    last = run.semiring.times.combine(_last_message(run, start, *tables), end)
+def _total(run: markov.Pass, *arrays: Array) -> Array:
+    start, end, *tables = common(run.semiring, *arrays)
+    last = run.semiring.times.combine(markov.messages(run, start, *tables), end)
     return run.semiring.sum(last, tuple(range(last.ndim)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sumout._factor_graph import DEFAULT_BUDGET, format_bytes
-from sumout.algebra._graph import bytes_for, require_tractable
+from sumout.algebra._graph import bytes_for, checked_budget, require_tractable
 from sumout.algebra._indexing import Substitution
 from sumout.algebra._names import Fresh, Names, abridged, as_names, listed, require_known
 from sumout.algebra._pointwise import Op, combine_all
@@ -25,7 +25,7 @@ def sum_product(
     eliminate: Names = (),
     plates: Names = (),
     *,
-    memory_budget: int = DEFAULT_BUDGET,
+    memory_budget: float = DEFAULT_BUDGET,
 ) -> Term:
     """Sum variables out of a product of factors, in a good order.
 
@@ -42,9 +42,9 @@ def sum_product(
     if any(name not in sizes for name in (*eliminate, *plates)):
         require_known(eliminate, sizes, "eliminate", f"the factors {_shown(terms)}")
         require_known(plates, sizes, "use the plate", f"the factors {_shown(terms)}")
-    elimination = _Elimination(ring, terms, set(eliminate), frozenset(plates), memory_budget)
-    result = elimination.run()
-    require_tractable(result, memory_budget)
+    budget = checked_budget(memory_budget)
+    result = _Elimination(ring, terms, set(eliminate), frozenset(plates), budget).run()
+    require_tractable(result, budget)
     return result
 
 

@@ -10,8 +10,9 @@ from sumout import _semiring, dtypes
 from sumout._arrays import Array
 from sumout._semiring import Monoid
 from sumout.algebra import _kernels
-from sumout.algebra._names import Sizes, layout
-from sumout.algebra._term import Term, as_term, joint_sizes
+from sumout.algebra._graph import bottom_up
+from sumout.algebra._names import Sizes, align, layout
+from sumout.algebra._term import Term, as_term, exceeds_signed, joint_sizes
 
 # A product that shares its operands can stand for exponentially many factors.
 _MAX_FACTORS = 10**6
@@ -65,6 +66,8 @@ and_ = Op._of(_semiring.AND)
 class Binary(Term):
     """`op(left, right)`. It is `wide` if a sum over it should read its factors, and not build its table."""
 
+    keeps_integers = False
+
     def __init__(self, op: Op, left: Term, right: Term) -> None:
         self.op = op
         sizes = left.sizes if left.sizes == right.sizes else joint_sizes((left, right))
@@ -79,6 +82,8 @@ class Binary(Term):
         self.factor_count: int = count
 
     def compute(self, *arrays: Array) -> Array:
+        if not self.keeps_integers and _could_wrap(self.op, *arrays):
+            arrays = tuple(map(dtypes.as_float, arrays))
         layouts = tuple(layout(operand.names, self.names) for operand in self.operands)
         return _kernels.combine(self.op.monoid, layouts, len(self.names), *arrays)
 
@@ -87,6 +92,25 @@ class Binary(Term):
 
     def show(self, operands: Sequence[str]) -> str:
         return f"{self.op}({', '.join(operands)})"
+
+
+def _could_wrap(op: Op, left: Array, right: Array) -> bool:
+    """Whether integers need floats. Two tables of them do, since a model may combine any number."""
+    kinds = left.dtype.kind + right.dtype.kind
+    if not set(kinds) <= set("biu") or op not in (add, mul, maximum, minimum):
+        return False
+    are_alike = getattr(left, "weak_type", False) == getattr(right, "weak_type", False)
+    return (op in (add, mul) and "b" not in kinds and are_alike) or any(map(exceeds_signed, (left, right)))
+
+
+def in_integers(term: Term) -> Term:
+    """A copy in which sums and products of integers stay integers, as an index needs."""
+    copies: dict[Term, Term] = {}
+    for each, below in bottom_up([term]).items():
+        copies[each] = each._with_operands([copies[other] for other in below]) if below else each
+        if isinstance(each, Binary):
+            vars(copies[each])["keeps_integers"] = True
+    return copies[term]
 
 
 def is_wide(term: Term, op: Op) -> bool:
@@ -127,7 +151,7 @@ class Map(Term):
         super().__init__((source,), source.sizes)
 
     def compute(self, *arrays: Array) -> Array:
-        return self.function(jnp.asarray(arrays[0]))
+        return jnp.asarray(self.function(jnp.asarray(arrays[0])))
 
     def is_batched_over(self, name: str) -> bool:
         return True
@@ -161,8 +185,23 @@ def _subtract(left: Any, right: Any) -> Term:
     return add(left, _folded(-as_term(right), right))
 
 
-def _divide(left: Any, right: Any) -> Term:
-    return mul(left, _folded(as_term(right).map(reciprocal), right))
+class _Quotient(Binary):
+    """A product with a reciprocal, computed by division: the reciprocal of a large number underflows."""
+
+    def __init__(self, left: Any, right: Any) -> None:
+        self.divisor = as_term(right)
+        super().__init__(mul, as_term(left), _folded(self.divisor.map(reciprocal), right))
+
+    def _inputs(self) -> Sequence[Term]:
+        return self.operands[0], self.divisor
+
+    def compute(self, *arrays: Array) -> Array:
+        return jnp.divide(
+            *(align(x, t.names, self.names) for x, t in zip(arrays, self._inputs(), strict=True))
+        )
+
+    def _with_operands(self, operands: Sequence[Term]) -> Any:
+        return Binary(mul, *operands)
 
 
 def _folded(term: Term, source: Any) -> Term:
@@ -174,7 +213,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Term]] = {
     "+": add,
     "-": _subtract,
     "*": mul,
-    "/": _divide,
+    "/": _Quotient,
     "|": or_,
     "&": and_,
 }

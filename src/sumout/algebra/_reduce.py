@@ -59,12 +59,14 @@ class Contract(Term):
 
     def __init__(self, ring: Ring, left: Term, right: Term, over: Sequence[str]) -> None:
         self.ring, self.over = ring, tuple(over)
-        super().__init__((left, right), without(joint_sizes((left, right)), over))
+        self._joint = joint_sizes((left, right))
+        super().__init__((left, right), without(self._joint, over))
 
     def compute(self, *arrays: Array) -> Array:
         axes = self.names + self.over
         layouts = tuple(layout(operand.names, axes) for operand in self.operands)
-        return _kernels.contract(self.ring.semiring, layouts, len(axes), len(self.over), *arrays)
+        shape = tuple(self._joint[name] for name in axes)
+        return _kernels.contract(self.ring.semiring, layouts, shape, len(self.over), *arrays)
 
     def is_batched_over(self, name: str) -> bool:
         return True
@@ -83,6 +85,9 @@ class LeaveOneOut(Term):
 
     def compute(self, *arrays: Array) -> Array:
         return _kernels.leave_one_out(self.op.monoid, layout(self.over, self.names), arrays[0])
+
+    def is_batched_over(self, name: str) -> bool:
+        return name not in self.over
 
 
 def _as_contraction(term: Reduce, last: frozenset[str]) -> Rewrite | None:

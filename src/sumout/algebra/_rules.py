@@ -1,16 +1,19 @@
 """Adjoint rules: from a term's adjoint, what each of its operands receives."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sumout import dtypes
 from sumout._arrays import Array
 from sumout.algebra._assembly import Cat, OthersInSegment, Scatter
 from sumout.algebra._indexing import Index, Substitution, index_tensor, positions, select
+from sumout.algebra._leave_two_out import leave_two_out
 from sumout.algebra._markov import Chain, Messages
 from sumout.algebra._names import Sizes, listed, without
 from sumout.algebra._pointwise import Binary, Expand, Map, Op, expand
@@ -203,7 +206,7 @@ def _chain(term: Chain, ring: Ring, adjoint: Term) -> Sequence[Term]:
     adjoint = select(expand(adjoint, term.batch), term.origin)
     forward = Messages(term, term.start, reverse=False)
     backward = Messages(term, adjoint if end is None else times(adjoint, end), reverse=True)
-    results = [times(select(forward, {time: range(length)}), select(backward, {time: range(1, length + 1)}))]
+    results = [_around_each_step(forward, backward)]
     first: dict[str, Index] = {time: 0, **term.steps.retreat}
     last: dict[str, Index] = {time: length, **term.steps.advance}
     if term.has_start:
@@ -211,3 +214,37 @@ def _chain(term: Chain, ring: Ring, adjoint: Term) -> Sequence[Term]:
     if term.has_end:
         results.append(times(adjoint, select(forward, last)))
     return results
+
+
+def _around_each_step(forward: Messages, backward: Messages) -> Term:
+    time, _, _, (length, _) = forward.chain.steps
+    before, after = select(forward, {time: range(length)}), select(backward, {time: range(1, length + 1)})
+    return forward.chain.ring.prod_op(before, after)
+
+
+@_built_in.register
+def _messages(term: Messages, ring: Ring, adjoint: Term) -> Sequence[Term]:
+    if term.chain.ring is not ring:
+        return NotImplemented
+    steps = term.chain.steps
+    there, back = (steps.retreat, steps.advance) if term.reverse else (steps.advance, steps.retreat)
+    sources = select(expand(adjoint, {steps.time: steps.shape.length + 1}), there)
+    opposite = Messages(term.chain, sources, not term.reverse)
+    entry: dict[str, Index] = {} if term.accumulates else {steps.time: steps.shape.length * term.reverse}
+    forward, backward = (opposite, term) if term.reverse else (term, opposite)
+    return [select(opposite, {**entry, **back}), _around_each_step(forward, backward)]
+
+
+@_built_in.register
+def _leave_one_out(term: LeaveOneOut, ring: Ring, adjoint: Term) -> Sequence[Term]:
+    if term.op is not ring.prod_op:
+        return NotImplemented
+    grid = {name: term.sizes[name] for name in term.over}
+    return [leave_two_out(ring, term.operands[0], adjoint, grid, np.zeros(math.prod(grid.values()), int))]
+
+
+@_built_in.register
+def _others_in_segment(term: OthersInSegment, ring: Ring, adjoint: Term) -> Sequence[Term]:
+    if (scatter := term.scatter).op is not ring.prod_op:
+        return NotImplemented
+    return [leave_two_out(ring, term.operands[0], adjoint, scatter.grid, scatter.segments())]

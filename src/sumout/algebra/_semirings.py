@@ -90,7 +90,8 @@ def _broken_law(semiring: Semiring) -> str | None:
         f"{semiring.one} is not a unit of the product": (times(zero, one), zero),
         f"a product with {semiring.zero} is not {semiring.zero}": (times(zero, plus(one, one)), zero),
     }
-    return next((law for law, sides in laws.items() if not np.allclose(*sides)), None)
+    same = f"its zero and its one are both {semiring.zero}" if semiring.zero == semiring.one else None
+    return next((law for law, sides in laws.items() if not np.allclose(*sides)), same)
 
 
 class Nonnegative(Term):

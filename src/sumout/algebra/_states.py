@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from sumout._arrays import Array
 from sumout.algebra._expression import Expression
 from sumout.algebra._graph import bottom_up
+from sumout.algebra._markov import Chain
 from sumout.algebra._names import Fresh, align, listed
 from sumout.algebra._term import Tensor, Term, as_term, joint_sizes
 
@@ -73,12 +75,18 @@ class States(Mapping[str, Tensor]):
         return Tensor._of(states.evaluate(*names), _spelt_out(names))
 
     def _beneath(self, name: str, term: Term) -> list[Choice | None]:
-        graph = self._expression.computed
-        starts = [version for version in self._expression.versions(term) if version in graph][:1]
-        reached = bottom_up(
-            starts, lambda other: () if name in self._choices.get(other, ()) else graph[other]
-        )
-        found = [self._choices[other][name] for other in reached if name in self._choices.get(other, ())]
+        expression, found = self._expression, list[Choice | None]()
+
+        def sums(other: Term) -> bool:
+            return name in (other.steps.names[1:] if isinstance(other, Chain) else getattr(other, "over", ()))
+
+        def as_written(other: Term) -> Sequence[Term]:
+            return () if sums(other) or name in self._choices.get(other, ()) else expression.written[other]
+
+        for nearest in bottom_up(expression.versions(term)[:1], as_written):
+            if not as_written(nearest):
+                made = (self._choices.get(other, {}) for other in expression.computing(nearest))
+                found += [choices[name] for choices in made if name in choices]
         return [choice and self._extended.get((name, choice.state), choice) for choice in found]
 
     def __iter__(self) -> Iterator[str]:
@@ -89,6 +97,18 @@ class States(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"<states of {listed(self._by_name)}>"
+
+
+def _flatten(states: States) -> tuple[list[Tensor], tuple[str, ...]]:
+    return list(states.values()), tuple(states)
+
+
+def _as_dict(names: tuple[str, ...], values: Any) -> Any:
+    """States that leave a JAX transformation no longer have their expression."""
+    return dict(zip(names, values, strict=True))
+
+
+jax.tree_util.register_pytree_node(States, _flatten, _as_dict)
 
 
 def _spelt_out(names: Sequence[str]) -> list[str]:

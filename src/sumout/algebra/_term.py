@@ -123,7 +123,7 @@ class Term:
     def entries(self) -> int:
         return math.prod(self.sizes.values())
 
-    def evaluate(self, *names: str, memory_budget: int = DEFAULT_BUDGET) -> jax.Array:
+    def evaluate(self, *names: str, memory_budget: float = DEFAULT_BUDGET) -> jax.Array:
         """The array, with its axes in the order of `names`, which must be all of the term's."""
         require_known(as_names(names), self.sizes, "evaluate along", self.brief)
         if len(set(names)) != len(names) or len(names) != len(self.names):
@@ -131,7 +131,7 @@ class Term:
                 f"To evaluate {self!r}, give each of its names once: {listed(self.names)}. "
                 f"Got {listed(names)}."
             )
-        values = align(_graph.value_of(self, memory_budget), self.names, names)
+        values = align(_graph.value_of(self, _graph.checked_budget(memory_budget)), self.names, names)
         return values if isinstance(values, jax.Array) else jnp.asarray(values)
 
     def reduce(self, op: "Op", names: Names | None = None) -> "Term":
@@ -162,6 +162,9 @@ class Term:
     def __neg__(self) -> "Term":
         return self.map(_negative)
 
+    def __pos__(self) -> "Term":
+        return self
+
     def __invert__(self) -> "Term":
         return self.map(jnp.logical_not)
 
@@ -173,6 +176,12 @@ class Term:
             return dtypes.as_float(values) ** exponent
 
         return NotImplemented if isinstance(exponent, Term) else self.map(power)
+
+    def __rpow__(self, base: float) -> "Term":
+        def exponential(values: Array) -> Array:
+            return base ** dtypes.as_float(values)
+
+        return self.map(exponential)
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self!r} is lazy and has no truth value. Use `|` and `&`, or evaluate it first.")
@@ -220,8 +229,13 @@ class _Brief(NamedTuple):
         return repr(self.term)
 
 
+def exceeds_signed(values: Array) -> bool:
+    """Whether these are unsigned integers that the default integer may not hold."""
+    return values.dtype.kind == "u" and values.dtype.itemsize >= dtypes.default_int().itemsize
+
+
 def _negative(values: Array) -> Array:
-    return -widen(values)
+    return -(dtypes.as_float(values) if exceeds_signed(values) else widen(values))
 
 
 def _flatten(term: Term) -> tuple[list[Array], tuple[str, ...]]:
