@@ -1,5 +1,7 @@
 """Continuous distributions of one variable. Each refuses what its NumPy or SciPy sampler refuses."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,10 @@ from jax.scipy import special
 from pytensor.tensor.random import basic
 
 from sumout.pytensor._random import standard
-from sumout.pytensor._random.draw import Draw, samples
+from sumout.pytensor._random.draw import Draw, Sampler, samplers, samples
 from sumout.pytensor._random.rejection import sample_by_rejection
 from sumout.pytensor._random.standard import Shape
+from sumout.pytensor._registry import Table
 from sumout.pytensor._values import Value, namespace
 
 _PYMC = "pymc.distributions.continuous."
@@ -30,6 +33,39 @@ def _scipy_scale(draw: Draw, scale: Value, *shapes: Value) -> None:
         draw.require(shape > 0, "a shape parameter must be positive")
 
 
+type Standard = Callable[[jax.Array, Shape], Value]
+
+
+def _location_scale(check: Callable[[Draw, Value], None], unit: Standard) -> Callable[..., Value]:
+    def sample(draw: Draw, loc: Value, scale: Value) -> Value:
+        check(draw, scale)
+        return loc + scale * unit(draw.key, draw.shape)
+
+    return sample
+
+
+def _of(transform: Callable[[Value], Value], unit: Standard) -> Standard:
+    return lambda key, shape: transform(unit(key, shape))
+
+
+def _laplace_quantile(u: Value) -> Value:
+    return -jnp.sign(2 * u - 1) * jnp.log1p(-jnp.abs(2 * u - 1))
+
+
+_normal = _location_scale(_numpy_scale, standard.normal)
+_LOCATION_SCALE: Table[Callable[..., Value]] = {
+    basic.NormalRV: _normal,
+    basic.LogisticRV: _location_scale(_numpy_scale, _of(special.logit, standard.uniform)),
+    basic.LaplaceRV: _location_scale(_numpy_scale, _of(_laplace_quantile, standard.uniform)),
+    basic.HalfNormalRV: _location_scale(_scipy_scale, _of(jnp.abs, standard.normal)),
+    basic.CauchyRV: _location_scale(_scipy_scale, standard.cauchy),
+    basic.HalfCauchyRV: _location_scale(_scipy_scale, _of(jnp.abs, standard.cauchy)),
+    basic.GumbelRV: _location_scale(_scipy_scale, _of(lambda e: -jnp.log(e), standard.exponential)),
+    _PYMC + "MoyalRV": _location_scale(_scipy_scale, _of(lambda z: -jnp.log(z * z), standard.normal)),
+}
+samplers.update({cls: Sampler(sample) for cls, sample in _LOCATION_SCALE.items()})
+
+
 @samples(basic.UniformRV)
 def _uniform(draw: Draw, low: Value, high: Value) -> Value:
     draw.require(namespace(low, high).isfinite(high - low), "high - low is not finite", OverflowError)
@@ -45,18 +81,6 @@ def _triangular(draw: Draw, left: Value, mode: Value, right: Value) -> Value:
     u, width = standard.uniform(draw.key, draw.shape), right - left
     rising = left + jnp.sqrt(u * width * (mode - left))
     return jnp.where(u * width <= mode - left, rising, right - jnp.sqrt((1 - u) * width * (right - mode)))
-
-
-@samples(basic.NormalRV)
-def _normal(draw: Draw, loc: Value, scale: Value) -> Value:
-    _numpy_scale(draw, scale)
-    return loc + scale * standard.normal(draw.key, draw.shape)
-
-
-@samples(basic.HalfNormalRV)
-def _half_normal(draw: Draw, loc: Value, scale: Value) -> Value:
-    _scipy_scale(draw, scale)
-    return loc + scale * jnp.abs(standard.normal(draw.key, draw.shape))
 
 
 @samples(basic.LogNormalRV)
@@ -88,49 +112,12 @@ def _pareto(draw: Draw, b: Value, scale: Value) -> Value:
     return scale * jnp.exp(standard.exponential(draw.key, draw.shape) / b)
 
 
-@samples(basic.GumbelRV)
-def _gumbel(draw: Draw, loc: Value, scale: Value) -> Value:
-    _scipy_scale(draw, scale)
-    return loc - scale * jnp.log(standard.exponential(draw.key, draw.shape))
-
-
-@samples(basic.LogisticRV)
-def _logistic(draw: Draw, loc: Value, scale: Value) -> Value:
-    _numpy_scale(draw, scale)
-    return loc + scale * special.logit(standard.uniform(draw.key, draw.shape))
-
-
-@samples(basic.LaplaceRV)
-def _laplace(draw: Draw, loc: Value, scale: Value) -> Value:
-    _numpy_scale(draw, scale)
-    u = 2 * standard.uniform(draw.key, draw.shape) - 1
-    return loc - scale * jnp.sign(u) * jnp.log1p(-jnp.abs(u))
-
-
-@samples(basic.CauchyRV)
-def _cauchy(draw: Draw, loc: Value, scale: Value) -> Value:
-    _scipy_scale(draw, scale)
-    return loc + scale * standard.cauchy(draw.key, draw.shape)
-
-
-@samples(basic.HalfCauchyRV)
-def _half_cauchy(draw: Draw, loc: Value, scale: Value) -> Value:
-    _scipy_scale(draw, scale)
-    return loc + scale * jnp.abs(standard.cauchy(draw.key, draw.shape))
-
-
-@samples(basic.GammaRV)
+@samples(basic.GammaRV, basic.InvGammaRV)
 def _gamma(draw: Draw, shape: Value, scale: Value) -> Value:
     _numpy_scale(draw, shape, "shape")
     _numpy_scale(draw, scale)
-    return scale * standard.gamma(draw.key, draw.shape, shape)
-
-
-@samples(basic.InvGammaRV)
-def _inverse_gamma(draw: Draw, shape: Value, scale: Value) -> Value:
-    _numpy_scale(draw, shape, "shape")
-    _numpy_scale(draw, scale)
-    return scale / standard.gamma(draw.key, draw.shape, shape)
+    unit = standard.gamma(draw.key, draw.shape, shape)
+    return scale / unit if isinstance(draw.call.op, basic.InvGammaRV) else scale * unit
 
 
 @samples(basic.GenGammaRV)
@@ -228,9 +215,3 @@ def _rice(draw: Draw, b: Value, sigma: Value) -> Value:
     draw.require(b >= 0, "b must not be negative")
     x, y = standard.pair(standard.normal, draw.key, draw.shape)
     return sigma * jnp.hypot(x + b, y)
-
-
-@samples(_PYMC + "MoyalRV")
-def _moyal(draw: Draw, mu: Value, sigma: Value) -> Value:
-    _scipy_scale(draw, sigma)
-    return mu - 2 * sigma * jnp.log(jnp.abs(standard.normal(draw.key, draw.shape)))
