@@ -136,3 +136,22 @@ def test_registration_needs_the_right_class():
     for register, cls in [(register_op, Root()), (register_op, Zipf), (register_random, Root)]:
         with pytest.raises(TypeError, match="register_"):
             register(cls)
+
+
+def test_op_that_refuses_constant_folding_runs_on_every_call():
+    calls = []
+
+    class Count(Op):
+        itypes = otypes = (pt.lscalar,)
+
+        def perform(self, node, inputs, outputs):
+            calls.append(inputs[0])
+            outputs[0][0] = np.array(len(calls))
+
+        def do_constant_folding(self, fgraph, node):
+            return False
+
+    start = pt.dvector("start")
+    out = scan(lambda h: h + Count()(h.shape[0]), outputs_info=[start], n_steps=2)
+    function = compiled([start], out[-1])
+    assert function([0.0]) < function([0.0])

@@ -4,12 +4,14 @@ import copy
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.graph.basic import Constant
 from pytensor.raise_op import Assert
 
 from tests.pytensor.support import REFERENCE, compiled, explained, normal, scan
@@ -123,6 +125,42 @@ def test_generators_keep_their_kind_through_loops_and_branches():
     assert abs(steps.mean() - 2) < 0.3 and abs(steps.var() - 3) < 0.8
     assert [type(rng.get_value().bit_generator).__name__ for rng in rngs] == ["SFC64", "Philox"]
     assert not explained(function).host_ops
+
+
+def test_legacy_state_as_a_shared_value():
+    rng = pytensor.shared(np.random.default_rng(0))
+    function, draws = sampler(rng), []
+    for _ in range(2):
+        rng.set_value(np.random.RandomState(1))
+        draws += [function(), function()]
+    assert np.array_equal(draws[:2], draws[2:]) and not np.array_equal(draws[0], draws[1])
+    assert type(pickle.loads(pickle.dumps(rng)).container.type) is type(rng.type)
+
+
+def test_generator_that_is_not_drawn_from_comes_out_as_it_was():
+    first, second = pt.random.rng("first"), pt.random.rng("second")
+    chosen = pytensor.ifelse(w > 0, pt.random.normal(rng=first, return_next_rng=True)[0], second)
+    given = [np.random.default_rng(0), np.random.Generator(np.random.SFC64(1))]
+    assert compiled([w, first, second], chosen)(-1.0, *given).random() == given[1].random()
+
+
+def test_constant_generator():
+    rng = Constant(pt.random.rng().type, np.random.default_rng(0))
+    function = compiled([w], pt.random.normal(w, rng=rng, return_next_rng=True))
+    (following, low), (_, high) = function(0.0), function(1.0)
+    assert isinstance(following, np.random.Generator) and np.isclose(high - low, 1)
+
+
+def test_calls_from_several_threads():
+    n = pt.lscalar("n")
+    function = compiled([x, n], pt.unique(x * 2)[:n] + 1)
+
+    def agrees(seed):
+        values, count = np.arange(4.0) + seed, 1 + seed % 3
+        return np.array_equal(function(values, count), values[:count] * 2 + 1)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(100)))
 
 
 def test_random_size():

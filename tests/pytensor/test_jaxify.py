@@ -116,3 +116,10 @@ def test_float32_graph_leaves_the_default_precision(float32):
 def test_bad_arguments(arguments):
     with pytest.raises(TypeError):
         jaxify([x, i], x[i])(*arguments)
+
+
+def test_window_whose_bounds_may_wrap_round_is_static():
+    byte = pt.scalar("byte", dtype="uint8")
+    function = jaxify([x, byte], x[byte - 1 : byte + 1])
+    assert function.static_argnums == (1,)
+    assert function(np.arange(4.0), 2).tolist() == [1, 2]

@@ -14,6 +14,7 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor import extra_ops, linalg
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.fft import irfft, rfft
+from pytensor.tensor.fourier import fft
 from pytensor.tensor.signal import convolve1d, convolve2d
 
 from tests.pytensor.support import assert_agrees, compiled, normal, positive_definite
@@ -47,6 +48,8 @@ def test_binary_functions_promote_as_numpy_does(dtypes):
 
 def test_powers():
     assert_agrees([i, j], [i**j, i**3], [[2, -3, 0], [10, 3, 0]], [[2], [-1]], [[-1], [65]])
+    assert_agrees([i, j], i**j, [[2, 7, 0], [64, 100, 64]], in_jax=None)
+    assert_agrees([i, j], (i[j > 0] ** (j[j > 0] - 2)).sum(), [[3, 2], [0, 5]], in_jax=None)
     assert_agrees([x], [x**0, x**3, x**-1.5, 2**x], [AWKWARD], mode=AS_WRITTEN)
 
 
@@ -79,6 +82,7 @@ def test_fused_graph():
 def test_reductions(dtype):
     m = pt.matrix(dtype=dtype)
     outputs = [m.sum(), m.prod(0), m.max(1), m.min(), m.any(0), m.all(), m.argmax(), m.cumsum(0), m.mean(1)]
+    outputs += [pt.sort(m.cumsum(0))]
     values = np.array([[100, 0, 3], [100, 7, 3]]).astype(dtype)
     assert_agrees([m], outputs, [values], [values[:0]], mode=AS_WRITTEN)
 
@@ -111,6 +115,39 @@ def test_indexing():
     assert_agrees([t, i, j, n], outputs, *[[values, np.int64(p), np.int64(q), r] for p, q, r in calls])
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        *(x[1:][n], x[:2][n], x[None][n], (x[None] + 1)[n], pt.alloc(x, 2, 3)[n], x[n + 1].set(1.0)[n + 1]),
+        *(x[n + 1].inc(0), x[[0, 1, 2]], x[pt.arange(1, 4)].inc(1), x[:].set(x[:1]), x.reshape((n + 3,))),
+    ],
+)
+def test_rewrites_keep_an_index_out_of_bounds(output):
+    assert_agrees([x, n], output, [normal(3), 0], [normal(3), 2], [normal(3), -3], [normal(2), -1])
+
+
+def test_known_indices():
+    outputs = [a[[-2, -1]], a[[-1, 0]], a[:, [1, 2]].inc(1.0), a[[0, 1], [1, -1]], a[1, [0, 1]].set(x[:2])]
+    assert_agrees([a, x], outputs, [normal(3, 3), normal(2)], [normal(2, 2), normal(2)])
+
+
+def test_diagonal_of_a_product_skips_the_rest():
+    function = assert_agrees([a], pt.diag(pt.exp(a @ a.T)), [normal(3, 2)])
+    assert not any(isinstance(node.op, pt.math.Dot) for node in function.maker.fgraph.apply_nodes)
+
+
+def test_complex_values():
+    z, m = pt.zvector("z"), pt.zmatrix("m")
+    values = [np.array([1j, 0, 2 - 1j]), normal(3, 3) + 1j * positive_definite(3)]
+    assert_agrees([z, m], [pt.switch(z, 1, 2), linalg.solve(m, z, assume_a="her"), fft(m, 2, 0)], values)
+    assert_agrees([z, m], [z.argmax(), z.max()], values, in_jax=False)
+
+
+def test_hard_matrices():
+    assert_agrees([a], linalg.expm(a), [[[-1e12, 0.0], [0.0, -1.0]]], in_jax=False)
+    assert_agrees([a], linalg.cholesky(a), [[[np.nan, 1.0], [1.0, 2.0]]])
+
+
 def test_narrow_index_into_a_long_axis():
     k = pt.bvector("k")
     assert_agrees([x, k], x[k], [normal(300), np.int8([-128, 127])])
@@ -118,7 +155,8 @@ def test_narrow_index_into_a_long_axis():
 
 def test_index_arithmetic():
     outputs = [*pt.unravel_index(i, (2, 3), "F"), pt.ravel_multi_index((i, j), (4, 2), "wrap", "F")]
-    outputs += [pt.choose(j, a, mode="clip"), pt.permute_row_elements(a, pt.constant([1, 0]), inverse=True)]
+    outputs += [pt.choose(j, a, mode="clip"), pt.choose(j, [a[0], a[1]], mode="wrap")]
+    outputs += [pt.permute_row_elements(a, pt.constant([1, 0]), inverse=True)]
     assert_agrees([i, j, a], outputs, [[1, 5], [-1, 3], normal(3, 2)], [[1, 6], [0, 0], normal(3, 2)])
     assert_agrees([n], extra_ops.bartlett(n), [5], [0])
 

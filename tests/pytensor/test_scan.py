@@ -28,6 +28,25 @@ def test_part_of_a_trace(index):
     assert_agrees([x, n], [state[index], mapped[index]], [normal(2), 3], [normal(2), 5])
 
 
+@pytest.mark.parametrize("index", [-1, -3, 2, slice(-3, None), slice(2, None)], ids=str)
+@pytest.mark.parametrize(("steps", "stops"), [(n, False), (n, True), (2, False), (4, True)], ids=str)
+def test_rows_that_a_scan_never_reached(index, steps, stops):
+    def step(h):
+        return ((h + 1, h**2), until(h > 2)) if stops else (h + 1, h**2)
+
+    state, mapped = scan(step, outputs_info=[w, None], n_steps=steps)
+    assert_agrees([w, n], state[index], [1.0, 0], [1.0, 2], [2.5, 2], in_jax=None)
+    assert_agrees([w, n], mapped[index], [1.0, 2], [2.5, 2], in_jax=None)
+
+
+def test_last_step_needs_no_room_for_the_others():
+    out = scan(lambda h: h + 1, outputs_info=[x], n_steps=n)
+    [stage] = (function := compiled([x, n], out[-1])).vm.program.plan.compiled.values()
+    assert function(np.zeros(100), 10_000)[0] == 10_000
+    [version] = stage.versions.values()
+    assert version.run.lower(np.zeros(100)).compile().memory_analysis().temp_size_in_bytes < 10_000
+
+
 def test_no_steps_and_too_many():
     out = scan(lambda u, h: h + u, [x], [w], n_steps=n)
     mode = get_mode("SUMOUT").clone(optimizer=None)

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import get_mode
 
 import sumout.pytensor
 from sumout.pytensor import _compiled
@@ -92,6 +93,16 @@ def test_forced_static(compilations):
     function = compiled([x, forced], x / forced)
     assert [function([1.0], value).item() for value in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
     assert (explained(function).static_inputs, len(compilations)) == ([forced], 2)
+
+
+@pytest.mark.parametrize("mode", ["SUMOUT", get_mode("SUMOUT").clone(optimizer=None)])
+def test_forced_static_on_a_computed_variable(compilations, mode):
+    half = n // 2
+    half.tag.is_static_jax = True
+    function = compiled([x, n], x * half, mode)
+    assert [function([1.0], value).item() for value in (2, 3, 4)] == [1, 1, 2]
+    assert (explained(function).static_inputs, len(compilations)) == ([n], 2)
+    assert sumout.pytensor.jaxify([x, n], x * half).static_argnums == (1,)
 
 
 def test_cache_drops_the_least_recently_used(compilations, monkeypatch):

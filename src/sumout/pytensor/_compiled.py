@@ -2,21 +2,25 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import enable_x64
 from pytensor.graph.basic import Apply, Variable
 
 from sumout.pytensor._generators import advanced, as_generator, key_words, wrap_key
 from sumout.pytensor._graph import Graph, conversion_of
-from sumout.pytensor._outputs import WORTH_ADOPTING, adopt
+from sumout.pytensor._outputs import reader_of
 from sumout.pytensor._trace import NeedsHostError, Trace, numpy_semantics
 from sumout.pytensor._values import Value, as_declared, is_concrete, is_generator
 
 CACHE_SIZE = 64
+
+_NO_ORIGIN = np.random.default_rng(0)  # It is never drawn from.
 
 # What JAX raises for operands that it does not take.
 _REFUSALS = (TypeError, ValueError, IndexError, ArithmeticError, NotImplementedError)
@@ -36,7 +40,7 @@ class _Version:
     def __init__(self, graph: Graph, signature: list[Any], static: dict[int, Value]) -> None:
         self.signature = signature
         self.failures: list[tuple[Apply, Callable[[], Exception]]] = []
-        self.has_large_results = False
+        self.readers: list[Callable[[jax.Array], np.ndarray]] = []
 
         def sumout_graph(*dynamic: Value) -> list[Value]:
             given = iter(dynamic)
@@ -54,7 +58,9 @@ class _Version:
                 raise
             outputs = zip(graph.outputs, results, strict=True)
             results = [jax.random.key_data(r) if is_generator(x) else r for x, r in outputs]
-            self.has_large_results = any(r.size * r.dtype.itemsize >= WORTH_ADOPTING for r in results)
+            self.readers = [reader_of(result) for result in results]
+            # Without the copy, which costs nothing for a computed result, JAX may hand back an argument.
+            results = [jnp.copy(result) for result in results]
             return results if is_concrete(trace.status) and not trace.status else [*results, trace.status]
 
         self.run = jax.jit(sumout_graph)
@@ -83,14 +89,18 @@ class CompiledStage:
         self._generators = [i for i, x in enumerate(graph.inputs) if is_generator(x)]
         self._origins = {i: _origin(graph, x) for i, x in enumerate(graph.outputs) if is_generator(x)}
         self._count = len(graph.outputs)
-        self.run = self._run_with_generators if self._generators else self._run
+        self.run = self._run_with_generators if self._generators or self._origins else self._run
 
     def _run_with_generators(self, values: list[Value]) -> list[Value]:
         generators = {i: as_generator(values[i]) for i in self._generators}
         values = [key_words(generators[i]) if i in generators else value for i, value in enumerate(values)]
         results = self._run(values)
+        unused = {values[i].tobytes(): generator for i, generator in generators.items()}
         for i, origin in self._origins.items():
-            results[i] = advanced(generators[origin], values[origin], results[i])
+            if (same := unused.get(results[i].tobytes())) is not None:
+                results[i] = copy.deepcopy(same)
+            else:
+                results[i] = advanced(_NO_ORIGIN if origin is None else generators[origin], results[i])
         return results
 
     def _run(self, values: list[Value]) -> list[Value]:
@@ -115,9 +125,7 @@ class CompiledStage:
             self._remember(version)
         if len(results) > self._count and (status := np.asarray(results.pop()).item()):
             version.raise_failure(status)
-        if version.has_large_results:
-            return _adopt_all(results, values)
-        return [np.asarray(result).copy() for result in results]
+        return [*map(call, version.readers, results)]
 
     def _new_version(self, signature: list[Any], values: list[Value]) -> _Version:
         return _Version(self.graph, signature, {i: np.array(values[i]) for i in self._static})
@@ -136,24 +144,19 @@ class CompiledStage:
             self._on_recompile([x for x, before, now in changes if before != now])
 
 
-def _adopt_all(results: Sequence[jax.Array], inputs: Sequence[Value]) -> list[Value]:
-    arrays: list[Value] = []
-    for result in results:
-        arrays.append(
-            adopt(result, [*inputs, *arrays]) if result.nbytes >= WORTH_ADOPTING else np.array(result)
-        )
-    return arrays
-
-
-def _origin(graph: Graph, generator: Variable) -> int:
-    """The position of the input that a generator comes from. It decides the kind of bit generator."""
+def _origin(graph: Graph, generator: Variable) -> int | None:
+    """The position of the input, if any, that a generator comes from and takes its kind from."""
     while generator not in graph.inputs:
         node, position = generator.owner, generator.index
+        entering = [] if node is None else [x for x in node.inputs if is_generator(x)]
+        if not entering:
+            return None
         conversion = conversion_of(node)
         if conversion.condition is not None and conversion.inner:
             branch = conversion.inner[0]
-            generator = node.inputs[1 + _origin(branch, branch.outputs[position])]
+            if (inner := _origin(branch, branch.outputs[position])) is None:
+                return None
+            generator = node.inputs[1 + inner]
         else:  # Generators leave a node in the order in which they enter it.
-            entering = [x for x in node.inputs if is_generator(x)]
             generator = entering[sum(map(is_generator, node.outputs[:position])) % len(entering)]
     return graph.inputs.index(generator)

@@ -1,6 +1,5 @@
 """NumPy generators to JAX keys and back. A generator itself never enters JAX."""
 
-import copy
 import hashlib
 from typing import Any
 
@@ -42,11 +41,9 @@ def wrap_key(words: Any) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=KEY_IMPLEMENTATION)
 
 
-def advanced(generator: np.random.Generator, before: np.ndarray, after: np.ndarray) -> np.random.Generator:
-    """A generator of the same kind that follows `generator`, whose key went from `before` to `after`."""
-    if before.tobytes() == after.tobytes():
-        return copy.deepcopy(generator)
+def advanced(generator: np.random.Generator, words: np.ndarray) -> np.random.Generator:
+    """A generator of the same kind that follows `generator`, whose key has become `words`."""
     # The old state goes in too, so that the stream is not squeezed through a 64-bit key.
     bits = generator.bit_generator
-    digest = hashlib.blake2b(_state_bytes(bits.state) + after.tobytes(), digest_size=16).digest()
+    digest = hashlib.blake2b(_state_bytes(bits.state) + words.tobytes(), digest_size=16).digest()
     return np.random.Generator(type(bits)(np.frombuffer(digest, "<u4")))

@@ -12,7 +12,8 @@ from pytensor.tensor.math import Argmax
 
 from sumout.pytensor._dependence import reads_only_shape, value_ancestors
 from sumout.pytensor._host import HostNode
-from sumout.pytensor._lowering import is_forced_static, lower
+from sumout.pytensor._lowering import lower
+from sumout.pytensor._ops import ForcedStatic, is_forced_static
 from sumout.pytensor._registry import Conversion, plan_last_resort, planner_of
 from sumout.pytensor._values import Value, enters_jax, is_array
 
@@ -78,13 +79,17 @@ class Graph:
 
     @cached_property
     def fixed(self) -> set[Variable]:
-        """The variables that follow from constants, shapes and inputs that the user made static."""
+        """The variables that follow from constants, shapes and what the user made static."""
         fixed = {x for x in self.inputs if is_forced_static(x) and is_array(x)}
         for node in self.nodes:
-            if reads_only_shape(node) or (
-                all(x in fixed or isinstance(x, Constant) for x in node.inputs)
-                and not (conversion_of(node).on_host or conversion_of(node).inner)
-                and all(map(is_array, node.outputs))
+            if (
+                isinstance(node.op, ForcedStatic)
+                or reads_only_shape(node)
+                or (
+                    all(x in fixed or isinstance(x, Constant) for x in node.inputs)
+                    and not (conversion_of(node).on_host or conversion_of(node).inner)
+                    and all(map(is_array, node.outputs))
+                )
             ):
                 fixed.update(node.outputs)
         return fixed

@@ -18,10 +18,13 @@ from sumout.pytensor._values import Value
 
 
 class _LenientGeneratorType(RandomGeneratorType):
-    """Converts a legacy `RandomState` argument, which PyTensor refuses without saying why."""
+    """Converts a legacy `RandomState`, which PyTensor refuses without saying why."""
 
     def filter(self, data: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
         return as_generator(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RandomGeneratorType, ()  # A pickled shared variable must load without this package.
 
 
 def _thunk(program: Program, cells: list[list[Value]]) -> Callable[[], list[Value]]:
@@ -53,8 +56,10 @@ class SumoutLinker(FunctionalLinker):
 
 def _container(variable: Variable, cell: list[Value]) -> Container:
     container = Container(variable, cell)
-    if isinstance(variable.type, RandomGeneratorType) and not isinstance(variable, SharedVariable):
+    if isinstance(variable.type, RandomGeneratorType):
         container.type = _LenientGeneratorType()
+        if isinstance(variable, SharedVariable):
+            variable.container.type = container.type  # `set_value` filters by it.
     return container
 
 

@@ -12,11 +12,19 @@ from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import AND
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import AllocEmpty, MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import (
+    AllocEmpty,
+    Choose,
+    ExtractDiag,
+    MakeVector,
+    ScalarFromTensor,
+    TensorFromScalar,
+)
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Reshape, Shape_i
+from pytensor.tensor.sort import SortOp
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -24,6 +32,7 @@ from pytensor.tensor.subtensor import (
     Subtensor,
     unflatten_index_variables,
 )
+from pytensor.typed_list.basic import MakeList
 
 from sumout.pytensor._masks import lower_masked_sum, lower_masked_write
 from sumout.pytensor._ops import ElementwiseCheck, PaddedScan, Trim
@@ -44,10 +53,6 @@ def lower(
         for old, new in zip(node.outputs, lowered, strict=True):
             copies.setdefault(old, new)
     return [copies.get(x, x) for x in outputs]
-
-
-def is_forced_static(variable: Variable) -> bool:
-    return bool(getattr(getattr(variable, "tag", None), "is_static_jax", False))
 
 
 def _lower_node(node: Apply, inputs: list[Variable], staged: bool) -> Sequence[Variable]:
@@ -72,7 +77,7 @@ def _undeclared_dtype(node: Apply, inputs: list[Variable]) -> str | None:
     """A cumulative sum declares its input's dtype, but on the Python backend it widens as in NumPy."""
     if type(node.op) is CumOp:
         return np.cumsum(np.zeros(1, inputs[0].type.dtype)).dtype.name
-    if type(node.op) in (Subtensor, AdvancedSubtensor, DimShuffle, Reshape):
+    if type(node.op) in (Subtensor, AdvancedSubtensor, DimShuffle, Reshape, Repeat, SortOp, ExtractDiag):
         return inputs[0].type.dtype
     return None
 
@@ -97,6 +102,8 @@ def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | No
         return lower_masked_write(op, inputs)
     if type(op) is Sum:
         return lower_masked_sum(op, inputs[0])
+    if type(op) is Choose and isinstance(inputs[1].owner_op, MakeList):
+        return op(inputs[0], pt.stack(pt.broadcast_arrays(*inputs[1].owner.inputs)))
     return None
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import Pow
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
@@ -54,10 +55,17 @@ class _Mask:
             # Ones stand in for the dropped entries, so that no NaN of theirs reaches a derivative.
             x = node.inputs[0]
             return self.where(x, x, pt.constant(np.ones((), x.type.dtype)))
-        if isinstance(node.op, Elemwise) and len(node.outputs) == 1:
+        if isinstance(node.op, Elemwise) and len(node.outputs) == 1 and not _may_raise(node):
             inputs = [self.spread(x, ndim, depth - 1) for x in node.inputs]
             return None if any(x is None for x in inputs) else node.op(*inputs)
         return None
+
+
+def _may_raise(node: Apply) -> bool:
+    """A negative power of integers is refused, even at the entries that the mask drops."""
+    if not isinstance(node.op.scalar_op, Pow) or "int" not in node.outputs[0].type.dtype:
+        return False
+    return not isinstance(node.inputs[1], Constant) or (node.inputs[1].data < 0).any()
 
 
 def lower_masked_write(op: AdvancedIncSubtensor, inputs: Sequence[Variable]) -> Variable | None:

@@ -1,4 +1,4 @@
-"""Ops that lowering puts into its own copy of a graph. Users never see them."""
+"""Ops that rewriting and lowering put into their own copy of a graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,10 @@ def original(op: Op) -> Any:
     return op.original if isinstance(op, ElementwiseCheck | PaddedScan) else op
 
 
+def is_forced_static(variable: Variable) -> bool:
+    return bool(getattr(getattr(variable, "tag", None), "is_static_jax", False))
+
+
 def _along(axis: int, start: Any, width: Any) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(int(start), int(start + width)))
 
@@ -27,6 +31,22 @@ def _with_unknown_length(x: Variable, axis: int) -> Variable:
     shape = list(x.type.shape)
     shape[axis] = None
     return x.type.clone(shape=tuple(shape))()
+
+
+class ForcedStatic(Op):
+    """The identity, on a computed variable that the user has tagged as static."""
+
+    __props__ = ()
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def make_node(self, value: Variable) -> Apply:
+        return Apply(self, [value], [value.type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: Cells) -> None:
+        outputs[0][0] = inputs[0]
+
+    def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
+        return shapes
 
 
 class ElementwiseCheck(Op):

@@ -174,7 +174,11 @@ class Call:
         if trace.hook is not None:
             return trace.hook(value, Check(original(self.op), conditions, error()))
         trace.failures.append((trace.stack[0], error))
+        by_shape: dict[tuple[int, ...], Value] = {}  # Each reduction is a kernel to compile.
         for condition in conditions:
+            shape = np.shape(condition)
+            by_shape[shape] = by_shape[shape] & condition if shape in by_shape else condition
+        for condition in by_shape.values():
             xp = namespace(condition)
             trace.record(xp.where(xp.all(condition), PASSED, np.int32(len(trace.failures))))
         return value

@@ -52,6 +52,8 @@ def cast(value: Value, dtype: Any) -> Value:
     if is_concrete(value):
         with np.errstate(all="ignore"):
             return np.asarray(value).astype(dtype, copy=False)
+    if dtypes.is_complex(value.dtype) and dtype in (bool, "bool"):  # JAX would look at the real part alone.
+        return value != 0
     if value.dtype == dtype and not jax.typeof(value).weak_type:
         return value
     return jax.lax.convert_element_type(value, dtype)

@@ -29,6 +29,8 @@ def _affine(variable: Variable, scale: int, total: Affine, depth: int = 8) -> No
         return
     op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner and depth else (None, [])
     op = op.scalar_op if isinstance(op, Elemwise) and all(map(_is_integer, inputs)) else op
+    if isinstance(op, Add | Sub | Neg | Mul) and variable.type.dtype not in ("int32", "int64"):
+        op = None  # It may wrap round: PyTensor writes `i - 1` as `i + 255` for an unsigned byte.
     unknown = [x for x in inputs if not isinstance(x, Constant)]
     terms: list[tuple[Variable, int]] = []
     if isinstance(op, ScalarFromTensor | TensorFromScalar | Add):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.exceptions import ShapeError
@@ -45,7 +46,9 @@ def plan_without_rule(node: Apply) -> Conversion:
 def plan_on_host(node: Apply) -> Conversion:
     if isinstance(node.op, Nonzero | Unique) or not all(map(enters_jax, node.outputs)):
         return Conversion(_call_back, tuple(range(len(node.inputs))), static_is_data=True, on_host=True)
-    return Conversion(_call_back, (1,) if isinstance(node.op, RandomVariable) else (), on_host=True)
+    static = (1,) if isinstance(node.op, RandomVariable) else ()
+    may_have_effects = type(node.op).do_constant_folding is not Op.do_constant_folding
+    return Conversion(_call_back, static, on_host=True, folds="for shapes" if may_have_effects else "always")
 
 
 def _call_back(call: Call, *inputs: Value) -> list[Value]:

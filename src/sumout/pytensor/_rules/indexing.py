@@ -25,6 +25,9 @@ from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
 from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, integers, is_concrete, namespace
 
+# XLA evaluates a scatter of constants while it compiles, which takes seconds for the buffer of a scan.
+_LARGEST_FOLDED_SCATTER = 2**12
+
 
 @plans(Subtensor, AdvancedSubtensor, IncSubtensor, AdvancedIncSubtensor)
 def plan_indexing(node: Apply) -> Conversion:
@@ -64,10 +67,22 @@ def _indices(call: Call, x: Value, inputs: Sequence[Value]) -> tuple[Any, ...]:
             axis += entry.ndim - 1
         else:
             index = entry if selects_nothing and entry.ndim else _in_bounds(call, entry, x.shape[axis], axis)
-            is_plain = is_concrete(index) and index.ndim == 0 and -x.shape[axis] <= index < x.shape[axis]
-            found.append(int(index) if is_plain else jnp.asarray(index))
+            is_alone = sum(not isinstance(other, slice) for other in entries) == 1
+            found.append(_simplest(index, x.shape[axis], is_alone))
         axis += 1
     return tuple(found)
+
+
+def _simplest(index: Value, length: int, is_alone: bool) -> Any:
+    """A known index in the form that is cheapest to compile and to run."""
+    if not is_concrete(index) or index.size == 0 or not -length <= index.min() <= index.max() < length:
+        return jnp.asarray(index)
+    if index.ndim == 0:
+        return int(index)
+    index = cast(index, np.int64) % length
+    if is_alone and index.ndim == 1 and (np.diff(index) == 1).all():
+        return slice(int(index[0]), int(index[-1]) + 1)
+    return index.astype(np.int32) if length < 2**31 else index
 
 
 def _read(call: Call, x: Value, *inputs: Value) -> Value:
@@ -79,7 +94,6 @@ def _is_block(indices: Sequence[Any]) -> bool:
 
 
 def _set_block(x: Value, y: Value, indices: Sequence[slice]) -> Value:
-    """XLA evaluates a scatter into a constant while it compiles, which is slow for a scan's buffer."""
     padded = [*indices, *[slice(None)] * (x.ndim - len(indices))]
     spans = [range(n)[index] for n, index in zip(x.shape, padded, strict=True)]
     block = jnp.broadcast_to(y, [len(span) for span in spans])
@@ -94,6 +108,8 @@ def _write(call: Call, x: Value, y: Value, *inputs: Value) -> Value:
             forbid_runtime_broadcast(call.node.inputs[1].type.shape, y.shape, (len(index), *x.shape[1:]))
     if op.set_instead_of_inc and _is_block(indices):
         return _set_block(x, cast(y, x.dtype), indices)
+    if x.size > _LARGEST_FOLDED_SCATTER and (is_concrete(y) or not call.trace.standalone):
+        y = jax.lax.optimization_barrier(y)
     if op.set_instead_of_inc:
         return jnp.asarray(x).at[indices].set(cast(y, x.dtype))
     if dtypes.is_integral(x.dtype) and dtypes.is_inexact(y.dtype):

@@ -12,6 +12,7 @@ from pytensor.sparse import math as sparse
 from pytensor.tensor.blas.batched import BatchedDot
 from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.fft import IRFFTOp, RFFTOp
+from pytensor.tensor.fourier import Fourier
 from pytensor.tensor.linalg.constructors import BlockDiagonal
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.decomposition.eigen import Eig, Eigh, Eigvalsh
@@ -29,8 +30,11 @@ from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 
 from sumout import dtypes
 from sumout.pytensor._registry import Conversion, Rule, converts, plans
+from sumout.pytensor._rules.shapes import diagonal
 from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, integers, is_array
+
+_MOST_SQUARINGS = 32
 
 
 def _lapack(*classes: type, when: Callable[[Apply], bool] = lambda node: True) -> Callable[[Rule], Rule]:
@@ -50,7 +54,10 @@ def _lapack(*classes: type, when: Callable[[Apply], bool] = lambda node: True) -
 def _from_triangle(a: Value, lower: bool, conjugate: bool = True) -> Value:
     """The symmetric matrix that one triangle stands for. The other triangle is never read."""
     is_lower = jnp.tri(len(a), dtype=bool)
-    return jnp.where(is_lower if lower else is_lower.T, a, a.conj().T if conjugate else a.T)
+    a = jnp.where(is_lower if lower else is_lower.T, a, a.conj().T if conjugate else a.T)
+    return (
+        jnp.where(jnp.eye(len(a), dtype=bool), a.real, a) if conjugate and dtypes.is_complex(a.dtype) else a
+    )
 
 
 def _finite(call: Call, a: Value, error: Exception) -> Value:
@@ -93,6 +100,11 @@ def _irfft(call: Call, x: Value, shape: Value) -> Value:
     return jnp.fft.irfftn(x[..., 0] + 1j * x[..., 1], integers(shape), range(-len(shape), 0)) * shape.prod()
 
 
+@converts(Fourier, static=[1, 2])
+def _fourier(call: Call, x: Value, length: Value, axis: Value) -> Value:
+    return jnp.fft.fft(cast(x, call.dtype), int(length), int(axis))
+
+
 @plans(sparse.Dot, sparse.StructuredDot)
 def plan_sparse_dot(node: Apply) -> Conversion | None:
     is_half_dense = sum(map(is_array, node.inputs)) == 1
@@ -112,8 +124,11 @@ def _sparse_dot(call: Call, x: Value, y: Value) -> Value:
 
 @_lapack(Cholesky)
 def _cholesky(call: Call, a: Value) -> Value:
-    factor = jax.lax.linalg.cholesky(_from_triangle(a, call.op.lower), symmetrize_input=False)
-    factor = jnp.where(jnp.isnan(factor[:1, :1]), np.nan, factor)  # JAX leaves the zeros of a failed one.
+    if call.trace.standalone:  # JAX's value reads the lower triangle alone, but its derivative reads both.
+        a = _from_triangle(a, call.op.lower)
+    factor = jax.lax.linalg.cholesky(a if call.op.lower else a.conj().T, symmetrize_input=False)
+    has_failed = jnp.isnan(factor[:1, :1]) & ~jnp.isnan(a[:1, :1])
+    factor = jnp.where(has_failed, np.nan, factor)  # JAX leaves the zeros of a failed one.
     return factor if call.op.lower else factor.conj().T
 
 
@@ -135,8 +150,7 @@ def _solve(call: Call, a: Value, b: Value) -> Value:
 @_lapack(SolveTriangular)
 def _solve_triangular(call: Call, a: Value, b: Value) -> Value:
     x = jsl.solve_triangular(a, b, lower=call.op.lower, unit_diagonal=call.op.unit_diagonal)
-    diagonal = np.arange(len(a))
-    return x if call.op.unit_diagonal else jnp.where((a[diagonal, diagonal] == 0).any(), np.nan, x)
+    return x if call.op.unit_diagonal else jnp.where((diagonal(a) == 0).any(), np.nan, x)
 
 
 @_lapack(CholeskySolve)
@@ -200,8 +214,7 @@ def _lu(call: Call, a: Value) -> Value:
 @_lapack(LUFactor)
 def _lu_factor(call: Call, a: Value) -> list[Value]:
     factors, pivots = jsl.lu_factor(a)
-    diagonal = np.arange(min(a.shape))
-    return [jnp.where((factors[diagonal, diagonal] == 0).any(), np.nan, factors), pivots]
+    return [jnp.where((diagonal(factors) == 0).any(), np.nan, factors), pivots]
 
 
 @converts(PivotToPermutations)
@@ -212,7 +225,9 @@ def _pivots_to_permutation(call: Call, pivots: Value) -> Value:
 
 @_lapack(Expm)
 def _matrix_exponential(call: Call, a: Value) -> Value:
-    return jsl.expm(a, max_squarings=32)
+    error = NeedsHostError("The norm of this matrix is too large for JAX's expm. Use mode='SUMOUT'.")
+    a = call.check(a, [~(abs(a).sum(0) > 2.0**_MOST_SQUARINGS)], error)
+    return jsl.expm(a, max_squarings=_MOST_SQUARINGS)
 
 
 @converts(BlockDiagonal)

@@ -35,9 +35,15 @@ _REDUCTIONS: dict[type, Callable[..., Value]] = {
 }
 
 
+def _is_complex(node: Apply) -> bool:
+    return dtypes.is_complex(node.inputs[0].type.dtype)
+
+
 @plans(CAReduce, NonZeroDimsCAReduce)
 def plan_reduction(node: Apply) -> Conversion | None:
-    return Conversion(_reduce) if type(node.op.scalar_op) in _REDUCTIONS else None
+    kind = type(node.op.scalar_op)
+    is_unordered = kind in (basic.Maximum, basic.Minimum) and _is_complex(node)
+    return Conversion(_reduce) if kind in _REDUCTIONS and not is_unordered else None
 
 
 def _reduce(call: Call, x: Value) -> Value:
@@ -48,7 +54,11 @@ def _reduce(call: Call, x: Value) -> Value:
     return _REDUCTIONS[type(op.scalar_op)](x, op.axis, **options)
 
 
-@converts(Argmax)
+@plans(Argmax)
+def plan_argmax(node: Apply) -> Conversion | None:
+    return None if _is_complex(node) else Conversion(_argmax)
+
+
 def _argmax(call: Call, x: Value) -> Value:
     axes = list(range(x.ndim) if call.op.axis is None else call.op.axis)
     kept = [axis for axis in range(x.ndim) if axis not in axes]

@@ -52,6 +52,10 @@ def _power(call: Call, base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "i":
         error = ValueError("Integers to negative integer powers are not allowed.")
         exponent = call.check(exponent, [exponent >= 0] if base.size else [], error)
+    if base.dtype.kind in "iu":  # JAX reads six bits of the exponent, where NumPy's result wraps round.
+        is_small = exponent < 64
+        fits = is_small if is_concrete(is_small) and is_small.all() else is_small | (abs(base) <= 1)
+        exponent = call.check(exponent, [fits], NeedsHostError("A power of integers overflows. Use floats."))
     if is_concrete(exponent) and exponent.size == 1 and exponent.item() in range(_LARGEST_UNROLLED_POWER + 1):
         return jax.lax.integer_pow(base, int(exponent.real.item()))
     return jnp.power(base, exponent)

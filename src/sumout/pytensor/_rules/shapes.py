@@ -10,7 +10,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from sumout.pytensor._ops import Trim
+from sumout.pytensor._ops import ForcedStatic, Trim
 from sumout.pytensor._registry import converts
 from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
 from sumout.pytensor._trace import Call
@@ -20,6 +20,9 @@ from sumout.pytensor._values import LARGEST_CONSTANT, Value, cast, integers, is_
 @converts(TypeCastingOp, basic.TensorFromScalar, basic.ScalarFromTensor, extra_ops.CpuContiguous)
 def _identity(call: Call, x: Value, *ignored: Value) -> Value:
     return x
+
+
+converts(ForcedStatic, static=[0])(_identity)
 
 
 @converts(DimShuffle)
@@ -120,13 +123,17 @@ def _trim(call: Call, padded: Value, length: Value) -> Value:
     return padded[: int(length)]
 
 
+def diagonal(x: Value, offset: int = 0) -> Value:
+    """A strided slice. XLA fuses that and its derivative, as it does not a gather and a scatter."""
+    *batch, rows, columns = x.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    start, count = row * columns + column, max(min(rows - row, columns - column), 0)
+    return x.reshape(*batch, rows * columns)[..., start : start + count * (columns + 1) : columns + 1]
+
+
 @converts(basic.ExtractDiag)
 def _extract_diagonal(call: Call, x: Value) -> Value:
-    op = call.op
-    x = jnp.moveaxis(x, (op.axis1, op.axis2), (-2, -1))
-    row, column = max(-op.offset, 0), max(op.offset, 0)
-    steps = np.arange(min(x.shape[-2] - row, x.shape[-1] - column))
-    return x[..., row + steps, column + steps]
+    return diagonal(jnp.moveaxis(x, (call.op.axis1, call.op.axis2), (-2, -1)), call.op.offset)
 
 
 @converts(extra_ops.FillDiagonal)
