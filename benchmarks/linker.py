@@ -5,8 +5,8 @@ since the JAX mode returns before it has computed them.
 """
 
 import argparse
-import time
 import warnings
+from time import perf_counter as clock
 
 import numpy as np
 import pytensor
@@ -14,15 +14,14 @@ import pytensor.tensor as pt
 
 import sumout.pytensor  # noqa: F401
 
-MODES = ("SUMOUT", "JAX", "NUMBA")
-DRAWS = 1_000_000
+MODES = {"SUMOUT": "SUMOUT", "JAX": "JAX mode", "NUMBA": "Numba mode"}
+DRAWS = 500_000
 PROBABILITIES = np.array([0.6, 0.3, 0.1])
 data = np.random.default_rng(0)
-clock = time.perf_counter
 
 
-def fastest(functions, seconds=1.5):
-    """The least time per call of each function."""
+def fastest(functions, seconds):
+    """The least time per call of each function. The order is shuffled, since the caches depend on it."""
     repeats = []
     for function in functions:
         function()
@@ -32,11 +31,11 @@ def fastest(functions, seconds=1.5):
     best, rounds, deadline = [np.inf] * len(functions), 0, clock() + seconds
     while rounds < 3 or clock() < deadline:
         rounds += 1
-        for i, (function, count) in enumerate(zip(functions, repeats, strict=True)):
-            start = clock()
-            for _ in range(count):
+        for i in data.permutation(len(functions)):
+            function, start = functions[i], clock()
+            for _ in range(repeats[i]):
                 function()
-            best[i] = min(best[i], (clock() - start) / count)
+            best[i] = min(best[i], (clock() - start) / repeats[i])
     return best
 
 
@@ -118,16 +117,33 @@ SAMPLERS = [
 ]
 
 
-def time_graphs(builders):
-    print(f"{'microseconds per call':28}" + "".join(f"{mode:>10}" for mode in MODES) + "  SUMOUT/JAX")
-    for build in builders:
-        graph = build()
-        times = fastest([caller(*graph, mode) for mode in MODES])
-        print(
-            f"{build.__name__:28}"
-            + "".join(f"{t * 1e6:10.1f}" for t in times)
-            + f"{times[0] / times[1]:12.2f}"
-        )
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print("|---|" + "--:|" * (len(cells) - 1))
+
+
+def print_claim(claim, ratios, worst, target):
+    name = worst(ratios, key=ratios.get)
+    bound = "at most" if worst is max else "at least"
+    print(f"- {claim}: {ratios[name]:.2f} ({name}), against a target of {bound} {target}")
+
+
+def time_graphs():
+    print_header("Graph, microseconds per call", *MODES.values(), "SUMOUT / JAX")
+    ratios = {}
+    for build in [trivial, *GRAPHS]:
+        graph, name = build(), build.__name__.replace("_", " ")
+        times = fastest([caller(*graph, mode) for mode in MODES], seconds=4)
+        ratios[name] = times[0] / times[1]
+        print_row(name, *(f"{t * 1e6:,.0f}" for t in times), f"{ratios[name]:.2f}")
+    print()
+    print_claim("A call over the JAX mode's", {"trivial": ratios.pop("trivial")}, max, 1)
+    print_claim("The worst ordinary graph over the JAX mode's", ratios, max, 1.1)
 
 
 def sampler(name, parameters, mode):
@@ -140,34 +156,32 @@ def sampler(name, parameters, mode):
 
 
 def time_draws():
-    columns = (*MODES, "NumPy")
-    print(
-        f"{'ms per million draws':28}" + "".join(f"{c:>10}" for c in columns) + "  JAX/SUMOUT  SUMOUT/NumPy"
-    )
+    print_header("Milliseconds per million draws", *MODES.values(), "NumPy", "JAX / SUMOUT", "SUMOUT / NumPy")
+    gains, costs = {}, {}
     for name, parameters, in_numpy in SAMPLERS:
         in_numpy = in_numpy or getattr(data, name)
         functions = [sampler(name, parameters, mode) for mode in MODES]
-        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=0.2)
-        label = f"{name} {' '.join(str(p) for p in parameters if np.ndim(p) == 0)}"
-        ratios = f"{times[1] / times[0]:12.1f}{times[0] / times[-1]:14.1f}"
-        print(f"{label:28}" + "".join(f"{t * 1e9 / DRAWS:10.1f}" for t in times) + ratios, flush=True)
+        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=0.5)
+        label = " ".join([name, *(str(p) for p in parameters if np.ndim(p) == 0)])
+        gain, costs[label] = times[1] / times[0], times[0] / times[-1]
+        if name in ("gamma", "beta", "dirichlet", "binomial"):
+            gains[label] = gain
+        print_row(label, *(f"{t * 1e9 / DRAWS:,.1f}" for t in times), f"{gain:.1f}", f"{costs[label]:.1f}")
+    print()
+    print_claim("The least gain on the JAX mode among gamma, beta, Dirichlet and binomial", gains, min, 5)
+    print_claim("The worst sampler over NumPy's", costs, max, 4)
 
 
 if __name__ == "__main__":
-    parts = {
-        "calls": lambda: time_graphs([trivial]),
-        "graphs": lambda: time_graphs(GRAPHS),
-        "draws": time_draws,
-    }
+    parts = {"graphs": time_graphs, "draws": time_draws}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts)
-    parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a busy machine")
     parser.add_argument("--no-numba", action="store_true")
     parser.add_argument("--draws", type=int, default=DRAWS, help="draws per call")
     options = parser.parse_args()
     DRAWS = options.draws
-    MODES = MODES[:2] if options.no_numba else MODES
-    clock = time.process_time if options.cpu_time else clock
+    if options.no_numba:
+        del MODES["NUMBA"]
     warnings.simplefilter("ignore")
     for part in options.parts or parts:
         parts[part]()
