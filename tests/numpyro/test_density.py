@@ -336,3 +336,27 @@ def test_float32(float32):
     np.testing.assert_allclose(
         summed(mixture, (y,), {"b": 0.8}), brute_force(mixture, (y,), {"b": 0.8}, BINARY), rtol=1e-5
     )
+
+
+def test_an_outer_condition_reaches_sites_under_a_scope():
+    def part():
+        numpyro.sample("y", dist.Bernoulli(0.2 + 0.5 * numpyro.sample("z", dist.Bernoulli(0.3))))
+
+    marginal = sumout.numpyro.marginalize(part)
+    outside = handlers.condition(handlers.scope(marginal, "a"), {"a/y": 1, "y": 0})
+    inside = handlers.scope(handlers.condition(marginal, {"y": 1}), "a")
+    for model in outside, inside:
+        np.testing.assert_allclose(density(model, (), {}), np.log(0.35))
+    assert list(handlers.trace(outside).get_trace()) == ["a/z_summed_out"]
+
+
+@pytest.mark.parametrize("steps", [0, 2, 3])
+def test_several_observations_at_each_step_of_a_scan(steps):
+    counts = np.array([[0, 1, 2], [1, 0, 0], [3, 0, 1]])[:steps]
+
+    def step(_, y):
+        numpyro.sample("y", dist.Binomial(numpyro.sample("n", dist.DiscreteUniform(1, 3)), 0.4), obs=y)
+        return None, None
+
+    expected = stats.binom.pmf(counts, np.arange(1, 4)[:, None, None], 0.4).prod(-1).mean(0)
+    np.testing.assert_allclose(summed(lambda: scan(step, None, counts), (), {}), np.log(expected).sum())

@@ -1,5 +1,8 @@
 """`recover`, `marginals`, `mode` and `log_likelihood` against brute force."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,3 +152,16 @@ def test_a_draw_without_a_posterior_is_named():
 def test_bad_samples(key, samples, error, message):
     with pytest.raises(error, match=message):
         sumout.numpyro.recover(chain, key, samples, Y)
+
+
+def test_threads_do_not_see_each_others_sites():
+    def model(y):
+        z = numpyro.sample("z", dist.Bernoulli(0.5))
+        time.sleep(0.01)  # lets another thread in
+        numpyro.sample("y", dist.Bernoulli(0.1 + 0.8 * z), obs=y)
+
+    def probability(y):
+        return sumout.numpyro.marginals(model, {}, y, progress_bar=False)["z"][1]
+
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_allclose(list(pool.map(probability, [0, 1])), [0.1, 0.9])

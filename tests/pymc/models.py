@@ -6,6 +6,8 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pytensor.sparse import structured_dot
+from scipy.sparse import csr_matrix
 
 Y = np.array([-1.2, 0.3, 2.1])
 
@@ -184,8 +186,24 @@ def named_axes():
         y = pmd.Data("y_data", Y, dims="row")
         mu = pmd.Normal("mu", dims="kind")
         z = pmd.Categorical("z", p=pmd.math.softmax(mu, dim="kind"), core_dims="kind", dims="row")
-        pmd.Normal("y", pmd.Normal("centre", mu.isel(kind=z)), observed=y)
+        pmd.Normal("y", pmd.Normal("centre", mu.isel(kind=z)), pmd.HalfNormal("sigma"), observed=y)
     return model, {"z": range(2)}
+
+
+def sparse_data():
+    with pm.Model() as model:
+        design = pytensor.shared(csr_matrix([[1.0, 0], [1, 1], [0, 2]]), "design")
+        mean = structured_dot(design, pm.Normal("b", shape=(2, 1)))[:, 0]
+        pm.Normal("y", mean * pm.Bernoulli("z", 0.4, shape=3), observed=Y)
+    return model, {"z": range(2)}
+
+
+def nothing_to_choose():
+    """No elements, and one state."""
+    with pm.Model() as model:
+        none = pm.Bernoulli("none", pm.Beta("p", 2, 2), shape=0)
+        pm.Normal("y", pm.Normal("b") * pm.DiscreteUniform("k", 3, 3) + none.sum(), observed=Y[:1])
+    return model, {"none": range(2), "k": [3]}
 
 
 MODELS = [
@@ -206,4 +224,6 @@ MODELS = [
     only_discrete,
     masks_and_shapes,
     named_axes,
+    sparse_data,
+    nothing_to_choose,
 ]

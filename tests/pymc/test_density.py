@@ -1,16 +1,21 @@
 """The marginal model's density and its derivatives, against brute force."""
 
+import gc
+
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.blocking import DictToArrayBijection
+from pymc.model.transform.optimization import freeze_dims_and_data
+from pytensor.graph.replace import vectorize_graph
 
 import sumout
 import sumout.pymc
 from tests.pymc import models
-from tests.pymc.reference import BruteForce, compiled, point_of
+from tests.pymc.reference import PYTHON, BruteForce, compiled, point_of
 
 
 def logp_and_gradient(model, point):
@@ -172,3 +177,32 @@ def test_model_without_discrete_variables():
     with pm.Model() as model:
         pm.Normal("y", pm.HalfNormal("x"), observed=1)
     assert_matches_brute_force(model, sumout.pymc.marginalize(model), {})
+
+
+def test_changed_sparse_data():
+    model, values = models.sparse_data()
+    marginal = sumout.pymc.marginalize(model)
+    (design,) = marginal.potentials[0].owner.inputs[1:]
+    design.set_value(2 * design.get_value())
+    assert_matches_brute_force(model, marginal, values)
+
+
+@pytest.mark.parametrize("hold", [lambda name, x: x, pm.Data])
+def test_observations_replaced_afterwards_are_refused_but_copies_work(hold):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("b") * pm.Bernoulli("z", 0.4), observed=hold("data", models.Y))
+    marginal = sumout.pymc.marginalize(model)
+    with pytest.raises(sumout.errors.SumoutError, match="to the original model"):
+        pm.observe(marginal, {"y": models.Y + 1}).logp()
+    assert_matches_brute_force(model, freeze_dims_and_data(marginal.copy()), {"z": range(2)})
+
+
+def test_vectorized_on_the_default_backend():
+    model, _ = models.multivariate()
+    marginal, points = sumout.pymc.marginalize(model), np.array([0.5, 2.0])
+    total, shared, batch = marginal.potentials[0], marginal["shared"], pt.vector()
+    batched = vectorize_graph(total, {shared: batch, marginal["mu"]: pt.constant(np.eye(2))})
+    function = pytensor.function([batch], batched, mode="NUMBA")
+    gc.collect()
+    one_by_one = [total.eval({shared: x, marginal["mu"]: np.eye(2)}, mode=PYTHON) for x in points]
+    np.testing.assert_allclose(function(points), one_by_one)

@@ -158,3 +158,19 @@ def test_a_trace_that_does_not_fit():
         recover({"mu": 0}, model)
     with pytest.raises(ValueError, match="original"):
         recover(trace, marginalize(model))
+
+
+def test_draws_are_matched_to_the_model_by_their_labels():
+    model, _ = models.mixture()
+    posterior = trace_at(model, point_of(model)).posterior.to_dataset()
+    expected, found = (marginals(x, model, progressbar=False) for x in (posterior, posterior.sortby("kind")))
+    xr.testing.assert_equal(found, expected)
+    with pytest.raises(ValueError, match=r"`mu` has the labels \['low', 'other'\] along `kind`"):
+        marginals(posterior.assign_coords(kind=["low", "other"]), model, progressbar=False)
+
+
+def test_log_likelihood_beside_sparse_data():
+    model, values = models.sparse_data()
+    point = point_of(model)
+    found = log_likelihood(trace_at(model, point), model, progressbar=False).log_likelihood["y"]
+    np.testing.assert_allclose(found[0, 0], BruteForce(model, values).leave_one_out(point, "y"))

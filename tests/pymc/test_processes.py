@@ -8,7 +8,7 @@ SCRIPT = """
 import os, signal, threading
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
-import numpy as np, pymc as pm, sumout.pymc
+import cloudpickle, numpy as np, pymc as pm, sumout.pymc
 from sumout.pymc._nuts import Target
 
 with pm.Model() as model:
@@ -29,12 +29,39 @@ posterior = sumout.pymc.sample(10**5, **options).posterior
 assert 100 < posterior.sizes["draw"] < 10**5 and np.isfinite(posterior["shift"]).all()
 assert posterior["z"].shape == (2, posterior.sizes["draw"], 3)
 print("kept the draws of both devices")
+
+calls.clear()
+def during_tuning(self, flat):
+    if len(calls) == 200:
+        os.kill(os.getpid(), signal.SIGINT)
+    calls[object()] = None
+    return call(self, flat)
+
+Target.__call__ = during_tuning
+try:
+    sumout.pymc.sample(10, **options | {"tune": 10**6, "cores": 1})
+except KeyboardInterrupt as error:
+    print(error)
+Target.__call__ = call
+
+mesh = jax.make_mesh((2,), ("rows",))
+spread, whole = (sumout.pymc.marginalize(model, mesh=own) for own in (mesh, None))
+plan = spread.potentials[0].owner.op.evaluators.current().summation.marginal.explain([0.5])
+assert plan.work_per_device < plan.work
+found = [
+    own.compile_fn([own.logp(), own.dlogp()], mode="FAST_COMPILE")({"shift": 0.5})
+    for own in (whole, spread, cloudpickle.loads(cloudpickle.dumps(spread)))
+]
+np.testing.assert_allclose([np.hstack(own) for own in found[1:]], [np.hstack(found[0])] * 2)
+assert sumout.pymc.sample(100, mesh=mesh, **options).posterior["z"].shape == (2, 100, 3)
+print("spread over a mesh")
 """
 
 
-def test_chains_use_separate_devices_and_an_interrupt_keeps_their_draws():
+def test_devices_and_interrupts():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTENSOR_FLAGS": "cxx="}
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT], capture_output=True, text=True, env=environment, timeout=300
     )
-    assert "kept the draws" in done.stdout, done.stderr
+    for message in "kept the draws", "before every chain had a draw", "spread over a mesh":
+        assert message in done.stdout, done.stderr

@@ -44,3 +44,11 @@ def test_range_covers_every_state(program):
 def test_censored_and_mixed_variables():
     assert Ranges({}).of(pm.Censored.dist(pm.Poisson.dist(3), lower=None, upper=5)) == Range(0, 5)
     assert Ranges({}).of(pm.ZeroInflatedBinomial.dist(0.5, n=7, p=0.5)) == Range(0, 7)
+
+
+def test_ops_without_a_rule_are_tabulated():
+    flags, k = pm.Bernoulli.dist(0.5, shape=2), pm.DiscreteUniform.dist(-1, 3)
+    assert Ranges({}).of(pt.dot(np.array([1, 4]), flags)) == Range(0, 5)
+    assert Ranges({}).of(pm.Binomial.dist(pt.sqrt(7 + k**2).astype(int), 0.5)) == Range(0, 4)
+    for parent in pm.Poisson.dist(2), pm.Normal.dist():
+        assert Ranges({}).of(pt.sqr(parent).astype(int)).high == np.inf

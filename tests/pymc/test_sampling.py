@@ -17,6 +17,7 @@ GRID = np.linspace(-8, 8, 2001)
 JOINT = np.stack([0.6 * stats.norm.pdf(Y, 0 * GRID[:, None]), 0.4 * stats.norm.pdf(Y, GRID[:, None])])
 WEIGHTS = (weights := stats.norm.pdf(GRID, 2, 1) * JOINT.sum(0).prod(1)) / weights.sum()
 SHORT = {"draws": 400, "tune": 200, "chains": 2, "random_seed": 0, "progressbar": False}
+BRIEF = SHORT | {"draws": 20, "tune": 20, "chains": 1}
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +85,54 @@ def test_sample_is_seeded_and_warns_of_divergences(caplog):
 
 def test_sample_without_continuous_variables():
     model, _ = models.only_discrete()
-    counts = sumout.pymc.sample(20, chains=2, model=model, progressbar=False).posterior["inner::counts"]
-    assert counts.shape == (2, 20, 3) and (counts.values.sum(-1) == 2).all()
+    pm.Deterministic("fixed", 2 * pm.Data("data", 3.0, model=model), model=model)
+    posterior = sumout.pymc.sample(20, tune=None, chains=None, model=model, progressbar=False).posterior
+    counts = posterior["inner::counts"]
+    assert counts.shape == (4, 20, 3) and (counts.values.sum(-1) == 2).all()
+    assert (posterior["inner::fixed"] == 6).all()
+
+
+def test_sample_with_named_axes():
+    model, _ = models.named_axes()
+    trace = sumout.pymc.sample(model=model, **BRIEF)
+    marginal, last = sumout.pymc.marginalize(model), trace.posterior.isel(chain=0, draw=-1)
+    point = {"mu": last["mu"].values, "centre": last["centre"].values}
+    logp = compiled(marginal, marginal.logp())(point | {"sigma_log__": np.log(last["sigma"].values)})
+    np.testing.assert_allclose(trace.sample_stats["lp"][0, -1], logp)
+    assert trace.posterior["z"].dims == ("chain", "draw", "row")
+
+
+def test_sample_gives_the_log_likelihood_that_idata_kwargs_ask_for(model):
+    trace = sumout.pymc.sample(model=model, **BRIEF, idata_kwargs={"log_likelihood": True})
+    shift = trace.posterior["shift"].values[..., None]
+    expected = np.log(0.6 * stats.norm.pdf(Y) + 0.4 * stats.norm.pdf(Y, shift))
+    np.testing.assert_allclose(trace.log_likelihood["y"], expected)
+
+
+def test_sample_leaves_unbounded_variables_to_pymc():
+    with pm.Model(), pytensor.config.change_flags(mode="FAST_COMPILE"):
+        z = pm.Bernoulli("z", 0.5)
+        pm.Normal("y", pm.Poisson("n", 3) + 100 * z, 1, observed=104)
+        with pytest.raises(sumout.errors.SumoutError, match="summed_out"):
+            sumout.pymc.sample(**BRIEF)
+        posterior = sumout.pymc.sample(**BRIEF, summed_out="z", compile_kwargs={"mode": PYTHON}).posterior
+    assert (posterior["z"] == 1).all() and abs(posterior["n"].mean() - 4) < 2
+
+
+def test_an_interrupt_during_recovery_keeps_the_sampled_draws(model, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sumout.pymc._posterior.map_draws", interrupt)
+    with pytest.warns(UserWarning, match="recover"):
+        posterior = sumout.pymc.sample(model=model, **BRIEF).posterior
+    assert list(posterior) == ["shift", "twice"]
+
+
+@pytest.mark.parametrize("name", ["draws", "chains", "cores"])
+def test_counts_must_be_positive(model, name):
+    with pytest.raises(ValueError, match=f"`{name}` must be at least 1"):
+        sumout.pymc.sample(model=model, **{name: 0})
 
 
 @pytest.mark.parametrize("name", ["y", "other"])

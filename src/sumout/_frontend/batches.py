@@ -1,10 +1,11 @@
 """Map a JAX function over posterior draws, a batch at a time, in bounded memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -14,6 +15,11 @@ _MAX_BATCH = 250  # larger batches are no faster, and the progress bar and Ctrl-
 
 class _ProgressBar(tqdm):
     monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
+
+
+def everywhere(flags: Iterable[jax.Array]) -> jax.Array:
+    """Whether every element of every array is true."""
+    return jnp.array([own.all() for own in flags], bool).all()
 
 
 def batch_size(count: int, bytes_per_draw: int) -> int:

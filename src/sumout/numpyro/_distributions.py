@@ -48,7 +48,7 @@ def limits(fn: Any, ndim: int) -> dict[str, Any]:
 
 
 def mask_of(fn: Any) -> Any:
-    """Which elements of a value count: True, False or an array."""
+    """Which elements of a value count: True, False or an array. NumPyro has no public way to ask."""
     found: Any = True
     for layer in _layers(fn):
         if isinstance(layer, dist.MaskedDistribution) and (mask := layer._mask) is not True:

@@ -1,6 +1,8 @@
 """Effect handlers that run a model apart from its caller, and read what the caller has fixed."""
 
 import functools
+import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from sumout.errors import SumoutError
 
 type Message = dict[str, Any]
 type Visit = Callable[[str, Message], Any]
+
+_running = threading.RLock()  # NumPyro has one stack of handlers for all threads
 
 
 class Call(NamedTuple):
@@ -36,27 +40,56 @@ class Call(NamedTuple):
         return self._replace(args=args, kwargs=kwargs)
 
 
+class _Answers(list[tuple[str, Any, str]]):
+    """What each handler around a call fixes, and the prefix that `scope` handlers have added by then."""
+
+    def __init__(self, question: Message) -> None:
+        super().__init__()
+        self.question = question
+
+    def append(self, answer: Any) -> None:
+        super().append((*answer, self.question["name"].removesuffix("?")))
+
+
+def _without_prefix(given: Any, prefix: str) -> Any:
+    if callable(given):
+        return lambda msg: given(msg | {"name": prefix + msg["name"]})
+    return {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix)}
+
+
 def call_in_context(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     """Handlers around the call cannot see the sites that are summed out, so ask them as `scan` does."""
-    stack: list[tuple[str, Any]] = []
-    question = {"substitute_stack": stack, "rng_key": None}
+    question: Message = {"type": "control_flow", "name": "?", "args": (), "value": None}
+    answers = _Answers(question)
+    # Without its name, the answered question stays out of any trace.
+    question["fn"] = lambda **_: question.pop("name")
+    question["kwargs"] = {"substitute_stack": answers, "rng_key": None}
     try:
-        apply_stack({"type": "control_flow", "args": (), "kwargs": question, "value": ()})
+        apply_stack(question)
     except NotImplementedError:
         raise SumoutError(
             "A marginalized model cannot be called under a `plate`. Marginalize the model that has it."
         ) from None
     substituted = {}
-    for kind, given in stack:
+    for kind, given, prefix in answers:
         if kind == "condition":
-            model = handlers.condition(model, **{"condition_fn" if callable(given) else "data": given})
+            keyword = "condition_fn" if callable(given) else "data"
+            model = handlers.condition(model, **{keyword: _without_prefix(given, prefix)})
         elif kind == "substitute" and not callable(given):
-            substituted.update(given)
+            substituted.update(_without_prefix(given, prefix))
     return Call(model, args, kwargs, substituted)
 
 
 def is_scan(msg: Message) -> bool:
     return msg["type"] == "control_flow" and "history" in msg["kwargs"]
+
+
+def is_reverse_scan(msg: Message) -> bool:
+    return is_scan(msg) and inspect.signature(msg["fn"]).bind(*msg["args"]).arguments["reverse"]
+
+
+def is_in_scan(msg: Message) -> bool:
+    return "_scan_current_index" in msg["infer"]
 
 
 def is_replayed(msg: Message) -> bool:
@@ -102,7 +135,19 @@ class Visitor(Messenger):
         self.visited.add(name)
         if is_subsample(msg):
             self.full_sizes[name] = msg["args"][0]
+        if msg["type"] == "sample" and is_in_scan(msg):
+            return self._value_in_scan(name, msg)
         return self.visit(name, msg)
+
+    def _value_in_scan(self, name: str, msg: Message) -> Any:
+        fn, value_shape = msg["fn"], np.shape(msg["value"])
+        if len(batch_shape := value_shape[: max(len(value_shape) - fn.event_dim, 0)]) > len(fn.batch_shape):
+            # A scan stacks the steps in front, where they would meet the observations' own first axis.
+            msg["fn"] = fn.expand(np.broadcast_shapes(batch_shape, fn.batch_shape))
+        value = self.visit(name, msg)
+        if value is not None and np.shape(value) == (0, *latent_shape(msg)):
+            return jnp.zeros(latent_shape(msg), value.dtype)  # A scan of no steps has none to pick.
+        return value
 
     def _prefix(self) -> str:
         """What `scope` handlers will put before the names in a body, which they see only once it has run."""
@@ -123,7 +168,7 @@ class _Plates(Messenger):
 def run_apart(call: Call, key: jax.Array, visitor: Visitor) -> dict[str, Message]:
     """The trace of a call that no outer handler sees."""
     try:
-        with handlers.block(), handlers.seed(rng_seed=key), handlers.trace() as trace, visitor:
+        with _running, handlers.block(), handlers.seed(rng_seed=key), handlers.trace() as trace, visitor:
             call()
     except jax.errors.TracerArrayConversionError as error:
         error.add_note("NumPy cannot take a site's value: write `jnp.asarray(x)[z]`, and use `jax.numpy`.")

@@ -13,7 +13,15 @@ from numpyro.primitives import Messenger
 from sumout import dtypes
 from sumout.errors import SumoutError
 from sumout.numpyro._distributions import interval, limits
-from sumout.numpyro._handlers import Call, Message, Visitor, is_replayed, is_scan, is_subsample, latent_shape
+from sumout.numpyro._handlers import (
+    Call,
+    Message,
+    Visitor,
+    is_replayed,
+    is_reverse_scan,
+    is_subsample,
+    latent_shape,
+)
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import Input
 
@@ -84,7 +92,7 @@ class _Remainder(Messenger):
     def postprocess_message(self, msg: Message) -> None:
         if (name := self._names.pop(id(msg), None)) is not None and msg["value"] is not None:
             self._record(name, msg["value"])
-        elif is_scan(msg) and msg["args"][4]:
+        elif is_reverse_scan(msg):
             self._reversed.update(msg["value"][1][0].trace)
 
     def _record(self, name: str, value: Any) -> None:

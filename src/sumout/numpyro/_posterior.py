@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._frontend.batches import map_draws
+from sumout._frontend.batches import everywhere, map_draws
 from sumout._leave_one_out import LeaveOneOut
 from sumout.errors import ImpossibleModelError, IntractableError, SumoutError
 from sumout.numpyro._diagnosis import bad_term
@@ -79,7 +79,7 @@ def marginals(
 
     def probabilities(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
         found = draws.summed.marginal.marginals(**_only(draws.summed.inputs, values))
-        return found, _everywhere(jnp.isfinite(p) for p in found.values())
+        return found, everywhere(jnp.isfinite(p) for p in found.values())
 
     return draws.map(probabilities, jax.random.key(0), "Finding marginals", progress_bar)
 
@@ -113,7 +113,7 @@ def log_likelihood(
 
     def pointwise(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
         found = leave_one_out(**_only(read, values))
-        return found, _everywhere(~jnp.isnan(x) for x in found.values())
+        return found, everywhere(~jnp.isnan(x) for x in found.values())
 
     try:
         memory = leave_one_out.explain(**_only(read, draws.one(0))).memory
@@ -189,7 +189,7 @@ class _Draws:
 
         def states(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
             z = choose(key, _only(summed.inputs, values))
-            exists = _everywhere(z[name] >= support.low for name, support in summed.supports.items())
+            exists = everywhere(z[name] >= support.low for name, support in summed.supports.items())
             return z | summed.traced.evaluate(positions, values | z), exists
 
         return self.map(states, key, label, progress_bar)
@@ -248,7 +248,3 @@ def _leading_shape(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> tup
 
 def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in names}
-
-
-def _everywhere(flags: Iterable[Array]) -> Array:
-    return jnp.array([own.all() for own in flags], bool).all()

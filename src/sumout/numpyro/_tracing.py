@@ -24,6 +24,7 @@ from sumout.numpyro._handlers import (
     Call,
     Message,
     Visitor,
+    is_in_scan,
     is_subsample,
     latent_shape,
     run_apart,
@@ -216,7 +217,6 @@ def _by_name(call: Call, tracers: list[Any], taken: Collection[str]) -> dict[str
 
 def _describe(site: Message, origin: Any, full_sizes: Mapping[str, int]) -> Site:
     frames = [frame for frame in site["cond_indep_stack"] if frame.name in full_sizes]
-    in_scan = "_scan_current_index" in site["infer"]
     return Site(
         name=site["name"],
         family=family(site["fn"]),
@@ -224,7 +224,7 @@ def _describe(site: Message, origin: Any, full_sizes: Mapping[str, int]) -> Site
         is_observed=site["is_observed"],
         is_factor=bool(site["infer"].get("is_auxiliary")) and site["is_observed"],
         is_flat=mask_of(site["fn"]) is False,
-        steps=len(site["value"]) if in_scan else 1,
+        steps=len(site["value"]) if is_in_scan(site) else 1,
         subsamples=frozenset(frame.name for frame in frames),
         weight=math.prod(full_sizes[frame.name] / frame.size for frame in frames),
         origin=origin,

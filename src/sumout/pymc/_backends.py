@@ -33,6 +33,8 @@ def _perform(number: int, inputs: tuple[Any, ...]) -> Any:
 @register_funcify_and_cache_key(SummedOut)
 def _for_numba(op: SummedOut, node: Apply, **options: Any) -> tuple[Callable[..., Any], str]:
     """Call back into Python. The code holds only the node's number, so Numba can cache the whole graph."""
+    node = op.make_node(*(x.type() for x in node.inputs))
+    op.evaluators.compiled_nodes.append(node)
     _numbered[number := next(_numbers)] = node
     kinds = [get_numba_type(x.type) for x in node.outputs]
     kind = kinds[0] if len(kinds) == 1 else numba.types.Tuple(kinds)

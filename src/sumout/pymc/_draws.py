@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from arviz_base import dict_to_dataset
@@ -39,7 +40,8 @@ class Draws:
                 "The trace needs a posterior group with the dimensions `chain` and `draw`. To pick one of "
                 "either, keep its dimension, as in `trace.sel(chain=[0])`."
             )
-        self.posterior, self.model = posterior, model
+        self.model, self.labels = model, coords_and_dims_for_inferencedata(model)[0]
+        self.posterior = posterior = _in_order(posterior, self.labels)
         self.shape = tuple(posterior.sizes[dim] for dim in SAMPLE_DIMS)
         self.count = int(np.prod(self.shape))
 
@@ -56,6 +58,14 @@ class Draws:
                 f"`{name}` has shape {shape} in the model, but {values.shape[2:]} in the trace. "
                 "Check that the trace is of this model and these data."
             )
+        for dim in set(own) & set(self.labels) & set(draws.indexes):
+            found, labels = draws.indexes[dim], self.labels[dim]
+            # ArviZ numbers a dimension that it has no labels for.
+            if not (found.equals(pd.Index(labels)) or np.array_equal(found, np.arange(len(found)))):
+                raise ValueError(
+                    f"`{name}` has the labels {list(found[:6])} along `{dim}` in the trace, but "
+                    f"{list(pd.Index(labels)[:6])} in the model. Check that the trace is of this model."
+                )
         return values.reshape(self.count, *values.shape[2:]).astype(self.model[name].type.dtype, copy=False)
 
     def place(self, position: int) -> str:
@@ -82,6 +92,17 @@ class Draws:
         )
 
 
+def _in_order(posterior: xr.Dataset, labels: Mapping[str, Any]) -> xr.Dataset:
+    """Undo any sorting of the model's dimensions: the model reads its variables by position."""
+    for dim in set(labels) & set(posterior.indexes):
+        found, wanted = posterior.indexes[dim], pd.Index(labels[dim])
+        if not found.equals(wanted) and found.is_unique and len(found) == len(wanted):
+            order = found.get_indexer(wanted)
+            if np.array_equal(np.sort(order), np.arange(len(found))):
+                posterior = posterior.isel({dim: order})
+    return posterior
+
+
 def with_group(trace: xr.DataTree | xr.Dataset, group: str, dataset: xr.Dataset) -> Any:
     """A copy of the trace with this group. If only the posterior was given, the group alone."""
     if isinstance(trace, xr.Dataset) or "posterior" not in trace.children:
@@ -95,6 +116,8 @@ def computed(
     inputs: Sequence[Variable], outputs: Sequence[Variable], draws: Sequence[np.ndarray], count: int
 ) -> list[np.ndarray]:
     """The outputs at each of `count` draws of the inputs."""
+    if not outputs:
+        return []
     inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
     if not find_rng_nodes(outputs):
         with contextlib.suppress(TracedStructureError), jax.enable_x64(True):

@@ -1,8 +1,10 @@
 """A `Summation` as functions from NumPy to NumPy, for PyTensor's own backends."""
 
+import contextlib
 import functools
 import itertools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,30 +13,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from sumout.pymc._fork import Remote, in_parent
 from sumout.pymc._graphs import listed
 from sumout.pymc._summation import Summation
 
+# Two programs that each wait for all the devices can hold half of them for ever.
+_using_mesh = threading.Lock()
+
 
 def split(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
     """Consecutive parts of a vector, in these shapes."""
+    return [flat[part].reshape(shape) for part, shape in _parts(*shapes)]
+
+
+@functools.lru_cache(64)  # A sampler asks at every step.
+def _parts(*shapes: tuple[int, ...]) -> list[tuple[slice, tuple[int, ...]]]:
     ends = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
-    return [flat[start:stop].reshape(shape) for (start, stop), shape in zip(ends, shapes, strict=True)]
+    return [(slice(*own), shape) for own, shape in zip(ends, shapes, strict=True)]
 
 
 def join(arrays: Sequence[Any]) -> np.ndarray:
-    return np.concatenate([np.empty(0), *arrays], axis=None)
+    return np.concatenate(arrays, axis=None, dtype=float) if len(arrays) else np.empty(0)
 
 
-def value_and_gradient(function: Callable[[Array], Array]) -> Callable[[Any], Array]:
-    """Compiled, with the value and the gradient in one vector: each array in or out adds to a call's cost."""
+def on_host(function: Callable[..., Array], mesh: Mesh | None) -> Callable[..., np.ndarray]:
+    """Compiled, from NumPy to NumPy, for any thread."""
+    compiled, turn = jax.jit(function), contextlib.nullcontext() if mesh is None else _using_mesh
+
+    def call(*arguments: np.ndarray) -> np.ndarray:
+        with turn, jax.enable_x64(True):
+            return np.array(compiled(*arguments))
+
+    return call
+
+
+def value_and_gradient(function: Callable[[Array], Array], mesh: Mesh | None) -> Callable[..., np.ndarray]:
+    """The value and the gradient come in one vector: each array in or out adds to a call's cost."""
 
     def packed(flat: Array) -> Array:
         value, gradient = jax.value_and_grad(function)(flat)
         return jnp.concatenate([value[None], gradient])
 
-    return jax.jit(packed)
+    return on_host(packed, mesh)
 
 
 class Evaluator(Remote):
@@ -43,7 +65,8 @@ class Evaluator(Remote):
     def __init__(self, summation: Summation) -> None:
         super().__init__()
         self.summation = summation
-        self._value_and_gradient = value_and_gradient(self._total)
+        self._value_and_gradient = value_and_gradient(self._total, summation.joint.mesh)
+        self._curvature = on_host(self._slope_of_gradient, summation.joint.mesh)
         self._has_started = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,6 +78,9 @@ class Evaluator(Remote):
 
     def _total(self, flat: Array) -> Array:
         return self.summation.marginal(self._parameters(flat))
+
+    def _slope_of_gradient(self, flat: Array, direction: Array) -> Array:
+        return jax.jvp(jax.grad(self._total), [flat], [direction])[1]
 
     @in_parent
     def analyse(self) -> bool:
@@ -70,8 +96,7 @@ class Evaluator(Remote):
     def value_and_gradient(self, flat: np.ndarray) -> np.ndarray:
         if self.summation.may_fail:
             self.verify(flat)
-        with jax.enable_x64(True):
-            result = np.array(self._value_and_gradient(flat))
+        result = self._value_and_gradient(flat)
         if not self._has_started:
             self._has_started = True
             if not np.isfinite(result[0]):
@@ -85,9 +110,4 @@ class Evaluator(Remote):
     @in_parent
     def curvature(self, flat: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a direction."""
-        with jax.enable_x64(True):
-            return np.array(self._curvature(flat, direction))
-
-    @functools.cached_property
-    def _curvature(self) -> Callable[[Any, Any], Array]:
-        return jax.jit(lambda flat, direction: jax.jvp(jax.grad(self._total), [flat], [direction])[1])
+        return self._curvature(flat, direction)

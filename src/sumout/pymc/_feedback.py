@@ -16,7 +16,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
-from pytensor.tensor.variable import TensorVariable
+from pytensor.tensor.type import DenseTensorType
 
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import ON_HOST, described
@@ -98,7 +98,7 @@ def _data_of(value: Variable) -> np.ndarray | None:
 
 def _arrays(variables: Iterable[Variable]) -> Iterator[np.ndarray]:
     for x in variables:
-        if isinstance(x, TensorVariable) and isinstance(x, Constant | SharedVariable) and x.type.ndim:
+        if isinstance(x.type, DenseTensorType) and isinstance(x, Constant | SharedVariable) and x.type.ndim:
             yield x.data if isinstance(x, Constant) else x.get_value(borrow=True)
 
 

@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pymc as pm
+from jax.sharding import Mesh
 from pymc.data import MinibatchOp
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.truncated import TruncatedRV
@@ -19,7 +21,6 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
-from sumout._factor_graph import DEFAULT_BUDGET
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import as_plain, described, is_discrete, listed, plain_graph, readers
 from sumout.pytensor._rewrites import rewrite_for_tracing
@@ -53,6 +54,10 @@ class Joint:
     supports: dict[str, np.ndarray]
     check_bounds: bool
     memory_budget: float
+    mesh: Mesh | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"mesh": None}  # Devices belong to their process.
 
 
 def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], kind: str) -> list[Variable]:
@@ -140,8 +145,9 @@ def _shared(graphs: Iterable[Variable]) -> list[SharedVariable]:
 def read_joint(
     model: pm.Model,
     summed: list[Variable],
-    support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
+    support: Supports | None,
+    memory_budget: float,
+    mesh: Mesh | None,
     also: Sequence[Variable] = (),
 ) -> Joint:
     """The terms that read the `summed` variables, and those of the variables in `also`."""
@@ -187,4 +193,5 @@ def read_joint(
         supports=supports,
         check_bounds=model.check_bounds,
         memory_budget=memory_budget,
+        mesh=mesh,
     )

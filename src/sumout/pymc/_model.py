@@ -3,6 +3,7 @@
 from typing import Any
 
 import pymc as pm
+from jax.sharding import Mesh
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 
@@ -21,6 +22,7 @@ def marginalize(
     *,
     support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
+    mesh: Mesh | None = None,
 ) -> pm.Model:
     """A model of the remaining variables, whose density is the exact sum over the discrete ones.
 
@@ -29,9 +31,10 @@ def marginalize(
         var_names: the variables to sum out; by default every discrete one that is not observed.
         support: the values to sum over, such as `{"n": range(50)}`, for a variable without bounds.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        mesh: devices over which to spread independent rows, sites or sequences.
     """
     model = as_model(model)
-    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget)
+    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget, mesh)
     return marginal_model(model, Evaluators(joint))
 
 
@@ -63,10 +66,10 @@ def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
 def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
     """A copy of each variable. Data and generators are shared."""
     moved = [rv for rv in model.basic_RVs if rv.name in joint.places and rv.name not in joint.summed]
-    unscored = {rv.owner for rv in moved}
+    unscored = {rv.owner: model.rvs_to_values[rv] if rv in model.observed_RVs else None for rv in moved}
     copies: dict[Variable, Variable] = {}
     for node in toposort(model.basic_RVs + model.deterministics + model.potentials):
-        op = Unscored.standing_for(node) if node in unscored else node.op
+        op = Unscored.standing_for(node, unscored[node]) if node in unscored else node.op
         copy = Apply(op, [copies.get(x, x) for x in node.inputs], [x.clone() for x in node.outputs])
         copies.update(zip(node.outputs, copy.outputs, strict=True))
     return copies

@@ -18,6 +18,7 @@ from pymc.initial_point import StartDict, make_initial_point_fn
 from pymc.progress_bar import NutpieProgressBarManager
 from pymc.pytensorf import find_rng_nodes
 
+from sumout._frontend.extras import needs_extra
 from sumout.errors import SumoutError
 from sumout.pymc._draws import Draws, computed
 from sumout.pymc._evaluator import join, split, value_and_gradient
@@ -70,12 +71,13 @@ class Target:
             )
         inputs, (output,) = plain_graph(marginal.value_vars, [logp])
         function = trace_graph(inputs, output, rewrites=rewrites)
-        self._compiled = value_and_gradient(lambda flat: function(*split(flat, self.shapes)))
+        self._compiled = value_and_gradient(
+            lambda flat: function(*split(flat, self.shapes)), evaluators.joint.mesh
+        )
         self.fallback = self._first_start()  # Here an error comes as itself, not through nutpie's threads.
 
     def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
-        with jax.enable_x64(True):
-            result = np.asarray(self._compiled(flat))
+        result = self._compiled(flat)
         return float(result[0]), result[1:]
 
     def on_device(self, device: Any) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
@@ -128,7 +130,7 @@ class Target:
         return f"the gradient in {listed(places)} is not finite"
 
 
-def data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
+def _data_groups(model: pm.Model) -> dict[str, xr.Dataset]:
     coords, dims = coords_and_dims_for_inferencedata(model)
     groups = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
     return {
@@ -153,7 +155,10 @@ def run_nuts(
     initvals: StartDict | None = None,
     discard_tuned_samples: bool = True,
 ) -> xr.DataTree:
-    nutpie, from_pyfunc = _import_nutpie()
+    with needs_extra("pymc"):
+        import nutpie
+        from nutpie.compiled_pyfunc import from_pyfunc
+
     settings = {"maxdepth" if name == "max_treedepth" else name: x for name, x in (nuts or {}).items()}
     if target_accept is not None:
         settings["target_accept"] = target_accept
@@ -162,9 +167,10 @@ def run_nuts(
     target = Target(marginal, evaluators, initvals)
     size = len(target.fallback)
     devices = itertools.cycle(jax.local_devices()[:chains])  # nutpie asks for one function for each chain
+    by_device = jax.local_device_count() > 1 and evaluators.joint.mesh is None
     compiled = from_pyfunc(
         size,
-        lambda: target if jax.local_device_count() == 1 else target.on_device(next(devices)),
+        lambda: target.on_device(next(devices)) if by_device else target,
         lambda *seeds_and_chain: lambda flat: {"position": flat},
         [np.dtype(float)],
         [(size,)],
@@ -186,20 +192,33 @@ def run_nuts(
             **settings,
         )
     attrs = make_attrs({"sampling_time": time.perf_counter() - started, "tuning_steps": tune}, nutpie)
-    groups = data_groups(marginal)
+    groups = _data_groups(marginal)
     for prefix in [""] if discard_tuned_samples else ["", "warmup_"]:
         positions, stats = (raw[prefix + name].to_dataset() for name in ("posterior", "sample_stats"))
+        # After Ctrl-C the chains have different lengths, and nutpie pads them with NaN.
+        positions = positions.dropna("draw")
+        if not (prefix or positions.sizes["draw"]):
+            raise KeyboardInterrupt("Sampling was interrupted before every chain had a draw.")
+        stats = stats.sel(draw=positions["draw"])
         groups[prefix + "posterior"] = _posterior(marginal, positions, target.shapes).assign_attrs(attrs)
         groups[prefix + "sample_stats"] = stats.assign({new: stats[old] for old, new in _PYMC_NAMES.items()})
     return xr.DataTree.from_dict(dict(sorted(groups.items(), key=lambda item: item[0].endswith("_data"))))
 
 
+def without_sampling(marginal: pm.Model, draws: int, chains: int) -> xr.DataTree:
+    """The trace of a model that has no variable left."""
+    positions = xr.Dataset(
+        {"position": (("chain", "draw", "none"), np.zeros((chains, draws, 0)))},
+        {"chain": np.arange(chains), "draw": np.arange(draws)},
+    )
+    posterior = _posterior(marginal, positions, []).assign_coords(positions.coords)
+    return xr.DataTree.from_dict({"posterior": posterior, **_data_groups(marginal)})
+
+
 def _posterior(marginal: pm.Model, positions: xr.Dataset, shapes: list[tuple[int, ...]]) -> xr.Dataset:
     """The model's own variables and Deterministics, from the sampler's vectors."""
-    # After Ctrl-C the chains have different lengths, and nutpie pads them with NaN.
-    positions = positions.dropna("draw")
     draws = Draws(positions, marginal)
-    flat = positions["position"].values.reshape(draws.count, -1)
+    flat = positions["position"].values.reshape(draws.count, positions["position"].shape[-1])
     columns = split(np.arange(flat.shape[1]), shapes)
     values = [flat[:, own].astype(x.type.dtype) for own, x in zip(columns, marginal.value_vars, strict=True)]
     outputs = marginal.replace_rvs_by_values(marginal.unobserved_RVs)
@@ -207,14 +226,3 @@ def _posterior(marginal: pm.Model, positions: xr.Dataset, shapes: list[tuple[int
     return draws.as_dataset(
         {x.name: result for x, result in zip(marginal.unobserved_RVs, results, strict=True)}
     )
-
-
-def _import_nutpie() -> tuple[Any, Callable[..., Any]]:
-    try:
-        import nutpie
-        from nutpie.compiled_pyfunc import from_pyfunc
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "sumout.pymc.sample needs nutpie. Install it with: pip install 'sumout[pymc]'", name=error.name
-        ) from error
-    return nutpie, from_pyfunc

@@ -9,14 +9,18 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
 from pytensor.gradient import DisconnectedType, grad_undefined
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import node_rewriter
-from pytensor.tensor.rewriting.basic import register_specialize
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.rewriting.basic import register_canonicalize, register_specialize
+from pytensor.xtensor.basic import XOp
 
 from sumout.pymc._evaluator import Evaluator, join, split
-from sumout.pymc._graphs import as_plain, is_discrete, listed
+from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
 from sumout.pymc._joint import Joint
 from sumout.pymc._summation import Summation
 
@@ -29,13 +33,14 @@ class Evaluators:
     def __init__(self, joint: Joint) -> None:
         self.joint = joint
         self._recent: list[Evaluator] = []
+        self.compiled_nodes: list[Apply] = []  # kept alive here for Numba's code, which can hold no object
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.joint,)
 
     def for_data(self, data: Sequence[Any]) -> Evaluator:
         for evaluator in self._recent:
-            if all(map(_is_same, evaluator.summation.data, map(np.asarray, data))):
+            if all(map(_is_same, evaluator.summation.data, data)):
                 return evaluator
         evaluator = Evaluator(Summation(self.joint, data))
         self._recent = [evaluator, *self._recent][:_KEPT_DATA_SETS]
@@ -45,7 +50,10 @@ class Evaluators:
         return self.for_data([x.get_value(borrow=True) for x in self.joint.data])
 
 
-def _is_same(old: np.ndarray, new: np.ndarray) -> bool:
+def _is_same(old: Any, new: Any) -> bool:
+    if not isinstance(old, np.ndarray):  # A sparse matrix.
+        return old.shape == new.shape and not (old != new).nnz
+    new = np.asarray(new)
     return old.shape == new.shape and old.tobytes() == new.tobytes()
 
 
@@ -68,7 +76,7 @@ class SummedOut(Op):
         return f"{type(self).__name__}{{{listed(self.evaluators.joint.summed)}}}"
 
     def make_node(self, *inputs: Variable) -> Apply:
-        inputs = tuple(map(as_plain, inputs))
+        inputs = tuple(as_plain(x) if has_dims(x) else x for x in inputs)
         return Apply(self, inputs, [x.type() for x in self.like_outputs(inputs)])
 
     def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
@@ -86,13 +94,13 @@ class SummedOut(Op):
 
     def results(self, node: Apply, inputs: Sequence[Any]) -> list[np.ndarray]:
         evaluator, parameters = self.evaluators.for_data(inputs[self.data]), inputs[: self.data.start]
-        for name, x, shape in zip(
-            self.evaluators.joint.parameters, parameters, evaluator.summation.shapes, strict=True
-        ):
-            if x.shape != shape:
-                raise ValueError(
-                    f"`{name}` has shape {shape} with the present data, but its value has shape {x.shape}."
-                )
+        if (shapes := [x.shape for x in parameters]) != evaluator.summation.shapes:
+            names = self.evaluators.joint.parameters
+            for name, given, shape in zip(names, shapes, evaluator.summation.shapes, strict=True):
+                if given != shape:
+                    raise ValueError(
+                        f"`{name}` has shape {shape} with the present data, but its value has shape {given}."
+                    )
         results = self.on_host(evaluator, join(parameters), inputs)
         return [np.asarray(x, output.type.dtype) for x, output in zip(results, node.outputs, strict=True)]
 
@@ -182,6 +190,21 @@ class Curvature(SummedOut):
             jnp.asarray(v, x.dtype) for v, x in zip(inputs[self.data.stop :], continuous, strict=True)
         ]
         return jax.jvp(jax.grad(function), [continuous], [directions])[1]
+
+
+@register_canonicalize
+@node_rewriter([Sum])
+def sumout_lower_transforms(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """The transforms of `pymc.dims` have no gradient until lowered, which PyMC omits in a Potential."""
+    upstream = list(ancestors(node.inputs))
+    if any(isinstance(x.type, RandomType) for x in upstream):  # The model's own graph, not its density.
+        return None
+    if not any(x.owner and isinstance(x.owner.op, XOp) for x in upstream):
+        return None
+    copies = clone_get_equiv(
+        list(graph_inputs(node.inputs)), node.inputs, copy_inputs=False, copy_orphans=False
+    )
+    return [node.op(*rewrite_graph([copies[x] for x in node.inputs], include=["lower_xtensor"]))]
 
 
 @register_specialize

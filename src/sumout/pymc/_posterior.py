@@ -1,8 +1,8 @@
 """The discrete variables given a trace of the others: draws, probabilities, modes, and leave-one-out."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from jax import Array
+from jax.sharding import Mesh
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
 from sumout._factor_graph import DEFAULT_BUDGET
-from sumout._frontend.batches import map_draws
+from sumout._frontend.batches import everywhere, map_draws
 from sumout.errors import ImpossibleModelError
 from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import refuse_feedback
@@ -26,15 +27,20 @@ from sumout.pymc._op import SummedOut
 from sumout.pymc._summation import States, Summation
 
 
+class Options(TypedDict, total=False):
+    support: Supports | None
+    memory_budget: float
+    mesh: Mesh | None
+    progressbar: bool
+
+
 def recover(
     trace: xr.DataTree,
     model: pm.Model | None = None,
     random_seed: RandomState = None,
     *,
     var_names: Names | None = None,
-    support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
-    progressbar: bool = True,
+    **options: Unpack[Options],
 ) -> xr.DataTree:
     """A copy of the trace with exact joint draws of the discrete variables, and their Deterministics.
 
@@ -43,13 +49,9 @@ def recover(
         model: the original model.
         random_seed: an integer or a NumPy `Generator`.
         var_names: the variables to draw. By default those that the trace lacks, or all if it lacks none.
-        support: as for `marginalize`.
-        memory_budget: as for `marginalize`.
-        progressbar: whether to show one.
+        **options: `progressbar`; and `support`, `memory_budget` and `mesh`, as for `marginalize`.
     """
-    draws = Draws(trace, as_model(model))
-    summation = _summation(draws, var_names, support, memory_budget)
-    return with_group(trace, "posterior", recovered(draws, summation, random_seed, progressbar))
+    return with_group(trace, "posterior", _posterior(trace, model, var_names, **options).drawn(random_seed))
 
 
 def marginals(
@@ -57,23 +59,13 @@ def marginals(
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
-    support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
-    progressbar: bool = True,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Each element's exact probabilities at each draw, along a last dimension such as `z_state`.
 
     Their mean over `chain` and `draw` is the posterior probability. The arguments are those of `recover`.
     """
-    draws = Draws(trace, as_model(model))
-    summation = _summation(draws, var_names, support, memory_budget)
-
-    def probabilities(parameters: list[Array], _: Array) -> tuple[States, Array]:
-        found = summation.marginal.marginals(parameters)
-        return found, _everywhere(jnp.isfinite(p) for p in found.values())
-
-    found = _at_each_draw(draws, summation, probabilities, "Finding marginals", progressbar)
-    return draws.as_dataset(found, {name: latent.values for name, latent in summation.latents.items()})
+    return _posterior(trace, model, var_names, **options).marginals()
 
 
 def mode(
@@ -81,18 +73,10 @@ def mode(
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
-    support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
-    progressbar: bool = True,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """The jointly most probable discrete variables at each draw. The arguments are those of `recover`."""
-    draws = Draws(trace, as_model(model))
-    summation = _summation(draws, var_names, support, memory_budget)
-
-    def best(parameters: list[Array], _: Array) -> tuple[States, Array]:
-        return _decoded(summation, summation.marginal.mode(parameters))
-
-    return draws.as_dataset(_at_each_draw(draws, summation, best, "Finding modes", progressbar))
+    return _posterior(trace, model, var_names, **options).mode()
 
 
 def log_likelihood(
@@ -101,109 +85,141 @@ def log_likelihood(
     *,
     var_names: Names | None = None,
     summed_out: Names | None = None,
-    support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
-    progressbar: bool = True,
+    **options: Unpack[Options],
 ) -> xr.DataTree:
     """A copy of the trace with log p(y_i | the others, the draw) as `log_likelihood`, for `arviz.loo`.
 
     `var_names` are the observed variables, by default all. `summed_out` is the `var_names` of `recover`,
     whose other arguments these are. An observation that the model shows to feed another term is refused.
     """
-    model = as_model(model)
-    draws, observed = Draws(trace, model), list(model.observed_RVs)
-    if var_names is not None:
-        observed = variables_named(model, var_names, observed, "an observed variable")
+    observed = left_out(as_model(model), var_names)
+    found = _posterior(trace, model, summed_out, observed, **options).leave_one_out(observed)
+    return with_group(trace, "log_likelihood", found)
+
+
+def left_out(model: pm.Model, names: Names | None) -> list[Variable]:
+    """The observed variables of these names, if each observation can be left out."""
+    observed = list(model.observed_RVs)
+    if names is not None:
+        observed = variables_named(model, names, observed, "an observed variable")
     if not observed:
         raise ValueError("There is no observed variable to give the log likelihood of.")
     refuse_feedback(model, observed)
-    summation = _summation(draws, summed_out, support, memory_budget, also=observed)
-    leave_one_out = summation.leave_one_out([rv.name for rv in observed])
-
-    def pointwise(parameters: list[Array], _: Array) -> tuple[States, Array]:
-        found = leave_one_out(parameters)
-        return found, _everywhere(jnp.isfinite(x) for x in found.values())
-
-    found = _at_each_draw(
-        draws, summation, pointwise, "Leaving one out", progressbar, plan=leave_one_out.explain
-    )
-    return with_group(trace, "log_likelihood", draws.as_dataset(found))
+    return observed
 
 
-def recovered(draws: Draws, summation: Summation, random_seed: RandomState, progressbar: bool) -> xr.Dataset:
-    """The posterior with the discrete variables and their Deterministics."""
-
-    def drawn(parameters: list[Array], key: Array) -> tuple[States, Array]:
-        return _decoded(summation, summation.marginal.sample(key, parameters))
-
-    found = _at_each_draw(draws, summation, drawn, "Recovering", progressbar, random_seed)
-    added = draws.as_dataset(found | _deterministics(draws, found))
-    # A dimension that only the replaced variables had may have changed its length with the data.
-    kept = draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
-    unused = set(added.dims) & set(kept.dims) - {dim for x in kept.data_vars.values() for dim in x.dims}
-    kept = kept.drop_dims(unused)
-    try:
-        return xr.merge([kept, added], join="exact", compat="override", combine_attrs="override")
-    except xr.AlignmentError as error:
-        raise ValueError(f"The coordinates of the trace are not those of the model: {error}") from error
-
-
-def _summation(
-    draws: Draws, names: Names | None, support: Supports | None, budget: float, also: Sequence[Variable] = ()
-) -> Summation:
-    model = draws.model
-    summed = discrete_variables(model, names)
-    if not summed and any(x.owner and isinstance(x.owner.op, SummedOut) for x in model.potentials):
+def _posterior(
+    trace: xr.DataTree,
+    model: pm.Model | None,
+    names: Names | None,
+    also: Sequence[Variable] = (),
+    /,
+    *,
+    support: Supports | None = None,
+    memory_budget: float = DEFAULT_BUDGET,
+    mesh: Mesh | None = None,
+    progressbar: bool = True,
+) -> "Posterior":
+    model = as_model(model)
+    draws, summed = Draws(trace, model), discrete_variables(model, names)
+    if any(x.owner and isinstance(x.owner.op, SummedOut) for x in model.potentials) and (also or not summed):
         raise ValueError(
             "This is the marginal model. Pass the original one, with its discrete variables, as `model`."
         )
     if names is None:
         summed = [rv for rv in summed if rv.name not in draws.posterior] or summed
-    return Summation.of_current_data(read_joint(model, summed, support, budget, also))
+    joint = read_joint(model, summed, support, memory_budget, mesh, also)
+    return Posterior(draws, Summation.of_current_data(joint), progressbar)
 
 
-def _everywhere(conditions: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.logical_and, map(jnp.all, conditions), jnp.asarray(True))
+@dataclass(frozen=True)
+class Posterior:
+    """The summed variables at each of the draws."""
 
+    draws: Draws
+    summation: Summation
+    progressbar: bool
 
-def _decoded(summation: Summation, z: States) -> tuple[States, Array]:
-    """The variables, and whether they exist: without a posterior the core gives states below the support."""
-    exists = _everywhere(z[name] >= latent.support.low for name, latent in summation.latents.items())
-    return summation.decoded(z), exists
+    def drawn(self, random_seed: RandomState) -> xr.Dataset:
+        """The posterior group with the discrete variables and their Deterministics."""
 
+        def draw(parameters: list[Array], key: Array) -> tuple[States, Array]:
+            return self._decoded(self.summation.marginal.sample(key, parameters))
 
-def _at_each_draw(
-    draws: Draws,
-    summation: Summation,
-    function: Callable[[list[Array], Array], tuple[States, Array]],
-    description: str,
-    progressbar: bool,
-    random_seed: RandomState = 0,
-    plan: Callable[..., Any] | None = None,
-) -> dict[str, np.ndarray]:
-    """`function(parameters, key)` gives its results, and whether there was a posterior to find them from."""
-    names, may_fail = summation.joint.parameters, summation.may_fail
-    parameters = list(map(draws.read, names, summation.shapes))
-    seeds = get_random_generator(random_seed).integers(2**32, size=(draws.count, 2), dtype=np.uint32)
+        found = self._at_each_draw(draw, "Recovering", random_seed)
+        added = self.draws.as_dataset(found | _deterministics(self.draws, found))
+        # A dimension that only the replaced variables had may have changed its length with the data.
+        kept = self.draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
+        unused = set(added.dims) & set(kept.dims) - {dim for x in kept.data_vars.values() for dim in x.dims}
+        kept = kept.drop_dims(unused)
+        try:
+            return xr.merge([kept, added], join="exact", compat="override", combine_attrs="override")
+        except xr.AlignmentError as error:
+            raise ValueError(f"The coordinates of the trace are not those of the model: {error}") from error
 
-    def at_draw(draw: tuple[list[Array], Array]) -> tuple[States, Array]:
-        found, is_sound = function(draw[0], jax.random.wrap_key_data(draw[1], impl="threefry2x32"))
-        return found, is_sound & ~summation.worst_state(draw[0])[1] if may_fail else is_sound
+    def marginals(self) -> xr.Dataset:
+        def probabilities(parameters: list[Array], _: Array) -> tuple[States, Array]:
+            return _if_finite(self.summation.marginal.marginals(parameters))
 
-    memory = summation.abstractly(plan or summation.marginal.explain).memory
-    with jax.enable_x64(True):
-        found, is_sound = map_draws(
-            at_draw, (parameters, seeds), memory=memory, description=description, progress_bar=progressbar
+        states = {name: latent.values for name, latent in self.summation.latents.items()}
+        return self.draws.as_dataset(self._at_each_draw(probabilities, "Finding marginals"), states)
+
+    def mode(self) -> xr.Dataset:
+        def best(parameters: list[Array], _: Array) -> tuple[States, Array]:
+            return self._decoded(self.summation.marginal.mode(parameters))
+
+        return self.draws.as_dataset(self._at_each_draw(best, "Finding modes"))
+
+    def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
+        pointwise = self.summation.leave_one_out([rv.name for rv in observed])
+        found = self._at_each_draw(
+            lambda parameters, _: _if_finite(pointwise(parameters)), "Leaving one out", plan=pointwise.explain
         )
-    if not is_sound.all():
-        first = int(np.argmin(is_sound))
-        summation.verify([x[first] for x in parameters])
-        reason = summation.why_not_finite([x[first] for x in parameters]) or "a term is not finite"
-        raise ImpossibleModelError(
-            f"There is no posterior at {draws.place(first)}: {reason}. "
-            "Check that the trace is of this model and these data."
-        )
-    return {name: found[name] for name in draws.model.named_vars if name in found}
+        return self.draws.as_dataset(found)
+
+    def _decoded(self, z: States) -> tuple[States, Array]:
+        """Without a posterior the core gives states below the support."""
+        latents = self.summation.latents.items()
+        return self.summation.decoded(z), everywhere(z[name] >= own.support.low for name, own in latents)
+
+    def _at_each_draw(
+        self,
+        function: Callable[[list[Array], Array], tuple[States, Array]],
+        description: str,
+        random_seed: RandomState = 0,
+        plan: Callable[..., Any] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """`function(parameters, key)` gives its results, and whether there was a posterior to find them."""
+        draws, summation, may_fail = self.draws, self.summation, self.summation.may_fail
+        parameters = list(map(draws.read, summation.joint.parameters, summation.shapes))
+        seeds = get_random_generator(random_seed).integers(2**32, size=(draws.count, 2), dtype=np.uint32)
+
+        def at_draw(draw: tuple[list[Array], Array]) -> tuple[States, Array]:
+            found, is_sound = function(draw[0], jax.random.wrap_key_data(draw[1], impl="threefry2x32"))
+            return found, is_sound & ~summation.worst_state(draw[0])[1] if may_fail else is_sound
+
+        memory = summation.abstractly(plan or summation.marginal.explain).memory
+        with jax.enable_x64(True):
+            found, is_sound = map_draws(
+                at_draw,
+                (parameters, seeds),
+                memory=memory,
+                description=description,
+                progress_bar=self.progressbar,
+            )
+        if not is_sound.all():
+            first = int(np.argmin(is_sound))
+            summation.verify([x[first] for x in parameters])
+            reason = summation.why_not_finite([x[first] for x in parameters]) or "a term is not finite"
+            raise ImpossibleModelError(
+                f"There is no posterior at {draws.place(first)}: {reason}. "
+                "Check that the trace is of this model and these data."
+            )
+        return {name: found[name] for name in draws.model.named_vars if name in found}
+
+
+def _if_finite(found: States) -> tuple[States, Array]:
+    return found, everywhere(jnp.isfinite(x) for x in found.values())
 
 
 def _deterministics(draws: Draws, found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,14 +1,17 @@
 """Bound the values of a random variable by interval arithmetic on the graph that draws it.
 
 A range holds for every element, state and parameter. It may be too wide, which costs time but not
-exactness, because the log density rules the extra values out.
+exactness, because the log density rules the extra values out. Intervals also cover parents that are
+continuous or unbounded, as in `minimum(poisson, 5)`. An Op without a rule is left to the core's tables.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pytensor.scalar.basic as ps
 from pymc.distributions.discrete import DiscreteUniformRV, DiscreteWeibullRV
@@ -19,7 +22,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, ViewOp
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import toposort, walk
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, subtensor
@@ -29,8 +32,14 @@ from pytensor.tensor.random import basic as random
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from sumout.pymc._graphs import shapes_of
+from sumout._discover.ranges import ranges
+from sumout._jaxpr.program import trace
+from sumout._support import Discrete
+from sumout.errors import SumoutError
+from sumout.pymc._graphs import is_discrete, plain_graph, shapes_of
 from sumout.pytensor._host import HostNode
+from sumout.pytensor._jaxify import trace_graph
+from sumout.pytensor._values import is_array
 
 
 class Range(NamedTuple):
@@ -40,10 +49,11 @@ class Range(NamedTuple):
 
 ANYTHING, NOTHING = Range(-math.inf, math.inf), Range(math.inf, -math.inf)
 _MAX_WIDENINGS = 2000  # of a scan's recurrent values, after which they count as unbounded
+_MAX_TABULATED = 2**20  # states of one integer
 
 
-def hull(ranges: Iterable[Range]) -> Range:
-    lows, highs = zip(NOTHING, *ranges, strict=True)
+def hull(parts: Iterable[Range]) -> Range:
+    lows, highs = zip(NOTHING, *parts, strict=True)
     return Range(min(lows), max(highs))
 
 
@@ -177,7 +187,7 @@ class Ranges:
             if kind is ps.Clip and inputs[1] is inputs[0]:  # This is how Censored writes "no lower bound".
                 kind, inputs = ps.Minimum, inputs[1:]
             rule = _ELEMENTWISE.get(kind)
-            return ANYTHING if rule is None else rule(*map(self.of, inputs))
+            return self._over_states(variable) if rule is None else rule(*map(self.of, inputs))
         if isinstance(op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor) and op.set_instead_of_inc:
             return hull(map(self.of, inputs[:2]))
         if isinstance(op, reductions.Sum | reductions.Argmax | extra_ops.CumOp):
@@ -185,6 +195,43 @@ class Ranges:
         for classes, positions in _MOVES.items():
             if isinstance(op, classes):
                 return hull(map(self.of, inputs[positions]))
+        return self._over_states(variable)
+
+    def _over_states(self, variable: Variable) -> Range:
+        """For an Op without a rule: its results in every state of the integers that it is computed from."""
+        if variable.type.dtype == "bool" or isinstance(variable.owner.op, RNGConsumerOp):
+            return ANYTHING
+
+        def is_source(x: Variable) -> bool:
+            return x is not variable and self._is_varying(x) and is_array(x) and is_discrete(x)
+
+        def inputs(x: Variable) -> list[Variable]:
+            return x.owner.inputs if x.owner and self._is_varying(x) and not is_source(x) else []
+
+        ends = [x for x in walk([variable], inputs) if not inputs(x)]
+        sources, fixed = (
+            [x for x in ends if self._is_varying(x)],
+            [x for x in ends if not self._is_varying(x)],
+        )
+        if not all(is_source(x) and 0 <= self.of(x).high - self.of(x).low < _MAX_TABULATED for x in sources):
+            return ANYTHING  # It reads a continuous or an unbounded draw.
+        spans = list(map(self.of, sources))
+        supports = {
+            i: Discrete(int(span.high - span.low) + 1, shape, int(span.low))
+            for i, (span, shape) in enumerate(zip(spans, shapes_of(sources), strict=True))
+        }
+        arguments, (result,) = plain_graph(sources + fixed, [variable])
+        function, data = (
+            trace_graph(arguments, result, on_check=lambda x, _: x),
+            list(map(self._value, fixed)),
+        )
+
+        def of_states(*states: Any) -> Any:
+            return function(*(z.astype(x.dtype) for z, x in zip(states, sources, strict=True)), *data)
+
+        with contextlib.suppress(SumoutError), jax.enable_x64(True):
+            kinds = [jax.ShapeDtypeStruct(own.shape, int) for own in supports.values()]
+            return Range(*map(float, ranges(trace(of_states, kinds), supports)[0]))
         return ANYTHING
 
     def _along_axes(self, node: Apply) -> Range:

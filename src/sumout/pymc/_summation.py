@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from scipy.sparse import issparse
 
 from sumout._leave_one_out import LeaveOneOut
 from sumout._marginal import Marginal
@@ -57,7 +58,8 @@ def _values_within(found: Range, name: str, place: str) -> np.ndarray:
     problem = "has no known bound" if math.isinf(found.high - found.low) else "has too many values"
     raise SumoutError(
         f"{place} {problem} ({found.low:g} to {found.high:g}), so it cannot be summed out. Truncate it with "
-        f"`pm.Truncated`, pass `support={{{name!r}: range(...)}}`, or leave it out of `var_names`."
+        f"`pm.Truncated`, pass `support={{{name!r}: range(...)}}`, or leave it to a sampler by naming "
+        "the others in `var_names` (in `sample`, `summed_out`)."
     )
 
 
@@ -65,7 +67,7 @@ class Summation:
     """Functions take the parameters as a list, in the order of `joint.parameters`. Call them with x64 on."""
 
     def __init__(self, joint: Joint, data: Sequence[Any]) -> None:
-        self.joint, self.data = joint, [np.array(x) for x in data]
+        self.joint, self.data = joint, [x.copy() if issparse(x) else np.array(x) for x in data]
         draws = self._draws()
         shapes = dict(zip(draws, shapes_of(list(draws.values())), strict=True))
         ranges = Ranges({draws[name]: Range(x[0], x[-1]) for name, x in joint.supports.items()})
@@ -80,7 +82,12 @@ class Summation:
         self._ragged = ranges.ragged or bool(joint.supports)
         self._support = {name: latent.support for name, latent in self.latents.items()}
         self._traced = jax.jit(self._terms_and_failures)
-        self.marginal = self._summed(lambda z, parameters: self._total(self._terms(z, parameters)))
+        self.marginal = Marginal(
+            lambda z, parameters: self._total(self._terms(z, parameters)),
+            self._support,
+            memory_budget=joint.memory_budget,
+            mesh=joint.mesh,
+        )
 
     @classmethod
     def of_current_data(cls, joint: Joint) -> "Summation":
@@ -91,7 +98,8 @@ class Summation:
 
     def _draws(self) -> dict[str, Variable]:
         constants = {
-            x: like(x, pt.constant(value)) for x, value in zip(self.joint.data, self.data, strict=True)
+            x: like(x, value if issparse(value) else pt.constant(value))
+            for x, value in zip(self.joint.data, self.data, strict=True)
         }
         draws = graph_replace(list(self.joint.draws.values()), constants, strict=False)
         if any(map(has_dims, ancestors(draws))):

@@ -3,27 +3,34 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
 from pymc.initial_point import non_support_point_ancestors
 from pymc.logprob.abstract import _logprob
 from pytensor import config
-from pytensor.graph.basic import Apply, Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.graph.traversal import ancestors, explicit_graph_inputs, graph_inputs
 
+from sumout.errors import SumoutError
 from sumout.pymc._graphs import as_plain, like
 
 
 class Unscored(SymbolicRandomVariable):
     """It takes the inputs of the node that it stands for, because transforms read them."""
 
+    observed: Variable | None
+    """The observations that the sum holds, if there are any."""
+
     @classmethod
-    def standing_for(cls, node: Apply) -> "Unscored":
+    def standing_for(cls, node: Apply, observed: Variable | None) -> "Unscored":
         inputs = [x.type() for x in node.inputs]
         outputs = Apply(node.op, inputs, [x.type() for x in node.outputs]).outputs
         op = cls(inputs=inputs, outputs=outputs, ndim_supp=getattr(node.op, "ndim_supp", None) or 0)
         op._print_name = getattr(node.op, "_print_name", op._print_name)
+        op.observed = observed
         return op
 
 
@@ -36,8 +43,22 @@ def mark_summed_out(variable: Variable, initial_value: Any) -> None:
 def _unscored_logp(
     op: Unscored, values: Sequence[Variable], *inputs: Variable, **options: Any
 ) -> list[Variable]:
+    if op.observed is not None and not any(_has_same_data(op.observed, x) for x in values):
+        raise SumoutError(
+            "The observations of a variable were replaced after its term had moved into the sum. Apply "
+            "`pm.observe` to the original model, or keep the observations in a `pm.Data` and set that."
+        )
     # An observation's term is empty: zeros would pass for a pointwise log likelihood.
     return [_zeros_like(x) if list(explicit_graph_inputs([x])) else pt.zeros(0) for x in values]
+
+
+def _has_same_data(old: Variable, new: Variable) -> bool:
+    """Copying or freezing a model keeps its constants' values, and its data containers' names."""
+    if isinstance(old, Constant):
+        return isinstance(new, Constant) and np.array_equal(old.data, new.data, equal_nan=True)
+    return {x.name for x in graph_inputs([old]) if isinstance(x, SharedVariable)} <= {
+        x.name for x in ancestors([new])
+    }
 
 
 def _zeros_like(value: Variable) -> Variable:

@@ -1,0 +1,15 @@
+"""Say which extra to install when one of its packages is missing."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or extra).partition(".")[0]
+        raise ModuleNotFoundError(
+            f"sumout.{extra} needs {package}. Install it with: pip install 'sumout[{extra}]'", name=package
+        ) from error
