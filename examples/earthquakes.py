@@ -12,13 +12,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 from jax.scipy.stats import norm, poisson
 from numpyro.infer import MCMC, NUTS
+from plots import save
 
 import sumout
 
 jax.config.update("jax_enable_x64", True)
 
-HERE = Path(__file__).parent
-YEARS, COUNTS = np.loadtxt(HERE / "data" / "earthquakes.csv", int, delimiter=",", skiprows=1).T
+DATA = Path(__file__).parent / "data"
+YEARS, COUNTS = np.loadtxt(DATA / "earthquakes.csv", int, delimiter=",", skiprows=1).T
 STATES = ["quiet", "moderate", "active"]
 CHAINS = 4
 
@@ -53,10 +54,7 @@ def plot(rates, probabilities):
     bottom.stackplot(YEARS, probabilities.T, colors=colours, labels=labels, step="mid")
     bottom.set(xlabel="Year", ylabel="State probability", xlim=YEARS[[0, -1]], ylim=(0, 1))
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    path = HERE / "output" / "earthquakes.png"
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=120)
-    print(f"Saved {path}")
+    save(figure, "earthquakes")
 
 
 def main():

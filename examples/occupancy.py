@@ -3,12 +3,11 @@
 Run `python examples/occupancy.py`. It prints an ArviZ summary and saves a plot in examples/output/.
 """
 
-from pathlib import Path
-
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
+from plots import save
 from scipy.special import expit
 
 import sumout.pymc
@@ -49,10 +48,7 @@ def plot(counts, probability, truth, forest, visits, found):
         right.plot(forest[shown], probability[shown], "o", markersize=4, label=count)
     right.set(xlabel="Forest cover", ylabel="Probability of being occupied", title="Sites with no sighting")
     right.legend(title="Visits", frameon=False)
-    path = Path(__file__).parent / "output" / "occupancy.png"
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=120)
-    print(f"Saved {path}")
+    save(figure, "occupancy")
 
 
 def main():

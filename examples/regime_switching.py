@@ -3,8 +3,6 @@
 Run `python examples/regime_switching.py`. It prints an ArviZ summary and saves a plot in examples/output/.
 """
 
-from pathlib import Path
-
 import arviz as az
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS
+from plots import save
 
 import sumout.numpyro
 
@@ -55,10 +54,7 @@ def plot(returns, truth, turbulent, likeliest):
     bottom.step(days, likeliest, where="mid", linestyle=":", label="Likeliest path")
     bottom.set(xlabel="Day", ylabel="Turbulent")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    path = Path(__file__).parent / "output" / "regime_switching.png"
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=120)
-    print(f"Saved {path}")
+    save(figure, "regime_switching")
 
 
 def main():
