@@ -275,3 +275,14 @@ def test_states_are_found_by_terms_that_a_contraction_bypasses():
     rows, columns = Tensor(np.arange(300.0), "i"), Tensor(np.arange(300.0), "j")
     inner = (rows + columns + Tensor([0.0, 1.0], "k")).reduce(ops.max, "k")
     assert algebra.argmax(*MAX, inner.reduce(ops.max))["k", inner].evaluate() == 1
+
+
+def test_strict_promotion_modes_allow_mixed_factors():
+    def run(init, trans, emit):
+        factors, total = hmm(*LOG, init, trans, emit)
+        draws = algebra.sample(*LOG, total, jax.random.key(0))
+        return total.evaluate(), algebra.marginals(*LOG, total)[factors[0]], draws["curr"]
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = jax.eval_shape(run, np.zeros(2, int), np.zeros((2, 2), "float32"), np.zeros((3, 2)))
+    assert [leaf.shape for leaf in jax.tree.leaves(found)] == [(), (2,), (3,)]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, Shape, broadcast
+from sumout._arrays import Array, Shape, broadcast, usual_promotion
 from sumout._eliminate import sweeps
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.plan import Plan, make_plan
@@ -211,6 +211,7 @@ def _scaled_if_exact(run: Pass, start: Array, tables: Sequence[Array]) -> Array:
 
 
 @_scaled_if_exact.defjvp
+@usual_promotion()
 def _by_the_same_route(run: Pass, primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Weights that underflowed would put NaN in the derivatives, even if their result were thrown away.
     scaled = functools.partial(_in_stretches, _scaled, run)

@@ -20,7 +20,7 @@ def matrix_product(semiring: Semiring, left: Array, right: Array) -> Array:
 
 
 def _dot(left: Array, right: Array) -> Array:
-    return jnp.einsum("bik,bjk->bij", left, right, precision="highest")
+    return lax.dot_general(left, right, (((2,), (2,)), ((0,), (0,))), precision="highest")
 
 
 def _in_chunks(semiring: Semiring, left: Array, right: Array) -> Array:

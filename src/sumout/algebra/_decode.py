@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Array, broadcast
+from sumout._arrays import Array, broadcast, usual_promotion
 from sumout._eliminate import markov
 from sumout._semiring import LOG, finite_max
 from sumout.algebra import ops
@@ -110,6 +110,7 @@ class _Decoder:
             return term.over
         return term.declared if isinstance(term, Substitution) else ()
 
+    @usual_promotion()
     def run(self) -> States:
         root = self.expression.root
         if root not in self.graph:

@@ -1,10 +1,12 @@
 """The graph beneath a root, as one semiring reads it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from sumout import dtypes
+from sumout._arrays import usual_promotion
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._indexing import Substitution
@@ -63,22 +65,32 @@ class Expression:
 
     def require_visible(self, term: Term) -> None:
         """Refuse a term that lies only beneath terms which count as data."""
-        if self._foreign_as_data and term not in self.given:
-            for data in (other for other, below in self.given.items() if other.operands and not below):
-                if term in bottom_up([data]):
-                    raise MissingRuleError(
-                        f"{term!r} has no marginals in {self.ring}: it enters only through {data!r}, which "
-                        "uses an operation outside that semiring and so counts as data. Ask for that term, "
-                        "or build the expression with the semiring's own operations."
-                    )
+        if self._foreign_as_data and term not in self.given and term in self._hidden_by:
+            raise MissingRuleError(
+                f"{term!r} has no marginals in {self.ring}: it enters only through "
+                f"{self._hidden_by[term]!r}, which uses an operation outside that semiring and so counts "
+                "as data. Ask for that term, or build the expression with the semiring's own operations."
+            )
+
+    @cached_property
+    def _hidden_by(self) -> dict[Term, Term]:
+        found = {term: term for term, below in self.given.items() if not below}
+        for term, below in reversed(bottom_up(found).items()):
+            found.update((other, found[term]) for other in below if other not in found)
+        return found
 
     def constant(self, value: float) -> Term:
         """A scalar in the dtype that the leaves have together."""
         graph = bottom_up([self.root]) if self._foreign_as_data else self.given
         leaves = (term.data for term in graph if isinstance(term, Tensor))
         kinds = {(data.dtype, getattr(data, "weak_type", False)): data for data in leaves}
-        dtype = bool if isinstance(value, bool) else dtypes.common(*kinds.values(), self.ring.semiring.one)
-        return Tensor._of(np.asarray(value, dtypes.common(dtype, value)))
+        with usual_promotion():
+            dtype = (
+                bool
+                if isinstance(value, bool)
+                else dtypes.common(*kinds.values(), self.ring.semiring.one, value)
+            )
+        return Tensor._of(np.asarray(value, dtype))
 
     def _operands(self, term: Term) -> Sequence[Term]:
         is_data = self._foreign_as_data and not (is_native(self.ring, term) or user_rules(term))

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
-from sumout._arrays import Array
+from sumout._arrays import Array, usual_promotion
 from sumout._factor_graph import format_bytes
 from sumout.algebra._names import align, listed
 from sumout.errors import AxisError, IntractableError
@@ -47,6 +47,11 @@ def value_of(root: "Term", budget: int) -> Array:
         return root._value
     order = bottom_up([root], _needs)
     require_within_budget(order, budget)
+    return _values(order)[root]
+
+
+@usual_promotion()
+def _values(order: dict["Term", Sequence["Term"]]) -> dict["Term", Array]:
     values: dict[Term, Array] = {}
     trace = get_opaque_trace_state()
     for term, inputs in order.items():
@@ -57,7 +62,7 @@ def value_of(root: "Term", budget: int) -> Array:
             if term._trace == trace or not isinstance(value, jax.core.Tracer):
                 vars(term)["_value"] = value
         values[term] = value
-    return values[root]
+    return values
 
 
 def require_tractable(root: "Term", budget: int) -> None:

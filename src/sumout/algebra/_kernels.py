@@ -14,15 +14,16 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._arrays import Array, Shape, broadcast, cut
+from sumout._arrays import Array, Shape, cut
 from sumout._eliminate.products import matrix_product
 from sumout._semiring import Monoid, Semiring
 from sumout.algebra import _equations
 from sumout.algebra._equations import COMBINES, REDUCES
 from sumout.algebra._names import Layout, lay_out
 
-# A contraction is a matrix product once its table has this many entries, and far more than its operands.
-_MIN_MATRIX_WORK = 4096
+# A contraction is a matrix product once its table has this many entries, and this many times its operands'.
+_MIN_MATRIX_WORK = 2**14
+_MIN_MATRIX_SIDE = 8
 
 
 class _Arrays:
@@ -113,11 +114,9 @@ def _leave_one_out(on: Any, monoid: Monoid, axes: Layout, values: Any) -> Any:
 def contract(
     semiring: Semiring, layouts: tuple[Layout, ...], shape: Shape, summed: int, left: Array, right: Array
 ) -> Array:
-    """The product laid out in `shape` and summed over its last `summed` axes, which both operands have."""
-    options = semiring, layouts, len(shape), summed
-    if summed and math.prod(shape) >= max(
-        _MIN_MATRIX_WORK, 2 * math.prod(left.shape), 2 * math.prod(right.shape)
-    ):
+    """The product laid out in `shape` and summed over its first `summed` axes, which both operands have."""
+    options, largest = (semiring, layouts, len(shape), summed), max(map(math.prod, (left.shape, right.shape)))
+    if summed and math.prod(shape) >= max(_MIN_MATRIX_WORK, _MIN_MATRIX_SIDE * largest):
         return _as_matrices(*options, left, right)
     if semiring.times in COMBINES and semiring.plus in REDUCES and _equations.suit(left, right):
         return _equations.call(_contract, options, left, right)
@@ -128,7 +127,7 @@ def _contract(
     on: Any, semiring: Semiring, layouts: tuple[Layout, ...], ndim: int, summed: int, left: Any, right: Any
 ) -> Any:
     product = _combine(on, semiring.times, layouts, ndim, left, right)
-    if not (axes := tuple(range(ndim - summed, ndim))):
+    if not (axes := tuple(range(summed))):
         return product
     return semiring.sum(product, axes) if 0 in product.shape else on.reduce(semiring.plus, product, axes)
 
@@ -144,17 +143,12 @@ def _as_matrices(
     semiring: Semiring, layouts: tuple[Layout, ...], ndim: int, summed: int, left: Array, right: Array
 ) -> Array:
     left, right = common(semiring, lay_out(left, layouts[0], ndim), lay_out(right, layouts[1], ndim))
-    shape, kept = np.broadcast_shapes(left.shape, right.shape), ndim - summed
-    rows = [axis for axis in range(kept) if right.shape[axis] == 1]
-    columns = [axis for axis in range(kept) if left.shape[axis] == 1 and axis not in rows]
-    batch = [axis for axis in range(kept) if axis not in rows + columns]
+    shape, kept = np.broadcast_shapes(left.shape, right.shape), range(summed, ndim)
+    rows = [axis for axis in kept if right.shape[axis] == 1]
+    columns = [axis for axis in kept if left.shape[axis] == 1 and axis not in rows]
+    batch = [axis for axis in kept if axis not in rows + columns]
     order = [*batch, *rows, *columns]
-    count, inner = math.prod(shape[axis] for axis in batch), math.prod(shape[kept:])
-    left, right = (
-        broadcast(values, values.shape[:kept] + shape[kept:])
-        .transpose(*order, *range(kept, len(shape)))
-        .reshape(count, -1, inner)
-        for values in (left, right)
-    )
-    product = matrix_product(semiring, left, right)
-    return lay_out(product.reshape([shape[axis] for axis in order]), tuple(order), kept)
+    count, inner = math.prod(shape[axis] for axis in batch), math.prod(shape[:summed])
+    left, right = (x.transpose(*order, *range(summed)).reshape(count, -1, inner) for x in (left, right))
+    product = matrix_product(semiring, left, right).reshape([shape[axis] for axis in order])
+    return lay_out(product, tuple(axis - summed for axis in order), len(kept))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from sumout._arrays import Array
 from sumout.algebra import _kernels
@@ -60,10 +61,11 @@ class Contract(Term):
     def __init__(self, ring: Ring, left: Term, right: Term, over: Sequence[str]) -> None:
         self.ring, self.over = ring, tuple(over)
         self._joint = joint_sizes((left, right))
-        super().__init__((left, right), without(self._joint, over))
+        # Work vectorises along the last axis, so that should be the longest.
+        super().__init__((left, right), dict(sorted(without(self._joint, over).items(), key=itemgetter(1))))
 
     def compute(self, *arrays: Array) -> Array:
-        axes = self.names + self.over
+        axes = self.over + self.names
         layouts = tuple(layout(operand.names, axes) for operand in self.operands)
         shape = tuple(self._joint[name] for name in axes)
         return _kernels.contract(self.ring.semiring, layouts, shape, len(self.over), *arrays)

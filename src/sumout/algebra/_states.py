@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sumout._arrays import Array
+from sumout._arrays import Array, usual_promotion
 from sumout.algebra._expression import Expression
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._markov import Chain
@@ -26,6 +26,7 @@ class Choice(NamedTuple):
 type Choices = Mapping[Term, Mapping[str, Choice | None]]
 
 
+@usual_promotion()
 def pointwise(function: Callable[..., Array], *operands: Any) -> Tensor:
     """Apply a function now, with axes matched by name."""
     terms = [as_term(operand) for operand in operands]
