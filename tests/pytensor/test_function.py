@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from pytensor.graph.basic import Constant
 from pytensor.raise_op import Assert
 
+from sumout.pytensor._host import _without_compiler
 from tests.pytensor.support import REFERENCE, compiled, explained, normal, scan
 
 x, w = pt.dvector("x"), pt.dscalar("w")
@@ -161,6 +163,17 @@ def test_calls_from_several_threads():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, range(100)))
+
+
+def test_overlapping_host_calls_restore_the_compiler():
+    with pytensor.config.change_flags(cxx="g++"):
+        first, second = ExitStack(), ExitStack()
+        first.enter_context(_without_compiler)
+        second.enter_context(_without_compiler)
+        first.close()
+        assert pytensor.config.cxx == ""
+        second.close()
+        assert pytensor.config.cxx == "g++"
 
 
 def test_random_size():

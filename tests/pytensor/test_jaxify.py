@@ -19,6 +19,12 @@ from tests.pytensor.support import REFERENCE, assert_same, compiled, scan
 x, w, n, i = pt.dvector("x"), pt.dscalar("w"), pt.lscalar("n"), pt.lvector("i")
 POINTS = np.array([[0.2, 0.5, 0.9], [0.7, 0.1, 0.4]])
 
+
+class Straight(OpFromGraph):
+    def pullback(self, inputs, outputs, seeds):
+        return seeds
+
+
 COSTS = {
     "elementwise": pt.softplus(x - 0.5) * pt.gammaln(x) + pt.logsumexp(x),
     "scan": scan(lambda u, h: pt.tanh(u * h), [x], [x[0]]),
@@ -31,6 +37,9 @@ COSTS = {
     "sparse": sparse.dot(sparse.as_sparse_variable(scipy.sparse.csr_matrix(POINTS)), x) ** 2,
     "stopped gradients": x * disconnected_grad(x) + 9 * grad_clip(x, -1, 1),
     "own gradient": OpFromGraph([x], [x**2], pullback=lambda inputs, outputs, seeds: [7 * seeds[0]])(x),
+    "own gradient, inlined": OpFromGraph([x], [x**2], pullback=lambda _, __, seeds: seeds, inline=True)(x),
+    "own gradient, in a subclass": Straight([x], [pt.round(x)])(x),
+    "xlogy at zero": pt.special.xlogy(x - 0.5, x) + pt.special.xlog1py(x - 0.2, x) + pt.logaddexp(x, 800),
 }
 
 

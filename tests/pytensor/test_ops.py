@@ -99,6 +99,7 @@ def test_rearrangements():
     outputs += [pt.fill_diagonal(a, 7.0), pt.fill_diagonal_offset(a, 7.0, n), pt.repeat(a, 2, 0)]
     outputs += [pt.join_dims(a), pt.split_dims(a, (1, a.shape[1]), 1), pt.stack([a, a], 1), linalg.kron(a, a)]
     assert_agrees([a, n], outputs, [normal(4, 2), -1], [normal(2, 3), 1])
+    assert_agrees([x, n], pt.split_dims(x, (n, -1), 0), [normal(4), 2])
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "linear_ramp", "mean", "wrap", "reflect", "symmetric"])

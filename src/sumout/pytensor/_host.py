@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ContextDecorator, ExitStack
 
 import numpy as np
 from pytensor import config
@@ -46,14 +46,29 @@ class HostNode:
                     cell[0] = None
 
 
-def _without_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inner graphs are linked on first use, and each of their nodes would cost a run of g++."""
+class _WithoutCompiler(ContextDecorator):
+    """Inner graphs are linked on first use, and each of their nodes would cost a run of g++.
 
-    def run(*arguments: Any) -> Any:
-        with config.change_flags(cxx=""):
-            return function(*arguments)
+    The flag is global, so the first thread to enter clears it and the last to leave restores it.
+    """
 
-    return run
+    def __init__(self) -> None:
+        self._lock, self._users, self._flags = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._flags.enter_context(config.change_flags(cxx=""))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._flags.close()
+
+
+_without_compiler = _WithoutCompiler()
 
 
 def host_form(variable: Variable, value: Value) -> Value:

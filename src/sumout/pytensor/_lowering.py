@@ -35,7 +35,7 @@ from pytensor.tensor.subtensor import (
 from pytensor.typed_list.basic import MakeList
 
 from sumout.pytensor._masks import lower_masked_sum, lower_masked_write
-from sumout.pytensor._ops import ElementwiseCheck, PaddedScan, Trim
+from sumout.pytensor._ops import ElementwiseCheck, PaddedScan, Trim, has_own_gradient
 from sumout.pytensor._registry import planner_of, planner_of_class
 from sumout.pytensor._stock import has_stock_conversion
 from sumout.pytensor._windows import lower_windows
@@ -87,7 +87,7 @@ def _is_inlined(op: Op, staged: bool) -> bool:
         return False
     if planner_of(op) not in (None, planner_of_class(OpFromGraph)) or has_stock_conversion(op):
         return False
-    return staged or op.pullback_overrides is None  # JAX never differentiates a staged graph.
+    return staged or not has_own_gradient(op)  # JAX never differentiates a staged graph.
 
 
 def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
@@ -21,6 +22,12 @@ def original(op: Op) -> Any:
 
 def is_forced_static(variable: Variable) -> bool:
     return bool(getattr(getattr(variable, "tag", None), "is_static_jax", False))
+
+
+def has_own_gradient(op: OpFromGraph) -> bool:
+    """Whether its derivative is given, rather than that of its inner graph."""
+    owner = next(cls for cls in type(op).__mro__ if not {"pullback", "L_op", "grad"}.isdisjoint(vars(cls)))
+    return op.pullback_overrides is not None or owner is not OpFromGraph
 
 
 def _along(axis: int, start: Any, width: Any) -> tuple[slice, ...]:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode, optdb
+from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, graph_rewriter, node_rewriter
@@ -15,7 +17,7 @@ from pytensor.tensor.basic import ExtractDiag
 from pytensor.tensor.rewriting.subtensor_lift import extract_diag_lift_pass, local_subtensor_of_batch_dims
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from sumout.pytensor._ops import ForcedStatic, is_forced_static
+from sumout.pytensor._ops import ForcedStatic, has_own_gradient, is_forced_static
 from sumout.pytensor._values import is_array
 
 REQUIRED = ("minimum_compile", "lazy_ifelse", "sumout_forced_static")
@@ -47,7 +49,7 @@ DROP_CHECKS = (
 )
 
 # The rewrites tagged "jax" are picked by name: the others mask the wrong axis of a matrix, or
-# insert Ops that only the stock dispatch can run.
+# insert Ops that only the stock dispatch can run. `local_split_dims` refuses a length of -1.
 DEFAULT = RewriteDatabaseQuery(
     include=[
         "fast_run",
@@ -55,11 +57,14 @@ DEFAULT = RewriteDatabaseQuery(
         "reuse_decomposition_multiple_solves_jax",
         "scan_split_non_sequence_decomposition_and_solve_jax",
     ],
-    exclude=["fusion", "scan_reduce_nsteps", *DROP_CHECKS],
+    exclude=["fusion", "local_split_dims", "scan_reduce_nsteps", *DROP_CHECKS],
 )
 
-# For `jaxify`: PyMC's checks give minus infinity, and Ops such as `zero_grad` stay for JAX to differentiate.
-STANDALONE = DEFAULT.including("local_check_parameter_to_ninf_switch").excluding("local_view_op")
+# For `jaxify`: PyMC's checks give minus infinity, and Ops whose derivative is not that of their value's
+# graph, such as `zero_grad` and `xlogy`, stay for JAX to differentiate.
+STANDALONE = DEFAULT.including("local_check_parameter_to_ninf_switch", "sumout_inline").excluding(
+    "local_view_op", "late_inline_OpFromGraph", "inline_ofg_expansion"
+)
 
 _TOO_FEW_STEPS = CheckAndRaise(IndexError, "index is out of bounds for the steps of a scan")
 
@@ -83,6 +88,12 @@ def _keep_forced_static(fgraph: FunctionGraph) -> None:
         for client, position in list(fgraph.clients[variable]):
             if not isinstance(client.op, ForcedStatic):
                 fgraph.change_node_input(client, position, marked, reason="sumout_forced_static")
+
+
+@node_rewriter([OpFromGraph])
+def _inline(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    op: Any = node.op
+    return inline_ofg_node(node) if op.is_inline and not has_own_gradient(op) else None
 
 
 @graph_rewriter
@@ -166,6 +177,7 @@ def _shorten_traces(fgraph: FunctionGraph, node: Apply) -> Any:
 # No mode of PyTensor's asks for these tags.
 if "sumout_forced_static" not in optdb:
     optdb.register("sumout_forced_static", _keep_forced_static, position=-100)
+    optdb.register("sumout_inline", dfs_rewriter(_inline), position=-0.01)
     optdb.register("sumout_last_steps", dfs_rewriter(_read_last_steps), "sumout", position=1.55)
     optdb.register(
         "sumout_traces", dfs_rewriter(_shorten_traces, ignore_newtrees=True), "sumout", position=1.612

@@ -12,7 +12,7 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.ops import JAXOp
 
 from sumout.pytensor._graph import Graph
-from sumout.pytensor._ops import ElementwiseCheck
+from sumout.pytensor._ops import ElementwiseCheck, has_own_gradient
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import PASSED, Call, NeedsHostError
@@ -74,7 +74,7 @@ def _lazy_if_else(branches: Sequence[Graph], call: Call, condition: Value, *inpu
 @plans(OpFromGraph)
 def plan_with_own_derivative(node: Apply) -> Conversion | None:
     """Lowering inlines all other inner graphs."""
-    if node.op.pullback_overrides is None:
+    if not has_own_gradient(node.op):
         return None
     body = Graph.lowered(node.op.fgraph.inputs, node.op.fgraph.outputs)
 
