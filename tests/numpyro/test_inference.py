@@ -141,3 +141,14 @@ def test_a_missing_extra_says_what_to_install():
         "sumout[numpyro]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_a_support_that_is_too_wide_gets_advice():
+    def model():
+        n = numpyro.sample("n", dist.DiscreteUniform(0, 1))
+        rest = numpyro.sample("rest", dist.Binomial(1 - n, 0.5))
+        k = numpyro.sample("k", dist.Binomial(1 + 2000 * n * rest, 0.5).expand([3]))
+        numpyro.sample("y", dist.Normal(k.sum()), obs=2)
+
+    with pytest.raises(sumout.IntractableError, match="`k` is summed over 0 to 2001"):
+        sumout.numpyro.marginalize(model)()

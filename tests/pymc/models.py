@@ -156,6 +156,7 @@ def nested_checks(n=3):
         )
         pm.Censored("censored", pm.Normal.dist(0, sigma[z]), lower=None, upper=1, observed=y.clip(max=1))
         pm.Truncated("truncated", pm.Logistic.dist(0, sigma[z]), lower=-2, upper=3, observed=y)
+        pm.NormalMixture("by_row", [0.3, 0.7], [0.0, 1.0], sigma[z][:, None], observed=y)
         pm.ZeroInflatedPoisson("inflated", 0.6, sigma[z], observed=np.resize([0, 2, 1], n))
     return model, {"z": range(2)}
 

@@ -6,6 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
+from scipy import stats
 
 import sumout
 from sumout.pymc import log_likelihood, marginalize, marginals, mode, recover
@@ -174,3 +175,15 @@ def test_log_likelihood_beside_sparse_data():
     point = point_of(model)
     found = log_likelihood(trace_at(model, point), model, progressbar=False).log_likelihood["y"]
     np.testing.assert_allclose(found[0, 0], BruteForce(model, values).leave_one_out(point, "y"))
+
+
+def test_log_likelihood_with_a_scale_for_each_row():
+    y = np.random.default_rng(0).normal(size=(60, 2))
+    with pm.Model() as model:
+        sigma = pm.HalfNormal("sigma", shape=2)
+        pm.Normal("y", 0, sigma[pm.Bernoulli("z", 0.5, shape=len(y))][:, None], observed=y)
+    point = point_of(model)
+    each = stats.norm.pdf(y, 0, np.exp(point["sigma_log__"])[:, None, None])
+    expected = np.log(each.prod(-1, keepdims=True).sum(0) / each[..., ::-1].sum(0))
+    found = log_likelihood(trace_at(model, point), model, progressbar=False).log_likelihood["y"]
+    np.testing.assert_allclose(found[0, 0], expected)

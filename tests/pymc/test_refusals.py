@@ -128,3 +128,12 @@ def test_a_first_value_that_is_not_finite_names_the_term():
         pm.Binomial("y", pm.DiscreteUniform("n", 0, 3), pm.Beta("p", 1, 1), observed=7)
     with pytest.warns(UserWarning, match=r"`y` \(test_refusals.py:\d+\) has log density -inf"):
         marginalize(model).point_logps(mode="FAST_COMPILE")
+
+
+def test_a_support_that_is_too_wide_gets_advice():
+    with pm.Model() as model:
+        n = pm.DiscreteUniform("n", 0, 3)
+        pm.Normal("y", pm.Binomial("k", 3 + 500 * n * (n > 3), 0.5, shape=3).sum(), observed=2)
+    with pytest.raises(sumout.IntractableError, match="`k` is summed over 0 to 1503"):
+        sumout.pymc.marginalize(model)
+    assert not sumout.pymc.marginalize(model, support={"k": range(4)}).free_RVs

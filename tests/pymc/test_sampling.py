@@ -92,6 +92,7 @@ def test_sample_without_continuous_variables():
     assert (posterior["inner::fixed"] == 6).all()
 
 
+@pytest.mark.filterwarnings("error:Support point")
 def test_sample_with_named_axes():
     model, _ = models.named_axes()
     trace = sumout.pymc.sample(model=model, **BRIEF)

@@ -14,6 +14,7 @@ from numpyro import handlers
 
 from sumout._explain import Explanation
 from sumout._factor_graph import DEFAULT_BUDGET
+from sumout._frontend.advice import advice_on_supports
 from sumout.errors import SumoutError, TracedStructureError
 from sumout.numpyro._diagnosis import bad_gradient, bad_term
 from sumout.numpyro._handlers import Call, call_in_context
@@ -110,7 +111,7 @@ class MarginalModel:
             retyped = {name: inputs[name]._replace(kind=kind_of(x)) for name, x in changed.items()}
             summed, held = self.summed(call, inputs | retyped)
         values |= held
-        with _advice_on_traced_data():
+        with _advice_on_traced_data(), advice_on_supports(summed.inferred):
             log_factor = summed.marginal(**{name: values[name] for name in summed.inputs})
         factor = _SummedOut(log_factor if summed.weight == 1 else summed.weight * log_factor)
         factor.diagnose = lambda: bad_term(summed, values) or bad_gradient(summed, values)

@@ -31,6 +31,7 @@ class SummedModel:
     def __init__(self, traced: TracedModel, names: Sequence[str], options: Options) -> None:
         self.traced, self.names, self.memory_budget = traced, frozenset(names), options.memory_budget
         self.supports, self._uniform = find_supports(traced, names, options.support)
+        self.inferred = {n: self.supports[n] for n in names if n not in {*self._uniform, *options.support}}
         self.coupled = [
             name
             for name in traced.sites

@@ -29,8 +29,10 @@ type Names = str | Variable | Iterable[str | Variable]
 type Supports = Mapping[str, Iterable[int]]
 
 # Enough for PyMC's numerics. The later rewrites tune for speed, which is the core's business.
+# A check's condition keeps its axes, which tell what elements of a term it is about.
 _REWRITES = RewriteDatabaseQuery(
-    include=["lower_xtensor", "canonicalize", "stabilize"], exclude=["local_view_op"]
+    include=["lower_xtensor", "canonicalize", "stabilize"],
+    exclude=["local_view_op", "local_reduce_broadcastable", "local_careduce_of_dimshuffle"],
 )
 
 

@@ -81,6 +81,7 @@ class Summation:
         self.dtypes = [np.dtype(draws[name].type.dtype) for name in joint.parameters]
         self._ragged = ranges.ragged or bool(joint.supports)
         self._support = {name: latent.support for name, latent in self.latents.items()}
+        self.inferred = {n: x for n, x in self._support.items() if ranges.ragged and n not in joint.supports}
         self._traced = jax.jit(self._terms_and_failures)
         self.marginal = Marginal(
             lambda z, parameters: self._total(self._terms(z, parameters)),

@@ -12,10 +12,11 @@ from pytensor import config
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs, graph_inputs
 
 from sumout.errors import SumoutError
-from sumout.pymc._graphs import as_plain, like
+from sumout.pymc._graphs import as_plain, has_dims, like, plain_graph
 
 
 class Unscored(SymbolicRandomVariable):
@@ -66,6 +67,17 @@ def _zeros_like(value: Variable) -> Variable:
     return like(value.astype(config.floatX), zeros)
 
 
+def _support_point_of(rv: Variable) -> Variable:
+    """PyMC knows that of a variable of `pymc.dims` only once it is lowered to a tensor."""
+    if not has_dims(rv):
+        return support_point(rv)
+    given = list(dict.fromkeys(rv.owner.inputs))
+    fresh, (copy,) = plain_graph(given, [as_plain(rv)])
+    point = support_point(rewrite_graph(copy, include=["lower_xtensor"]))
+    plain = {own: as_plain(x) if has_dims(x) else x for own, x in zip(fresh, given, strict=True)}
+    return like(rv, graph_replace(point, plain, strict=False))
+
+
 def _start_of(variable: Variable) -> Variable:
     start = variable.tag.summed_out_start
     unmarked = variable.owner.clone().outputs[variable.index]
@@ -80,7 +92,7 @@ def _start_of(variable: Variable) -> Variable:
 
 @_support_point.register(Unscored)
 def _unscored_support_point(op: Unscored, variable: Variable, *inputs: Variable) -> Variable:
-    point = support_point(op.fgraph.bind(inputs)[variable.index])
+    point = _support_point_of(op.fgraph.bind(inputs)[variable.index])
     while summed := [x for x in non_support_point_ancestors(point) if hasattr(x.tag, "summed_out_start")]:
         point = graph_replace(point, {summed[0]: _start_of(summed[0])})
     return point
