@@ -1,8 +1,10 @@
 """Array helpers that use NumPy on known values and stage the cheapest JAX operation on traced ones."""
 
 import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +18,10 @@ type Shape = tuple[int, ...]
 
 # Multiplying and summing beats a matrix product below this many multiplications.
 _MIN_DOT_WORK = 1024
+# XLA fuses a sum that is written out term by term, and runs a short `reduce` several times slower.
+MAX_WRITTEN_OUT = 16
+# Smaller arrays than this do not repay the longer compilation of such forms.
+MIN_TUNED = 2**14
 
 
 @contextlib.contextmanager
@@ -81,6 +87,23 @@ def sum_axes(values: Array, axes: Iterable[int]) -> Array:
 def sum_to(values: Array, shape: Sequence[int]) -> Array:
     """Undo a broadcast from `shape`."""
     return sum_axes(values, [axis for axis, size in enumerate(shape) if size == 1])
+
+
+def folded(combine: Callable[[Array, Array], Array], shape: Shape, *factors: Array) -> Array | None:
+    """The product of the factors, reduced to `shape` term by term; None if there are too many terms."""
+    full = np.broadcast_shapes(*(factor.shape for factor in factors))
+    axes = [axis for axis, size in enumerate(shape) if size < full[axis]]
+    if math.prod(full[axis] for axis in axes) > MAX_WRITTEN_OUT:
+        return None
+
+    def entry(factor: Array, index: tuple[int, ...]) -> Array:
+        for axis, i in zip(axes, index, strict=True):
+            factor = cut(factor, axis, i, i + 1) if factor.shape[axis] > 1 else factor
+        return factor
+
+    indices = itertools.product(*(range(full[axis]) for axis in axes))
+    terms = [functools.reduce(lax.mul, [entry(factor, index) for factor in factors]) for index in indices]
+    return broadcast(functools.reduce(combine, terms), shape)
 
 
 def along(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
@@ -199,6 +222,8 @@ def sum_into(values: Array, columns: np.ndarray, targets: np.ndarray, shape: Sha
         return _placed(values, source)
     picked = jnp.moveaxis(take(values, columns), -1, 0)
     sums = jax.ops.segment_sum(picked, targets.astype(index_dtype(size)), size, mode="promise_in_bounds")
+    if values.size >= MIN_TUNED:  # So that the transpose gathers from memory, and does not compute each time.
+        sums = lax.optimization_barrier(sums.ravel()).reshape(sums.shape)
     return reshape(jnp.moveaxis(sums, 0, -1), (*lead, *shape))
 
 

@@ -18,6 +18,7 @@ from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Value, force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
+from sumout._discover.tuning import tuned
 from sumout._factor_graph import FactorGroup, Variables
 from sumout._jaxpr.program import Program, trace
 
@@ -69,7 +70,7 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
         return leaves
 
     kinds = [program.types[var] for var in program.inputs[len(lows) :]]
-    protected = trace(functools.partial(run_protected, trace(stage, kinds)), kinds)
+    protected = tuned(trace(functools.partial(run_protected, trace(stage, kinds)), kinds))
     return Discovered(
         groups, dtype, lambda *inputs: structure[0].unflatten(protected(*inputs)), coupled, alone
     )

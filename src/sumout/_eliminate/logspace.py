@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, along, broadcast, sum_to
+from sumout._arrays import MIN_TUNED, Array, along, broadcast, folded, sum_to
 from sumout._eliminate.chain import Chain, Potentials, spread, spread_each, strides_for
-from sumout._semiring import Semiring, finite_max, softmax
+from sumout._semiring import LOG, Semiring, finite_max, safe_log
 
 
 class Forward(NamedTuple):
@@ -68,14 +68,42 @@ def _if_active(at: Position, values: Array) -> Array:
     return values if at.active is None else jnp.where(at.active, values, 0)
 
 
+def _over_states(combine: Callable[[Array, Array], Array], values: Array, count: int = 1) -> Array:
+    """The sum or maximum over the first `count` axes, which stay at size 1."""
+    axes, shape = tuple(range(count)), (*[1] * count, *values.shape[count:])
+    total = folded(combine, shape, values) if values.size >= MIN_TUNED else None
+    if total is None:
+        total = lax.expand_dims(
+            (lax.reduce_sum if combine is lax.add else lax.reduce_max)(values, axes), axes
+        )
+    return total
+
+
+def _exponentials(table: Array) -> tuple[Array, Array, Array]:
+    """Weights that peak at 1 along axis 0, their sum, and the log of the factor taken out of them."""
+    top = _finite_or_zero(_over_states(lax.max, lax.stop_gradient(table)))
+    weights = lax.exp(table - top)
+    return weights, _over_states(lax.add, weights), top
+
+
+def _finite_or_zero(values: Array) -> Array:
+    return jnp.where(lax.is_finite(values), values, 0)
+
+
+def _summed_out(table: Array, semiring: Semiring) -> Array:
+    if semiring is not LOG:
+        return semiring.sum(table, 0)
+    _, total, top = _exponentials(table)
+    return (safe_log(total) + top)[0]
+
+
 def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward:
     def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
-        message = semiring.sum(_table(chain, potentials.constant, incoming, at), 0)
-        states = tuple(range(message.ndim - 1))
+        message = _summed_out(_table(chain, potentials.constant, incoming, at), semiring)
         # Keeping messages near zero keeps their differences accurate along a long path.
-        offset = lax.stop_gradient(message).max(states)
-        message = message - finite_max(message, states)
-        return _if_active(at, message), (incoming, _if_active(at, offset))
+        offset = _over_states(lax.max, lax.stop_gradient(message), message.ndim - 1)
+        message = message - _finite_or_zero(offset)
+        return _if_active(at, message), (incoming, _if_active(at, offset.ravel()))
 
     start = jnp.zeros(chain.message_shape, potentials.varying.dtype)
     message, (incoming, offsets) = sweep(chain, advance, start, positions(chain, potentials))
@@ -87,7 +115,8 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
 
     def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[tuple[Array, Array], Array]:
         (after, steady), (incoming, at) = carry, row
-        joint = _if_active(at, softmax(_table(chain, potentials.constant, incoming, at), 0) * after)
+        weights, total, _ = _exponentials(_table(chain, potentials.constant, incoming, at))
+        joint = _if_active(at, weights * (after / jnp.where(total == 0, 1, total)))
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
         (before,) = pull(sum_to(joint, laid.shape))
         return (before, steady + sum_to(joint, steady.shape)), sum_to(joint, at.varying.shape)

@@ -20,6 +20,8 @@ from sumout._factor_graph import FactorGroup, Variables
 _MAX_LAYOUTS = 3
 # The scaled recursion doubles the code to compile, which fewer positions than this do not repay.
 _MIN_SCALED_POSITIONS = 32
+# In float32 it adds up exponents in an int32, which could overflow on a longer path than this.
+_MAX_SCALED_LENGTH = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +138,7 @@ def make_plan(variables: Variables, groups: Sequence[FactorGroup]) -> Plan:
 
 def _worth_scaling(step: Step, total_work: int) -> bool:
     return (
-        step.chain.length > 1
+        1 < step.chain.length < _MAX_SCALED_LENGTH
         and step.chain.regular
         and step.variables.size >= _MIN_SCALED_POSITIONS
         and 4 * step.work >= total_work

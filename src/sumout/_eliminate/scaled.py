@@ -1,27 +1,27 @@
 """Sweeps along regular paths in probability space: no exp or log inside the loop.
 
 This can underflow where log space does not. `is_exact` says whether it did.
+
+A step works with the values that it has just computed, and only hands its carry to the product. Any other
+use makes XLA copy the carry, which stalls the processor for longer than the whole step takes.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, Shape, broadcast, contract, cut, reshape
+from sumout._arrays import Array, Shape, contract, cut, folded, pad
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Chain, Potentials, spread
+from sumout._eliminate.loops import ONE, loop, multiplier, once, read, summed, written
 
-# XLA fuses a sum that is written out term by term, and runs a short `reduce` several times slower.
-_MAX_WRITTEN_OUT = 16
-# Up to this many entries, the steady table's marginal is added up inside the loop.
-_MAX_RUNNING_TOTAL = 128
+# Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
+_MAX_RUNNING_TOTAL = 49, 128
 # A running total of float32 drifts on longer paths than this.
 _MAX_FLOAT32_STEPS = 1024
 
@@ -29,101 +29,53 @@ _MAX_FLOAT32_STEPS = 1024
 class Forward(NamedTuple):
     """As in log space; then the potentials as weights, and what the backward sweep and the check need.
 
-    `received` has the message into each position, before it was multiplied by its entry in `scales`.
+    `laid` has the message into each position, times its entry in `scales`, laid over the table. It
+    includes the varying potential if that is narrow, and has a spare last row. The first scale is 1, but is
+    held as 0: that makes the backward sweep's last result zero, which goes with the spare row.
     """
 
     message: Array
     offset: Array
     steady: Array
     varying: Array
-    received: Array
+    laid: Array
     scales: Array
     last: Array
     least: Array
 
 
-def _folded(combine: Callable[[Array, Array], Array], shape: Shape, *factors: Array) -> Array | None:
-    """The product of the factors, reduced to `shape` term by term; None if there are too many terms."""
-    full = np.broadcast_shapes(*(factor.shape for factor in factors))
-    axes = [axis for axis, size in enumerate(shape) if size < full[axis]]
-    if math.prod(full[axis] for axis in axes) > _MAX_WRITTEN_OUT:
-        return None
-
-    def entry(factor: Array, index: tuple[int, ...]) -> Array:
-        for axis, i in zip(axes, index, strict=True):
-            factor = cut(factor, axis, i, i + 1) if factor.shape[axis] > 1 else factor
-        return factor
-
-    indices = itertools.product(*(range(full[axis]) for axis in axes))
-    terms = [functools.reduce(lax.mul, [entry(factor, index) for factor in factors]) for index in indices]
-    return broadcast(functools.reduce(combine, terms), shape)
-
-
-def _summed(shape: Shape, left: Array, right: Array | None = None) -> Array:
-    folded = _folded(lax.add, shape, *([left] if right is None else [left, right]))
-    if folded is not None:
-        return folded
-    return contract(left, jnp.ones((1,) * left.ndim, left.dtype) if right is None else right, shape)
-
-
 def _multiplier(steady: Array, given: Shape, shape: Shape) -> Callable[[Array, Array], Array]:
-    """From a position and x, `_summed(shape, that position's steady table, x)`."""
+    """From a position and x, `summed(shape, that position's steady table, x)`."""
     if steady.shape[-2] > 1:
-        return lambda position, x: _summed(shape, _at(steady, position), x)
-    table = jnp.squeeze(steady, -2)
-    summed = [axis for axis, size in enumerate(table.shape) if shape[axis] < size]
-    if math.prod(table.shape[axis] for axis in summed) <= _MAX_WRITTEN_OUT or not (
-        math.prod(given) * math.prod(shape) == table.size and all(given[axis] > 1 for axis in summed)
-    ):
-        return lambda position, x: _summed(shape, table, x)
-    # A matrix is best laid out, once, with its summed axis last.
-    matrix = jnp.moveaxis(table, summed, range(-len(summed), 0)).reshape(math.prod(shape), math.prod(given))
-    matrix = lax.optimization_barrier(matrix)
-    return lambda position, x: jnp.dot(matrix, x.ravel(), precision="highest").reshape(shape)
+        return lambda position, x: summed(shape, read(steady, position, -2), x)
+    multiply = multiplier(jnp.squeeze(steady, -2), given, shape)
+    return lambda position, x: multiply(x)
 
 
 def _weights(logs: Array, count: int) -> tuple[Array, Array]:
     """Exponentials that peak at 1 over the first `count` axes; and their shift, without those axes."""
-    top = _folded(lax.max, (*[1] * count, *logs.shape[count:]), logs)
+    top = folded(lax.max, (*[1] * count, *logs.shape[count:]), logs)
     top = logs.max(tuple(range(count)), keepdims=True) if top is None else top
     top = jnp.where(jnp.isfinite(top), top, 0)
     return jnp.exp(logs - top), top.reshape(logs.shape[count:])
 
 
-def _scan(body: Callable, start: object, rows: object, length: int, reverse: bool = False) -> tuple:
-    """`lax.scan` with a body that also takes the position. Axes of size 1 slow a loop, so it drops them."""
-    (carry, carry_tree), (xs, row_tree) = jax.tree.flatten(start), jax.tree.flatten(rows)
-    results = []
-
-    def restored(flat: list[Array]) -> object:
-        return jax.tree.unflatten(
-            carry_tree, (reshape(x, like.shape) for x, like in zip(flat, carry, strict=True))
-        )
-
-    def squeezed(state: tuple[Array, list[Array]], row: list[Array]) -> tuple[Any, Any]:
-        position, flat = state
-        row = [reshape(x, like.shape[1:]) for x, like in zip(row, xs, strict=True)]
-        after, result = body(position, restored(flat), jax.tree.unflatten(row_tree, row))
-        results.append(jax.tree.map(jax.typeof, result))
-        flat = [x.squeeze() for x in jax.tree.leaves(after)]
-        return ((lax.sub if reverse else lax.add)(position, np.uint32(1)), flat), jax.tree.map(
-            jnp.squeeze, result
-        )
-
-    first = np.uint32(length - 1 if reverse else 0), [x.squeeze() for x in carry]
-    flat_rows = [x.reshape(length, *(size for size in x.shape[1:] if size > 1)) for x in xs]
-    (_, end), ys = lax.scan(squeezed, first, flat_rows, length, reverse)
-    return restored(end), jax.tree.map(lambda y, like: y.reshape(length, *like.shape), ys, results[-1])
-
-
-def _at(varying: Array, position: Array) -> Array:
-    return lax.dynamic_index_in_dim(varying, position, varying.ndim - 2, keepdims=False)
-
-
-def _laid_shape(chain: Chain, varying: Array) -> Shape:
+def _weights_shape(chain: Chain, varying: Array) -> Shape:
     """The shape of a position's weights: the message before, times the varying potential."""
     linked = tuple(size if axis in chain.link else 1 for axis, size in enumerate(chain.axes))
     return (*np.broadcast_shapes(linked, varying.shape[:-2]), chain.paths)
+
+
+def _is_narrow(chain: Chain, varying: Array) -> bool:
+    """Whether the varying potential reads only the variables of the message before."""
+    return all(size == 1 or axis in chain.link for axis, size in enumerate(varying.shape[:-2]))
+
+
+def _all_weights(chain: Chain, swept: Forward) -> Array:
+    """Each position's weights, and then a spare row."""
+    if _is_narrow(chain, swept.varying):
+        return swept.laid
+    return swept.laid * pad(jnp.moveaxis(swept.varying, -2, 0), 0, 0, 1)
 
 
 def _if_active(active: Array | None, values: Array, otherwise: float) -> Array:
@@ -145,45 +97,63 @@ def _scale_for(total: Array) -> Array:
 def forward(chain: Chain, potentials: Potentials) -> Forward:
     steady, steady_top = _weights(potentials.steady, len(chain.axes))
     varying, varying_top = _weights(potentials.varying, len(chain.axes))
-    through = _multiplier(steady, _laid_shape(chain, varying), (1, *chain.message_shape))
-    single = (*[1] * (len(chain.axes) - 1), chain.paths)
+    through = _multiplier(steady, _weights_shape(chain, varying), (1, *chain.message_shape))
+    is_narrow, dtype = _is_narrow(chain, varying), varying.dtype
 
-    # XLA repeats a product in every result that reads it, so a step's only use of its own is to carry it.
-    def advance(position: Array, carry: tuple[Array, Array], active: Array) -> tuple[object, object]:
-        received, least = carry
-        scale = _scale_for(_summed(single, received))
-        weights = spread(received * scale, chain.link, chain.axes) * _at(varying, position)
-        sent = _if_active(active, through(position, weights)[0], 1)
-        return (sent, jnp.minimum(least, received)), (received, scale)
+    def total_of(values: Array) -> Array:
+        return summed((*[1] * (values.ndim - 1), chain.paths), values).ravel()
 
-    ones = jnp.ones(chain.message_shape, varying.dtype)
-    (last, least), (received, scales) = _scan(advance, (ones, ones), chain.active, chain.length)
-    halvings = -_exponent(scales.reshape(chain.length, chain.paths)).astype(last.dtype)
-    logs = math.log(2) * halvings + varying_top + steady_top
-    total = _summed(single, last)
-    offset = _if_active(chain.active, logs, 0).sum(0) + jnp.log(total.ravel())
-    return Forward(
-        jnp.log(last / total), offset, steady, varying, received, scales, last, jnp.minimum(least, last)
-    )
+    def laid_at(position: Array, message: Array) -> Array:
+        laid = spread(message, chain.link, chain.axes)
+        return laid * read(varying, position, -2) if is_narrow else laid
 
+    def advance(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        (laid, _, least, doublings, all_laid, scales), following = carry, position + ONE
+        sent = through(position, laid if is_narrow else laid * read(varying, position, -2))[0]
+        sent = once(_if_active(read(chain.active, position), sent, 1))
+        # The scale comes from the step's input, so that the processor can find it beside the product.
+        scale = once(_scale_for(total_of(laid)))
+        laid = once(laid_at(following, sent * scale))
+        least = lax.select(sent < least, sent, least)
+        doublings += _if_active(read(chain.active, following), _exponent(scale), 0)
+        return (
+            laid,
+            sent,
+            least,
+            doublings,
+            written(all_laid, following, laid),
+            written(scales, following, scale),
+        )
 
-def _laid(chain: Chain, messages: Array) -> Array:
-    return jax.vmap(lambda message: spread(message, chain.link, chain.axes))(messages)
+    ones, rows = jnp.ones(chain.message_shape, dtype), chain.length + 1
+    first, scales = laid_at(np.uint32(0), ones), jnp.zeros((rows, chain.paths), dtype)
+    laid = written(jnp.zeros((rows, *first.shape), dtype), np.uint32(0), first)
+    start = first, ones, ones, jnp.zeros_like(_exponent(scales[0])), laid, scales
+    _, last, least, doublings, laid, scales = loop(advance, start, chain.length)
+    doublings -= _exponent(scales[-1])
+    total, tops = total_of(last), _if_active(chain.active, varying_top + steady_top, 0).sum(0)
+    offset = tops - math.log(2) * doublings.astype(dtype) + jnp.log(total)
+    return Forward(jnp.log(last / total), offset, steady, varying, laid, scales, last, least)
 
 
 def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     """Whether every entry of every message was far above the smallest float, or truly zero.
 
-    All weights are at most 1, so underflow moves an entry by at most the smallest float per term.
+    Potentials are at most 1, and a scaled message adds up to less than the number of table entries. So
+    underflow moves an entry by at most a few times the smallest float for each of those.
     """
     limits, dtype = jnp.finfo(swept.last.dtype), swept.last.dtype
     floor = 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
 
     def zeros_are_true() -> Array:
-        large = jnp.concatenate([swept.received[1:], swept.last[None]]) >= floor
-        reached = (_laid(chain, swept.received) > 0) & jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
+        shape = (chain.length, 1, *chain.message_shape)
+        sent = summed(shape, _all_weights(chain, swept)[:-1], jnp.moveaxis(swept.steady, -2, 0))[:, 0]
+        large = jax.vmap(_if_active, (0, 0, None))(chain.active, sent >= floor, True)
+        received = jnp.concatenate([jnp.ones_like(large[:1]), large[:-1]])
+        reached = jax.vmap(lambda message: spread(message, chain.link, chain.axes))(received)
+        reached &= jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
         allowed = jnp.moveaxis(potentials.steady > -jnp.inf, -2, 0)
-        routes = _summed(large[:, None].shape, reached.astype(dtype), allowed.astype(dtype))
+        routes = summed(shape, reached.astype(dtype), allowed.astype(dtype))
         return (large | (routes[:, 0] == 0)).all()
 
     all_large = all_in_batch((swept.least >= floor).all())
@@ -195,43 +165,42 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
 
     The sweep carries each message's marginal over its value, which `is_exact` keeps in range.
     """
-    steady, dtype = swept.steady, marginal.dtype
-    back = _multiplier(steady, (1, *chain.message_shape), _laid_shape(chain, swept.varying))
+    steady, varying, dtype = swept.steady, swept.varying, marginal.dtype
+    back = _multiplier(steady, (1, *chain.message_shape), _weights_shape(chain, varying))
+    pull = jax.linear_transpose(lambda message: spread(message, chain.link, chain.axes), swept.last)
     accurate = dtype.itemsize >= 8 or chain.length <= _MAX_FLOAT32_STEPS
     table_shape = (*steady.shape[:-2], steady.shape[-1])
-    is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL
+    is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL[chain.paths > 1]
     in_loop = steady.shape[-2] == 1 and accurate and (is_small or chain.paths > 1)
     running = (*table_shape[:-1], chain.paths) if is_small else table_shape
-    own_shape = (*swept.varying.shape[:-2], chain.paths)
-    # A potential on the received message's variables has its marginal, which is at hand a step later.
-    is_delayed = all(size == 1 or axis in chain.link for axis, size in enumerate(own_shape[:-1]))
+    own_shape, is_narrow = (*varying.shape[:-2], chain.paths), _is_narrow(chain, varying)
 
-    def recorded(found: Array, position: Array, *factors: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(found, _summed(own_shape, *factors), position, found.ndim - 2)
+    def weights_at(position: Array) -> Array:
+        return read(swept.laid, position) * (1 if is_narrow else read(varying, position, -2))
 
-    def retreat(position: Array, carry: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[object, object]:
-        (ratio, sent, counts, found), (received, scale, active) = carry, row
-        if is_delayed:  # The first write, past the end, lands on the last position and is replaced.
-            found = recorded(found, position + 1, spread(ratio * sent, chain.link, chain.axes))
-        ratio, weights = _if_active(active, ratio, 0)[None], _at(swept.varying, position)
-        laid, pull = jax.vjp(lambda message: spread(message, chain.link, chain.axes), received * scale)
-        ahead = back(position, ratio) * weights
-        # Where a message is zero its ratio could grow without bound, and is never needed.
-        before = jnp.where(received > 0, pull(_summed(laid.shape, ahead))[0] * scale, 0)
-        if not is_delayed:
-            found = recorded(found, position, ahead, laid)
+    def tallied(tally: Array, position: Array, ratio: Array) -> Array:
         if in_loop:
-            return (before, received, counts + _summed(running, laid * weights, ratio), found), None
-        return (before, received, None, found), (laid * weights, ratio)
+            return tally + summed(running, weights_at(position), ratio[None])
+        return written(tally, position, ratio)
+
+    def retreat(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        (ratio, tally, found), laid = carry, read(swept.laid, position)
+        ahead = once(back(position, ratio[None]))
+        found = written(found, position, summed(own_shape, ahead, weights_at(position)), -2)
+        ratio = summed(laid.shape, ahead, read(varying, position, -2)) * read(swept.scales, position)
+        # Where a message is zero its ratio could grow without bound, and is never needed.
+        (ratio,) = pull(jnp.where(laid > 0, ratio, 0))
+        before = lax.min(position - ONE, np.uint32(chain.length))  # It wraps round to the spare row.
+        ratio = once(_if_active(read(chain.active, before), ratio, 0))
+        return ratio, tallied(tally, before, ratio), found
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
-    start = ratio, swept.last, jnp.zeros(running, dtype) if in_loop else None, jnp.zeros_like(swept.varying)
-    rows = (swept.received, swept.scales, chain.active)
-    (ratio, sent, counts, found), stored = _scan(retreat, start, rows, chain.length, reverse=True)
-    if is_delayed:
-        found = recorded(found, 0, spread(ratio * sent, chain.link, chain.axes))
+    tally = jnp.zeros(running if in_loop else (chain.length + 1, *ratio.shape), dtype)
+    start = ratio, tallied(tally, np.uint32(chain.length - 1), ratio), jnp.zeros_like(varying)
+    _, tally, found = loop(retreat, start, chain.length, reverse=True)
     if in_loop:
-        counts = _summed(table_shape, counts)[..., None, :]
+        counts = summed(table_shape, tally)[None]
     else:
-        counts = jnp.moveaxis(contract(stored[0], stored[1], (steady.shape[-2], *table_shape)), 0, -2)
-    return Potentials(counts * steady, found)
+        rows = len(tally) if steady.shape[-2] > 1 else 1
+        counts = contract(_all_weights(chain, swept), tally[:, None], (rows, *table_shape))
+    return Potentials(jnp.moveaxis(cut(counts, 0, 0, steady.shape[-2]), 0, -2) * steady, found)

@@ -116,11 +116,15 @@ def _scaled_if_exact[T](
         for step, potentials, result in zip(plan.steps, swept.potentials, swept.steps, strict=True)
         if step.scaled
     ]
-    result = lax.cond(
-        all_in_batch(jnp.stack(exact).all()),
-        lambda: _flat(finish(swept)),
-        lambda: _flat(finish(forward(plan, dtype, factors, LOG))),
-    )
+
+    def in_log_space(state: tuple[Array, Any]) -> tuple[bool, Any]:
+        # The barrier keeps XLA from moving this work out of the loop.
+        own = lax.optimization_barrier((state[0], factors))[1]
+        return True, _flat(finish(forward(plan, dtype, own, LOG)))
+
+    # A loop that runs at most once leaves the usual result in place, where a cond would copy it.
+    usual = all_in_batch(jnp.stack(exact).all()), _flat(finish(swept))
+    result = lax.while_loop(lambda state: ~state[0], in_log_space, usual)[1]
     return _shaped(result, like)
 
 
