@@ -16,12 +16,20 @@ from sumout._arrays import usual_promotion
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.factors import Values
 from sumout._eliminate import cavity, sweeps
-from sumout._eliminate.plan import make_plan
+from sumout._eliminate.merging import merge
+from sumout._eliminate.plan import Plan, make_plan
 from sumout._eliminate.sharding import on_every_device
 from sumout._factor_graph import Variables
 from sumout._jaxpr.program import Program
 from sumout._semiring import logsumexp
 from sumout.errors import IntractableError
+
+# With fewer components than this, looking for copies costs more than it can save.
+_MIN_MERGED_COMPONENTS = 128
+
+
+def _on_device(values: Values) -> Values:
+    return values._replace(tables=[jnp.asarray(table) for table in values.tables])
 
 
 class Analysis:
@@ -63,25 +71,39 @@ class Analysis:
         return jax.jit(marginalized)
 
     def _values(self, parameters: Sequence[Array]) -> Values:
-        values = self.found.evaluate(*parameters)[0]
-        return values._replace(tables=[jnp.asarray(table) for table in values.tables])
+        return _on_device(self.found.evaluate(*parameters)[0])
 
-    def with_constant(self, values: Values, total: Array) -> Array:
+    @functools.cached_property
+    @usual_promotion()
+    def merged(self) -> tuple[Plan, Callable[..., Values]] | None:
+        """If many components are copies: a plan for one of each, and the function for its factors' values."""
+        if self.plan.components < _MIN_MERGED_COMPONENTS:
+            return None
+        repeats, variables = self.found.repeats(), self.plan.variables
+        if (found := merge(variables, self.found.groups, repeats.kinds())) is None:
+            return None
+        plan = replace(make_plan(variables, found.groups, found.copies), mesh=self.plan.mesh)
+        return plan, functools.partial(repeats.evaluate, found.columns)
+
+    def with_constant(self, values: Values, total: Array, plan: Plan | None = None) -> Array:
         """A guarded NaN counts only if a state that is otherwise possible has it."""
         total, spoilt = total + values.constant, jnp.asarray(False)
         if values.constant_marked is not None:
             spoilt |= values.constant_marked & (total > -np.inf)
         if any(marked is not None for marked in values.marked):
             marked = [np.asarray(False) if own is None else own for own in values.marked]
-            reached = sweeps.reaches_marked(self.plan, self.found.dtype, values.tables, marked)
+            reached = sweeps.reaches_marked(plan or self.plan, self.found.dtype, values.tables, marked)
             spoilt |= reached & (values.constant > -np.inf)
         elif values.constant_marked is None:
             return total
         return total * jnp.where(spoilt, np.nan, 1).astype(total.dtype)
 
     def _value(self, parameters: Sequence[Array]) -> Array:
-        values = self._values(parameters)
-        return self.with_constant(values, sweeps.log_total(self.plan, self.found.dtype, values.tables))
+        if self.merged is None:
+            plan, values = self.plan, self._values(parameters)
+        else:
+            plan, values = self.merged[0], _on_device(self.merged[1](*parameters))
+        return self.with_constant(values, sweeps.log_total(plan, self.found.dtype, values.tables), plan)
 
     def _marginals(self, parameters: Sequence[Array]) -> tuple[Array, list[Array]]:
         values = self._values(parameters)

@@ -127,14 +127,28 @@ def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows of an integer matrix, and which of them each row is."""
     if (rows == rows[:1]).all():
         return rows[:1], np.zeros(len(rows), np.intp)
-    code, span = np.zeros(len(rows), np.int64), 1
-    for column in rows.T:
+    first, inverse = numbered(rows.T)
+    return rows[first], inverse
+
+
+def numbered(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the distinct rows of integer columns, in order: each number's first row, and each row's."""
+    count = len(columns[0])
+    if not count:
+        return np.zeros(0, np.intp), np.zeros(0, np.intp)
+    code, span = np.zeros(count, np.int64), 1
+    for column in columns:
         low, size = int(column.min()), int(column.max()) - int(column.min()) + 1
         if span * size >= 2**62:
-            code, span = np.unique(code, return_inverse=True)[1], len(rows)
-        code, span = code * size + (column.astype(np.int64) - low), span * size
-    _, first, inverse = np.unique(code, return_index=True, return_inverse=True)
-    return rows[first], inverse
+            code, span = np.unique(code, return_inverse=True)[1], count
+        if size > 1:
+            code, span = code * size + (column.astype(np.int64) - low), span * size
+    if span > 2 * count:
+        _, first, inverse = np.unique(code, return_index=True, return_inverse=True)
+        return first, inverse
+    first = np.full(span, count)  # Few codes need no sort.
+    np.minimum.at(first, code, np.arange(count))
+    return first[first < count], (np.cumsum(first < count) - 1)[code]
 
 
 def members(labels: np.ndarray, count: int) -> list[np.ndarray]:

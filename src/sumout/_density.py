@@ -13,8 +13,8 @@ from jax import Array
 from sumout import dtypes
 from sumout._analysis import Analysis
 from sumout._arguments import Arguments, split_arguments
-from sumout._eliminate.plan import Plan
 from sumout._eliminate.sharding import automatic, placed_by_xla
+from sumout._explain import Explanation, explain
 from sumout._jaxpr.program import Program, flatten
 from sumout._paths import argument_paths
 from sumout._support import Support, read_support
@@ -52,8 +52,9 @@ class Density:
         arguments = split_arguments(args, kwargs)
         return placed_by_xla(lambda traced: method(self._cached(arguments), traced), arguments.parameters)
 
-    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
-        return self._cached(split_arguments(args, kwargs)).plan
+    def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
+        analysis = self._cached(split_arguments(args, kwargs))
+        return explain(analysis.plan, None if self.pointwise or not analysis.merged else analysis.merged[0])
 
     def _cached(self, arguments: Arguments) -> Analysis:
         key = arguments.key, jax.sharding.get_abstract_mesh()

@@ -67,7 +67,8 @@ def _step(variables: Variables, step: Step) -> str:
     return f"sum out {variables.describe(step.variables.ravel())} {how}; tables of {_times(chain.axes)}"
 
 
-def explain(plan: Plan) -> Explanation:
+def explain(plan: Plan, merged: Plan | None) -> Explanation:
+    """`merged` is the plan for one copy of each component, if the value uses that."""
     variables = plan.variables
     largest = max((math.prod(step.chain.axes) for step in plan.steps), default=1)
     memory = variables.bytes_for(plan.stored + sum(math.prod(g.shape) * g.width for g in plan.groups))
@@ -80,6 +81,11 @@ def explain(plan: Plan) -> Explanation:
         *_section("Plan", [f"{i}. {_step(variables, step)}" for i, step in enumerate(plan.steps, 1)]),
         f"Cost: {plan.work:,} table entries for each sweep, about {format_bytes(memory)} of tables",
     ]
+    if merged is not None:
+        lines.append(
+            f"Copies: {merged.components:,} of {plan.components:,} independent parts differ, so the value and "
+            f"its derivatives take {merged.work:,} entries"
+        )
     work, held = (_per_device(plan, field) for field in ("work", "stored"))
     held = memory - variables.bytes_for(plan.stored) + variables.bytes_for(held)
     if plan.mesh is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sumout._density import Density
-from sumout._explain import Explanation, explain
+from sumout._explain import Explanation
 from sumout._factor_graph import DEFAULT_BUDGET
 
 
@@ -23,4 +23,4 @@ class LeaveOneOut:
         return self._density.run(lambda analysis, traced: analysis.leave_one_out(traced), args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        return explain(self._density.plan(args, kwargs))
+        return self._density.explain(args, kwargs)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._density import Density
-from sumout._explain import Explanation, explain
+from sumout._explain import Explanation
 from sumout._factor_graph import DEFAULT_BUDGET
 from sumout._support import as_shape
 from sumout.errors import ImpossibleModelError
@@ -91,4 +91,4 @@ class Marginal:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""
-        return explain(self._density.plan(args, kwargs))
+        return self._density.explain(args, kwargs)

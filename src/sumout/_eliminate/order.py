@@ -41,12 +41,15 @@ def refusal(
     return variables.refusal(ids, entries, [line for group in coupling for line in group.lines][:4])
 
 
-def choose_order(variables: Variables, groups: Sequence[FactorGroup]) -> Order:
-    graph, ids = _interaction_graph(len(variables), groups), np.arange(len(variables))
+def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.ndarray) -> Order:
+    """`ids` has the variables to sum out, ascending; the factors read no others."""
+    graph = _interaction_graph(len(variables), groups)
+    if len(ids) < len(variables):
+        graph = graph[ids][:, ids]
     # Some table has at least as many other variables as there are edges for each variable.
     if not variables.fits(entries := 2 ** (graph.nnz // (2 * len(ids)) + 1)) and graph.nnz:
         hub = int(np.diff(graph.indptr).argmax())
-        raise refusal(variables, groups, np.append(graph[[hub]].indices, hub), entries)
+        raise refusal(variables, groups, ids[np.append(graph[[hub]].indices, hub)], entries)
     parts: list[Order] = []
 
     def remove(order: np.ndarray, going: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax.sharding import Mesh
 
-from sumout._arrays import Shape, members, shrink, unique_rows
+from sumout._arrays import Array, Shape, members, shrink, unique_rows
 from sumout._eliminate import order, schedule
 from sumout._eliminate.chain import Chain
 from sumout._factor_graph import FactorGroup, Variables
@@ -47,6 +47,16 @@ class Step:
     separators: np.ndarray  # (path, axis): the variables of each path's last message
     inflows: tuple[Inflow, ...]
     scaled: bool = False
+    copies: np.ndarray | None = None  # how many times each path counts
+
+    @property
+    def roots(self) -> np.ndarray:
+        """Which paths end their component."""
+        return np.asarray((self.separators < 0).all(1))
+
+    def counted(self, values: Array) -> Array:
+        """Values by path, each times the copies that it stands for."""
+        return values if self.copies is None else values * self.copies.astype(values.dtype)
 
     @property
     def work(self) -> int:
@@ -82,15 +92,24 @@ class Plan:
     def stored(self) -> int:
         return sum(step.stored for step in self.steps)
 
+    @property
+    def components(self) -> int:
+        return sum(int(step.roots.sum()) for step in self.steps)
 
-def make_plan(variables: Variables, groups: Sequence[FactorGroup]) -> Plan:
-    """Raises IntractableError if the tables would not fit the budget."""
+
+def make_plan(variables: Variables, groups: Sequence[FactorGroup], copies: np.ndarray | None = None) -> Plan:
+    """Raises IntractableError if the tables would not fit the budget.
+
+    With `copies`, each variable's component counts that many times. Such a plan gives only the total.
+    """
     if not len(variables):
         return Plan(variables, tuple(groups), ())
-    chosen = order.choose_order(variables, groups)
+    chosen = order.choose_order(
+        variables, groups, np.arange(len(variables)) if copies is None else np.flatnonzero(copies)
+    )
     # From here on a variable is known by its rank in the order. Appending -1 maps -1 to itself.
-    named, count = np.append(chosen.variables, -1), len(variables)
-    rank = np.full(count + 1, -1, np.int32)
+    named, count = np.append(chosen.variables, -1), len(chosen.variables)
+    rank = np.full(len(variables) + 1, -1, np.int32)
     rank[chosen.variables] = np.arange(count)
     size, around = variables.sizes[named], rank[order.neighbour_matrix(chosen)]
     parent = _first(around)
@@ -129,6 +148,8 @@ def make_plan(variables: Variables, groups: Sequence[FactorGroup]) -> Plan:
         Step(chains[i], named[nodes], named[separators[i]], tuple(inflows[i]))
         for i, nodes in enumerate(batches)
     ]
+    if copies is not None:
+        steps = [replace(step, copies=copies[step.variables[-1]]) for step in steps]
     work = sum(step.work for step in steps)
     plan = Plan(variables, tuple(groups), tuple(replace(s, scaled=_worth_scaling(s, work)) for s in steps))
     if not variables.fits(plan.stored):

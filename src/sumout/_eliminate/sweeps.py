@@ -69,7 +69,7 @@ def forward(
             swept = scaled.forward(step.chain, potentials)
         else:
             swept = logspace.forward(step.chain, potentials, semiring)
-        result = result._replace(total=result.total + swept.offset.sum())
+        result = result._replace(total=result.total + step.counted(swept.offset).sum())
         result.messages[source] = swept.message
         result.potentials.append(potentials)
         result.steps.append(swept)
@@ -81,12 +81,14 @@ def _backward(plan: Plan, factors: Sequence[Potentials], swept: Swept) -> tuple[
     dtype, first, found = swept.total.dtype, len(plan.groups), []
     marginals: dict[int, list[Array]] = {source: [] for source in swept.messages}
     for i, step in reversed(list(enumerate(plan.steps))):
-        chain, roots = step.chain, (step.separators < 0).all(1)
+        chain, roots = step.chain, step.roots
         if roots.any():
             # A message with no variables sits at the first entry, and has probability 1.
             first_entry = np.arange(math.prod(chain.axes[1:])).reshape(*chain.axes[1:], 1) == 0
             seed = first_entry if roots.all() else first_entry & roots
-            marginals[first + i].append(jnp.broadcast_to(seed.astype(dtype), chain.message_shape))
+            marginals[first + i].append(
+                jnp.broadcast_to(step.counted(seed.astype(dtype)), chain.message_shape)
+            )
         marginal = functools.reduce(jnp.add, marginals[first + i])
         if is_scaled := isinstance(swept.steps[i], scaled.Forward):
             joint = scaled.backward(chain, swept.steps[i], marginal)
