@@ -83,8 +83,8 @@ def explain(plan: Plan, merged: Plan | None) -> Explanation:
     ]
     if merged is not None:
         lines.append(
-            f"Copies: {merged.components:,} of {plan.components:,} independent parts differ, so the value and "
-            f"its derivatives take {merged.work:,} entries"
+            f"Copies: {merged.components:,} of {plan.components:,} independent parts differ, so the value "
+            f"and its derivatives take {merged.work:,} entries"
         )
     work, held = (_per_device(plan, field) for field in ("work", "stored"))
     held = memory - variables.bytes_for(plan.stored) + variables.bytes_for(held)

@@ -20,6 +20,8 @@ from sumout._factor_graph import FactorGroup, Variables
 _MAX_LAYOUTS = 3
 # The scaled recursion doubles the code to compile, which fewer positions than this do not repay.
 _MIN_SCALED_POSITIONS = 32
+# Nor does a small share of the work, unless it is this many entries.
+_ALWAYS_SCALED_WORK = 2**16
 # In float32 it adds up exponents in an int32, which could overflow on a longer path than this.
 _MAX_SCALED_LENGTH = 2**24
 
@@ -124,9 +126,13 @@ def make_plan(variables: Variables, groups: Sequence[FactorGroup], copies: np.nd
         raise order.refusal(variables, groups, widest, entries)
 
     batches = list(schedule.batches(parent, sizes, links))
-    step_of, position_of = np.empty(count + 1, int), np.empty(count + 1, int)
+    step_of, position_of = np.full(count + 1, -1), np.empty(count + 1, int)
     for i, nodes in enumerate(batches):
-        step_of[nodes], position_of[nodes] = i, np.arange(nodes.size).reshape(nodes.shape)
+        step_of[nodes[nodes >= 0]] = i
+    # Paths in the order of the steps that read their messages, so that each reads a slice.
+    batches = [nodes[:, np.argsort(step_of[parent[nodes[-1]]], kind="stable")] for nodes in batches]
+    for nodes in batches:
+        position_of[nodes] = np.arange(nodes.size).reshape(nodes.shape)
     chains = [_chain(nodes, sizes, links) for nodes in batches]
     separators = [
         scopes[nodes[-1], 1 : len(chain.axes)] for nodes, chain in zip(batches, chains, strict=True)
@@ -162,7 +168,7 @@ def _worth_scaling(step: Step, total_work: int) -> bool:
         1 < step.chain.length < _MAX_SCALED_LENGTH
         and step.chain.regular
         and step.variables.size >= _MIN_SCALED_POSITIONS
-        and 4 * step.work >= total_work
+        and step.work >= min(total_work / 4, _ALWAYS_SCALED_WORK)
     )
 
 
