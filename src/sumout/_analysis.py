@@ -83,7 +83,7 @@ class Analysis:
         if (found := merge(variables, self.found.groups, repeats.kinds())) is None:
             return None
         plan = replace(make_plan(variables, found.groups, found.copies), mesh=self.plan.mesh)
-        return plan, functools.partial(repeats.evaluate, found.columns)
+        return plan, lambda parameters: _on_device(repeats.evaluate(found.columns, *parameters))
 
     def with_constant(self, values: Values, total: Array, plan: Plan | None = None) -> Array:
         """A guarded NaN counts only if a state that is otherwise possible has it."""
@@ -99,11 +99,13 @@ class Analysis:
         return total * jnp.where(spoilt, np.nan, 1).astype(total.dtype)
 
     def _value(self, parameters: Sequence[Array]) -> Array:
-        if self.merged is None:
-            plan, values = self.plan, self._values(parameters)
-        else:
-            plan, values = self.merged[0], _on_device(self.merged[1](*parameters))
-        return self.with_constant(values, sweeps.log_total(plan, self.found.dtype, values.tables), plan)
+        plan, evaluate = self.merged or (self.plan, self._values)
+        values, again = evaluate(parameters), None
+        if self.reusable:  # A custom derivative may not close over tracers.
+            again = jax.tree_util.Partial(lambda own: evaluate(own).tables, jax.lax.stop_gradient(parameters))
+        return self.with_constant(
+            values, sweeps.log_total(plan, self.found.dtype, values.tables, again), plan
+        )
 
     def _marginals(self, parameters: Sequence[Array]) -> tuple[Array, list[Array]]:
         values = self._values(parameters)

@@ -131,7 +131,7 @@ def _joint(parts: Sequence[Pooled], shape: Shape) -> tuple[np.ndarray, list[np.n
         (index,) = varying.values()
         count = next(part.count for part, own in zip(parts, indices, strict=True) if own is index)
         return index, [np.arange(count) if own is index else np.zeros(count, int) for own in indices]
-    indices = np.broadcast_arrays(*indices, np.zeros((1,) * len(shape)))[:-1]
+    indices = list(np.broadcast_arrays(*indices, np.zeros((1,) * len(shape)))[:-1])
     first, index = numbered([own.ravel() for own in indices])
     return index.reshape(indices[0].shape), [own.flat[first] for own in indices]
 

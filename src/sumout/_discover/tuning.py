@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sumout._arrays import MAX_WRITTEN_OUT, MIN_TUNED, Array, Shape, folded
+from sumout._arrays import MAX_WRITTEN_OUT, MIN_TUNED, Array, Shape, folded, reshape
 from sumout._jaxpr.elementwise import ELEMENTWISE
 from sumout._jaxpr.program import Program, Step
 
@@ -65,7 +65,7 @@ def _widened_jvp(shape: Shape, primals: Any, tangents: Any) -> tuple[Array, Arra
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _written_out(step: Step, values: Array) -> Array:
     kept = tuple(1 if axis in step.eqn.params["axes"] else n for axis, n in enumerate(values.shape))
-    return folded(_SHORT_REDUCTIONS[step.name], kept, values).reshape(step.result_types[0].shape)
+    return reshape(folded(_SHORT_REDUCTIONS[step.name], kept, values), step.result_types[0].shape)
 
 
 @_written_out.defjvp

@@ -29,7 +29,11 @@ def assemble(
     for alike in sparse.values():
         values = concatenate([take(sources[inflow.source], inflow.columns) for inflow in alike], -1)
         positions = np.concatenate([inflow.positions for inflow in alike])
-        varying.append(_laid_out(replace(alike[0], columns=np.arange(len(positions)), positions=positions), values, chain))
+        varying.append(
+            _laid_out(
+                replace(alike[0], columns=np.arange(len(positions)), positions=positions), values, chain
+            )
+        )
     total: Array = sum(varying[1:], varying[0]) if varying else nothing
     full = (chain.axes[0], *total.shape[1:-2], chain.length, chain.paths)
     return Potentials(sum(steady[1:], steady[0]) if steady else nothing, broadcast(total, full))

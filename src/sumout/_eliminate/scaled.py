@@ -144,6 +144,7 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     """
     limits, dtype = jnp.finfo(swept.last.dtype), swept.last.dtype
     floor = 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
+    possible = lax.optimization_barrier(potentials.varying > -jnp.inf)  # So the logs need not be kept.
 
     def zeros_are_true() -> Array:
         shape = (chain.length, 1, *chain.message_shape)
@@ -151,7 +152,7 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
         large = jax.vmap(_if_active, (0, 0, None))(chain.active, sent >= floor, True)
         received = jnp.concatenate([jnp.ones_like(large[:1]), large[:-1]])
         reached = jax.vmap(lambda message: spread(message, chain.link, chain.axes))(received)
-        reached &= jnp.moveaxis(potentials.varying > -jnp.inf, -2, 0)
+        reached &= jnp.moveaxis(possible, -2, 0)
         allowed = jnp.moveaxis(potentials.steady > -jnp.inf, -2, 0)
         routes = summed(shape, reached.astype(dtype), allowed.astype(dtype))
         return (large | (routes[:, 0] == 0)).all()
@@ -186,17 +187,20 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     def retreat(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         (ratio, tally, found), laid = carry, read(swept.laid, position)
         ahead = once(back(position, ratio[None]))
-        found = written(found, position, summed(own_shape, ahead, weights_at(position)), -2)
-        ratio = summed(laid.shape, ahead, read(varying, position, -2)) * read(swept.scales, position)
+        ratio = summed(laid.shape, ahead, read(found if is_narrow else varying, position, -2))
         # Where a message is zero its ratio could grow without bound, and is never needed.
-        (ratio,) = pull(jnp.where(laid > 0, ratio, 0))
+        (ratio,) = pull(jnp.where(laid > 0, ratio * read(swept.scales, position), 0))
         before = lax.min(position - ONE, np.uint32(chain.length))  # It wraps round to the spare row.
         ratio = once(_if_active(read(chain.active, before), ratio, 0))
-        return ratio, tallied(tally, before, ratio), found
+        # No ratio is negative. The test only orders the write after the read, so that it can be in place.
+        own = jnp.where(ratio[(0,) * (ratio.ndim - 1)] < 0, 0, summed(own_shape, ahead, weights_at(position)))
+        return ratio, tallied(tally, before, ratio), written(found, position, own, -2)
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
     tally = jnp.zeros(running if in_loop else (chain.length + 1, *ratio.shape), dtype)
-    start = ratio, tallied(tally, np.uint32(chain.length - 1), ratio), jnp.zeros_like(varying)
+    # Narrow weights are read once more, and their marginals take their place.
+    found = varying if is_narrow else jnp.zeros_like(varying)
+    start = ratio, tallied(tally, np.uint32(chain.length - 1), ratio), found
     _, tally, found = loop(retreat, start, chain.length, reverse=True)
     if in_loop:
         counts = summed(table_shape, tally)[None]

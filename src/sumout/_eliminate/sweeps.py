@@ -21,6 +21,12 @@ from sumout._eliminate.potentials import assemble
 from sumout._eliminate.sharding import spread_last_axis
 from sumout._semiring import LOG, MAX, Semiring
 
+type Factors = Sequence[Potentials]
+# Computes the tables anew, so that large ones need not be kept for a fallback that seldom runs.
+type Again = jax.tree_util.Partial | None
+
+_MIN_RECOMPUTED_BYTES = 2**23
+
 
 class Swept(NamedTuple):
     """A forward sweep: the semiring's total, and what each step read and computed."""
@@ -58,9 +64,7 @@ def _received(step: Step, messages: Mapping[int, Array]) -> dict[int, Array]:
     return {inflow.source: messages[inflow.source] for inflow in step.inflows if inflow.source in messages}
 
 
-def forward(
-    plan: Plan, dtype: np.dtype, factors: Sequence[Potentials], semiring: Semiring, fast: bool = False
-) -> Swept:
+def forward(plan: Plan, dtype: np.dtype, factors: Factors, semiring: Semiring, fast: bool = False) -> Swept:
     result = Swept(jnp.zeros((), dtype), {}, [], [])
     for source, (step, own) in enumerate(zip(plan.steps, factors, strict=True), len(plan.groups)):
         potentials = _joined(step, fast and step.scaled, own, _received(step, result.messages))
@@ -76,7 +80,7 @@ def forward(
     return result
 
 
-def _backward(plan: Plan, factors: Sequence[Potentials], swept: Swept) -> tuple[Array, list[Potentials]]:
+def _backward(plan: Plan, factors: Factors, swept: Swept) -> tuple[Array, list[Potentials]]:
     """The log normaliser and its gradient, which is the marginal of each entry of the factors."""
     dtype, first, found = swept.total.dtype, len(plan.groups), []
     marginals: dict[int, list[Array]] = {source: [] for source in swept.messages}
@@ -105,13 +109,17 @@ def _backward(plan: Plan, factors: Sequence[Potentials], swept: Swept) -> tuple[
 
 
 def _scaled_if_exact[T](
-    plan: Plan, dtype: np.dtype, factors: Sequence[Potentials], finish: Callable[[Swept], T], like: T
+    plan: Plan,
+    dtype: np.dtype,
+    factors: Factors,
+    again: Again,
+    finish: Callable[[Factors, Swept], T],
+    like: T,
 ) -> T:
     """`finish` of the scaled sweep, or of the one in log space. Its result has the shapes of `like`."""
     if not any(step.scaled for step in plan.steps):
-        return finish(forward(plan, dtype, factors, LOG))
-    # The fallback needs the logs stored anyway, and exp vectorises only when it reads them in order.
-    factors = lax.optimization_barrier(factors)
+        return finish(factors, forward(plan, dtype, factors, LOG))
+    factors = lax.optimization_barrier(factors)  # exp vectorises only when it reads its logs in order.
     swept = forward(plan, dtype, factors, LOG, fast=True)
     exact = [
         scaled.is_exact(step.chain, potentials, result)
@@ -121,11 +129,12 @@ def _scaled_if_exact[T](
 
     def in_log_space(state: tuple[Array, Any]) -> tuple[bool, Any]:
         # The barrier keeps XLA from moving this work out of the loop.
-        own = lax.optimization_barrier((state[0], factors))[1]
-        return True, _flat(finish(forward(plan, dtype, own, LOG)))
+        source = lax.optimization_barrier((state[0], again or factors))[1]
+        own = from_factors(plan, dtype, source()) if again else source
+        return True, _flat(finish(own, forward(plan, dtype, own, LOG)))
 
     # A loop that runs at most once leaves the usual result in place, where a cond would copy it.
-    usual = all_in_batch(jnp.stack(exact).all()), _flat(finish(swept))
+    usual = all_in_batch(jnp.stack(exact).all()), _flat(finish(factors, swept))
     result = lax.while_loop(lambda state: ~state[0], in_log_space, usual)[1]
     return _shaped(result, like)
 
@@ -140,21 +149,20 @@ def _shaped(tree: Any, like: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _posterior(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> tuple[Array, list[Potentials]]:
-    return _scaled_if_exact(
-        plan, dtype, factors, functools.partial(_backward, plan, factors), (jnp.zeros(()), list(factors))
-    )
+def _posterior(plan: Plan, dtype: np.dtype, factors: Factors, again: Again) -> tuple[Array, list[Potentials]]:
+    like = jnp.zeros(()), list(factors)
+    return _scaled_if_exact(plan, dtype, factors, again, functools.partial(_backward, plan), like)
 
 
 @_posterior.defjvp
 @usual_promotion()
 def _posterior_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> Any:
     # Second derivatives come from log space, where they cannot overflow.
-    def in_log_space(factors: Sequence[Potentials]) -> list[Potentials]:
+    def in_log_space(factors: Factors) -> list[Potentials]:
         return _backward(plan, factors, forward(plan, dtype, factors, LOG))[1]
 
-    found, slopes = jax.jvp(in_log_space, primals, tangents)
-    total = _log_total(plan, dtype, primals[0])
+    found, slopes = jax.jvp(in_log_space, primals[:1], tangents[:1])
+    total = _log_total(plan, dtype, *primals)
     return (total, found), (_slope(total, found, tangents[0]), slopes)
 
 
@@ -166,25 +174,26 @@ def _slope(total: Array, marginals: Sequence[Potentials], tangents: Sequence[Pot
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _log_total(plan: Plan, dtype: np.dtype, factors: Sequence[Potentials]) -> Array:
-    return _scaled_if_exact(plan, dtype, factors, lambda swept: swept.total, jnp.zeros(()))
+def _log_total(plan: Plan, dtype: np.dtype, factors: Factors, again: Again) -> Array:
+    return _scaled_if_exact(plan, dtype, factors, again, lambda _, swept: swept.total, jnp.zeros(()))
 
 
 @functools.partial(_log_total.defjvp, symbolic_zeros=True)
 @usual_promotion()
 def _log_total_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    total, marginals = _posterior(plan, dtype, primals[0])
+    total, marginals = _posterior(plan, dtype, *primals)
     return total, _slope(total, marginals, tangents[0])
 
 
-def log_total(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> Array:
+def log_total(plan: Plan, dtype: np.dtype, tables: Sequence[Array], again: Again = None) -> Array:
     """The log of the sum, over all joint states, of the product of the factors."""
-    return _log_total(plan, dtype, from_factors(plan, dtype, tables))
+    is_large = plan.stored * np.dtype(dtype).itemsize >= _MIN_RECOMPUTED_BYTES
+    return _log_total(plan, dtype, from_factors(plan, dtype, tables), again if is_large else None)
 
 
 def marginals(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The log normaliser, and for each array of variables its probabilities along a last axis."""
-    total, joint = _posterior(plan, dtype, from_factors(plan, dtype, tables))
+    total, joint = _posterior(plan, dtype, from_factors(plan, dtype, tables), None)
     states = [p.varying.sum(tuple(range(1, p.varying.ndim - 2))) for p in joint]
     results = []
     for i, block in enumerate(plan.variables.blocks):
