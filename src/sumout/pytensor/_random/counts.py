@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from sumout.pytensor._random.rejection import sample_by_rejection
-from sumout.pytensor._random.standard import Shape, pair, uniform
+from sumout.pytensor._random.standard import Shape, pair, stored, uniform
 from sumout.pytensor._values import Value, is_concrete
 
 # Below this mean a draw is found by adding up probabilities from zero.
@@ -77,7 +77,7 @@ def _hat(key: jax.Array, shape: Shape, a: Value, b: Value, centre: Value) -> tup
     """A transformed-rejection candidate, and a uniform height under the hat there."""
     u, v = pair(uniform, key, shape)
     margin = 0.5 - jnp.abs(u - 0.5)
-    return jnp.floor((2 * a / margin + b) * (u - 0.5) + centre), v / (a / margin**2 + b)
+    return stored(jnp.floor((2 * a / margin + b) * (u - 0.5) + centre)), stored(v / (a / margin**2 + b))
 
 
 def _propose_poisson(key: jax.Array, shape: Shape, rate: Value) -> tuple[Value, Value]:

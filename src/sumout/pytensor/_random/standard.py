@@ -14,17 +14,26 @@ from sumout.pytensor._values import Value, is_concrete
 type Shape = tuple[int, ...]
 
 
+# Below this many draws the time to compile another kernel matters more.
+_WORTH_STORING = 1024
+
+
+def stored(array: Value) -> Value:
+    """XLA would otherwise compute the array again in each kernel that reads it, random bits and all."""
+    return jax.lax.optimization_barrier(array) if array.size >= _WORTH_STORING else array
+
+
 def uniform(key: jax.Array, shape: Shape) -> Value:
     """Strictly between 0 and 1, so that its logarithm and its complement's are finite."""
     return jax.random.uniform(key, shape, np.float64) + 2.0**-53
 
 
 def normal(key: jax.Array, shape: Shape) -> Value:
-    return jax.random.normal(key, shape, np.float64)
+    return np.sqrt(2) * jax.lax.erf_inv(2 * stored(uniform(key, shape)) - 1)
 
 
 def exponential(key: jax.Array, shape: Shape) -> Value:
-    return -jnp.log(uniform(key, shape))
+    return -jnp.log(stored(uniform(key, shape)))
 
 
 def cauchy(key: jax.Array, shape: Shape) -> Value:
@@ -33,13 +42,13 @@ def cauchy(key: jax.Array, shape: Shape) -> Value:
 
 def pair(draw: Callable[[jax.Array, Shape], Value], key: jax.Array, shape: Shape) -> list[Value]:
     """Two independent arrays. XLA does not vectorize the halves of one draw of twice the size."""
-    return [draw(part, shape) for part in jax.random.split(key)]
+    return [stored(draw(part, shape)) for part in jax.random.split(key)]
 
 
 def _propose_gamma(key: jax.Array, shape: Shape, alpha: Value) -> tuple[Value, Value]:
     """Marsaglia and Tsang's method, for alpha of at least 1."""
     first, second = jax.random.split(key)
-    x, d = normal(first, shape), alpha - 1 / 3
+    x, d = stored(normal(first, shape)), alpha - 1 / 3
     t = x / jnp.sqrt(9 * d)
     log_ratio = x * x / 2 + d * (3 * jnp.log1p(t) - t * (3 + t * (3 + t)))
     return d * (1 + t) ** 3, (t <= -1) | (-exponential(second, shape) > log_ratio)
