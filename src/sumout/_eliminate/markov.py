@@ -151,12 +151,9 @@ def _in_stretches(
 
     stretches = [x if len(x) == 1 else x[: count * span].reshape(count, span, *x.shape[1:]) for x in tables]
     products, flags = jax.vmap(multiplied_out, ([None if len(x) == 1 else 0 for x in tables],))(stretches)
-    left_over = functools.reduce(
-        semiring.times.combine, [x if len(x) == 1 else x[count * span :] for x in tables]
-    )
-    steps = jnp.concatenate(
-        [products.reshape(count, *sizes, *sizes), broadcast(left_over, (rest, *sizes, *sizes))]
-    )
+    tails = [x if len(x) == 1 else x[count * span :] for x in tables]
+    tail = broadcast(functools.reduce(semiring.times.combine, tails), (rest, *sizes, *sizes))
+    steps = jnp.concatenate([products.reshape(count, *sizes, *sizes), tail])
     last, flag = kernel(run._replace(chain=Markov(count + rest, sizes)), start, [steps])
     return last, flag & jnp.all(flags)
 
@@ -230,9 +227,8 @@ def _scaled(run: Pass, start: Array, tables: Sequence[Array]) -> tuple[Array, Ar
     """
     (length, sizes), states, dtype = run.chain, run.states, start.dtype
     near, far, matrix = _by_role(run, tables, dtype)
-    diagonal = near + jnp.concatenate(
-        run.along(jnp.zeros_like(far[:1]), far[1:] if run.reverse else far[:-1])
-    )
+    waiting = run.along(jnp.zeros_like(far[:1]), far[1:] if run.reverse else far[:-1])
+    diagonal = near + jnp.concatenate(waiting)
     first_top, diagonal_top = finite_max(start.ravel(), 0), finite_max(diagonal, 1)
     first, diagonal, top = start.ravel() - first_top, diagonal - diagonal_top, finite_max(matrix, (1, 2))
     # Two numbers above the floor have a product that does not underflow.
@@ -261,9 +257,8 @@ def _scaled(run: Pass, start: Array, tables: Sequence[Array]) -> tuple[Array, Ar
     )
     shifts = jnp.log(totals) + diagonal_top.ravel() + top.ravel()
     if not run.every:
-        return (safe_log(last) + far[0 if run.reverse else -1] + (shifts.sum() + first_top)).reshape(
-            sizes
-        ), exact
+        last = safe_log(last) + far[0 if run.reverse else -1] + (shifts.sum() + first_top)
+        return last.reshape(sizes), exact
     found = safe_log(found) + far + (lax.cumsum(shifts, 0, reverse=run.reverse) + first_top)[:, None]
     return jnp.concatenate(run.along(start[None], found.reshape(length, *sizes))), exact
 

@@ -37,7 +37,7 @@ def bottom_up(roots: Iterable["Term"], edges: Edges = operands_of) -> dict["Term
         elif term not in done:
             below = edges(term)
             stack.append((term, below))
-            stack.extend((other, None) for other in reversed(below) if other not in done)
+            stack += [(other, None) for other in reversed(below) if other not in done]
     return done
 
 
@@ -98,9 +98,10 @@ def bytes_for(entries: int) -> int:
 
 def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) -> None:
     """A term that is no larger than an array which already exists is always allowed."""
-    existing = max((term.entries for term in order if term._value is not None), default=0)
-    for term in order:
-        if (entries := term.entries) > max(existing, budget // _MOST_BYTES) and bytes_for(entries) > budget:
+    large = [term for term in order if term._value is None and term.entries * _MOST_BYTES > budget]
+    existing = max((term.entries for term in order if term._value is not None), default=0) if large else 0
+    for term in large:
+        if term.entries > existing and bytes_for(term.entries) > budget:
             raise IntractableError(
                 f"{term!r} is a table over {listed(term.names)} that needs "
                 f"{format_bytes(bytes_for(term.entries))}, and the memory budget is {format_bytes(budget)}. "

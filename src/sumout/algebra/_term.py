@@ -77,16 +77,20 @@ class Term:
     A subclass passes its operands and its sizes by name to `__init__`, and defines `compute`.
     """
 
+    operands: tuple["Term", ...]
+    sizes: Sizes
+    names: tuple[str, ...]
+    _trace: Any
+
     __array_ufunc__ = None  # NumPy then leaves `array * term` to the term.
     _value: Array = None
     _absorbs_factors = False  # Whether a sum of a product with this term is cheaper than the term itself.
 
     def __init__(self, operands: Iterable["Term"], sizes: Sizes) -> None:
-        self.operands = tuple(operands)
-        self.sizes: Sizes = MappingProxyType(dict(sizes))
-        self.names = tuple(sizes)
-        owner = _OWNER.get()
-        self._trace: Any = get_opaque_trace_state() if owner is None else owner._trace
+        trace = get_opaque_trace_state() if (owner := _OWNER.get()) is None else owner._trace
+        vars(self).update(
+            operands=tuple(operands), sizes=MappingProxyType(dict(sizes)), names=tuple(sizes), _trace=trace
+        )
         for recording in RECORDINGS.get():
             recording.append(self)
 
