@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 import pytest
 from pymc.blocking import DictToArrayBijection
 from pymc.model.transform.optimization import freeze_dims_and_data
+from pytensor.compile.mode import Mode
 from pytensor.graph.replace import vectorize_graph
 
 import sumout
@@ -206,3 +207,16 @@ def test_vectorized_on_the_default_backend():
     gc.collect()
     one_by_one = [total.eval({shared: x, marginal["mu"]: np.eye(2)}, mode=PYTHON) for x in points]
     np.testing.assert_allclose(function(points), one_by_one)
+
+
+def test_a_deterministic_replaced_afterwards_is_refused_and_otherwise_costs_nothing():
+    with pm.Model() as model:
+        slope = pm.Deterministic("slope", pt.exp(pm.Normal("b")) * pm.Data("x", models.Y))
+        pm.Normal("y", pm.Deterministic("mean", 1 + slope) * pm.Bernoulli("z", 0.4), observed=models.Y)
+    marginal = sumout.pymc.marginalize(model)
+    assert_matches_brute_force(model, marginal, {"z": range(2)})
+    function = marginal.compile_fn([marginal.logp(), marginal.dlogp()], mode=Mode("py", "fast_run"))
+    assert "replaced" not in pytensor.dprint(function.f, file="str")
+    replaced = pm.do(marginal, {"slope": np.ones(3)})
+    with pytest.raises(ValueError, match="`slope` was replaced"):
+        compiled(replaced, replaced.logp())({"b": 0.3})

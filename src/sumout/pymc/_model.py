@@ -3,14 +3,16 @@
 from typing import Any
 
 import pymc as pm
+import pytensor.tensor as pt
 from jax.sharding import Mesh
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.basic import Apply, Variable, clone_get_equiv
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.raise_op import CheckAndRaise
 
 from sumout._factor_graph import DEFAULT_BUDGET
 from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join
-from sumout.pymc._graphs import ON_HOST, described, listed, readers
+from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
 from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint
 from sumout.pymc._op import Evaluators, Sum
 from sumout.pymc._unscored import Unscored, mark_summed_out
@@ -57,6 +59,7 @@ def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
             copies[variable].name = None
     if summed:
         total = Sum(evaluators)(*(marginal[name] for name in joint.parameters), *joint.data)
+        total = _if_intact(total, model, joint, copies, gone)
         names = listed([model.name_of(name) for name in joint.terms], 6)
         pm.Potential(f"summed_out({names})", total, model=marginal)
         _refuse_early(marginal, evaluators)
@@ -73,6 +76,26 @@ def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
         copy = Apply(op, [copies.get(x, x) for x in node.inputs], [x.clone() for x in node.outputs])
         copies.update(zip(node.outputs, copy.outputs, strict=True))
     return copies
+
+
+def _if_intact(
+    total: Variable, model: pm.Model, joint: Joint, copies: dict[Variable, Variable], gone: set[Variable]
+) -> Variable:
+    """The sum has its own copy of the Deterministics that it reads, which `pm.do` would silently miss.
+
+    So each is compared with a twin. PyTensor merges the two when it compiles, unless one was replaced.
+    """
+    terms = [model[name] for name in joint.terms]
+    read = set(ancestors([x for term in terms for x in term.owner.inputs], blockers=model.basic_RVs))
+    watched = [x for x in model.deterministics if x in read and x not in gone]
+    memo = {rv: copies[rv] for rv in model.basic_RVs}
+    twins = clone_get_equiv(model.basic_RVs, watched, copy_orphans=False, memo=memo)
+    for x in watched:
+        twins[x].name = None
+        own, twin = as_plain(copies[x]), as_plain(twins[x])
+        message = f"`{x.name}` was replaced after the sum had read it. Apply `pm.do` to the original model."
+        total = CheckAndRaise(ValueError, message)(total, pt.all(pt.eq(own, twin) | pt.neq(twin, twin)))
+    return total
 
 
 def _register(marginal: pm.Model, copy: Any, model: pm.Model, original: Variable) -> None:

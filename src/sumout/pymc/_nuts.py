@@ -24,7 +24,7 @@ from sumout.pymc._draws import Draws, computed
 from sumout.pymc._evaluator import join, split, value_and_gradient
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, plain_graph
 from sumout.pymc._model import parameters_at
-from sumout.pymc._op import Evaluators, SummedOut
+from sumout.pymc._op import Evaluators, holds_sum
 from sumout.pytensor._jaxify import trace_graph
 from sumout.pytensor._rewrites import STANDALONE
 
@@ -112,7 +112,7 @@ class Target:
 
     def _why_not_finite(self, point: Point) -> str:
         marginal, joint = self._marginal, self._evaluators.joint
-        own = [x for x in marginal.potentials if not (x.owner and isinstance(x.owner.op, SummedOut))]
+        own = [x for x in marginal.potentials if not holds_sum(x)]
         own = [*marginal.basic_RVs, *own]
         totals = [as_plain(x).sum() for x in marginal.logp(own, sum=False)]
         function = marginal.compile_fn(

@@ -192,6 +192,10 @@ class Curvature(SummedOut):
         return jax.jvp(jax.grad(function), [continuous], [directions])[1]
 
 
+def holds_sum(potential: Variable) -> bool:
+    return any(x.owner and isinstance(x.owner.op, SummedOut) for x in ancestors([potential]))
+
+
 @register_canonicalize
 @node_rewriter([Sum])
 def sumout_lower_transforms(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:

@@ -23,7 +23,7 @@ from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import refuse_feedback
 from sumout.pymc._graphs import readers
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
-from sumout.pymc._op import SummedOut
+from sumout.pymc._op import holds_sum
 from sumout.pymc._summation import States, Summation
 
 
@@ -122,7 +122,7 @@ def _posterior(
 ) -> "Posterior":
     model = as_model(model)
     draws, summed = Draws(trace, model), discrete_variables(model, names)
-    if any(x.owner and isinstance(x.owner.op, SummedOut) for x in model.potentials) and (also or not summed):
+    if any(map(holds_sum, model.potentials)) and (also or not summed):
         raise ValueError(
             "This is the marginal model. Pass the original one, with its discrete variables, as `model`."
         )
