@@ -43,6 +43,10 @@ class Value(NamedTuple):
     shape: Shape
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def suit(*arrays: Array) -> bool:
     """Whether these are being traced, and are floats of one dtype that are not empty, weak or sharded."""
     dtype, traced = arrays[0].dtype, False
@@ -102,18 +106,16 @@ class Equations:
         order = sorted(range(len(places)), key=places.__getitem__)
         return self.reshape(self.transpose(values, order), laid_shape(values.shape, places, ndim))
 
-    def cut(self, values: Value, start: int, stop: int) -> Value:
-        """A stretch of the first axis."""
-        if stop - start == values.shape[0]:
+    def cut(self, values: Value, axis: int, start: int, stop: int) -> Value:
+        if stop - start == (shape := values.shape)[axis]:
             return values
-        rest = values.shape[1:]
-        bounds = {"start_indices": (start, *[0] * len(rest)), "limit_indices": (stop, *rest)}
-        return self._apply(p.slice_p, (stop - start, *rest), values, strides=None, **bounds)
+        low, high = resized((0,) * len(shape), axis, start), resized(shape, axis, stop)
+        bounds = {"start_indices": low, "limit_indices": high, "strides": None}
+        return self._apply(p.slice_p, resized(shape, axis, stop - start), values, **bounds)
 
-    def join(self, first: Value, second: Value) -> Value:
-        """End to end along the first axis."""
-        shape = (first.shape[0] + second.shape[0], *first.shape[1:])
-        return self._apply(p.concatenate_p, shape, first, second, dimension=0)
+    def join(self, first: Value, second: Value, axis: int) -> Value:
+        shape = resized(first.shape, axis, first.shape[axis] + second.shape[axis])
+        return self._apply(p.concatenate_p, shape, first, second, dimension=axis)
 
     def unit(self, monoid: Monoid, shape: Shape) -> Value:
         return self._apply(p.broadcast_in_dim_p, shape, monoid.unit, shape=shape, broadcast_dimensions=())

@@ -18,7 +18,7 @@ from sumout._arrays import Array, Shape, cut
 from sumout._eliminate.products import matrix_product
 from sumout._semiring import Monoid, Semiring
 from sumout.algebra import _equations
-from sumout.algebra._equations import COMBINES, REDUCES
+from sumout.algebra._equations import COMBINES, REDUCES, resized
 from sumout.algebra._names import Layout, lay_out
 
 # A contraction is a matrix product once its table has this many entries, and this many times its operands'.
@@ -35,12 +35,10 @@ class _Arrays:
     reshape = staticmethod(lax.reshape)
     transpose = staticmethod(lax.transpose)
     lay_out = staticmethod(lay_out)
+    cut = staticmethod(cut)
 
-    def cut(self, values: Array, start: int, stop: int) -> Array:
-        return cut(values, 0, start, stop)
-
-    def join(self, first: Array, second: Array) -> Array:
-        return lax.concatenate([first, second], 0)
+    def join(self, first: Array, second: Array, axis: int) -> Array:
+        return lax.concatenate([first, second], axis)
 
     def unit(self, monoid: Monoid, shape: Shape) -> Array:
         return lax.full(shape, monoid.unit, self.dtype)
@@ -93,21 +91,23 @@ def leave_one_out(monoid: Monoid, axes: Layout, values: Array) -> Array:
 
 def _leave_one_out(on: Any, monoid: Monoid, axes: Layout, values: Any) -> Any:
     """Multiply halves up a tree, and hand each half the product of its siblings on the way down."""
-    order = [*axes, *(axis for axis in range(len(values.shape)) if axis not in axes)]
+    shape, axis = values.shape, min(axes)
+    later = [other for other in range(axis, len(shape)) if other not in axes]
+    order, length = [*range(axis), *sorted(axes), *later], math.prod(shape[each] for each in axes)
     moved = on.transpose(values, order)
-    length, rest = math.prod(moved.shape[: len(axes)]), moved.shape[len(axes) :]
-    level, siblings = on.reshape(moved, (length, *rest)), []
+    single = (*shape[:axis], 1, *(shape[other] for other in later))
+    level, siblings = on.reshape(moved, resized(single, axis, length)), []
     while length > 1:
         half = (length + 1) // 2
-        first, second = on.cut(level, 0, half), on.cut(level, half, length)
+        first, second = on.cut(level, axis, 0, half), on.cut(level, axis, half, length)
         if length % 2:
-            second = on.join(second, on.unit(monoid, (1, *rest)))
+            second = on.join(second, on.unit(monoid, single), axis)
         siblings.append((first, second, length))
         level, length = on.combine(monoid, first, second), half
     others = on.unit(monoid, level.shape)
     for first, second, length in reversed(siblings):
-        others = on.join(on.combine(monoid, others, second), on.combine(monoid, others, first))
-        others = on.cut(others, 0, length)
+        others = on.join(on.combine(monoid, others, second), on.combine(monoid, others, first), axis)
+        others = on.cut(others, axis, 0, length)
     return on.transpose(on.reshape(others, moved.shape), sorted(range(len(order)), key=order.__getitem__))
 
 
