@@ -1,15 +1,14 @@
 """sumout beside NumPyro's enumeration, on models that both can run.
 
-    python benchmarks/numpyro_front.py [first] [gradient] [sampling]
+    python benchmarks/numpyro_front.py [first] [start] [sampling] [gradient]
 
-first:    seconds to the first gradient in a fresh process, imports aside: as NUTS starts, and under one jit.
-gradient: one value and gradient on chains, also beside the same model written as a plain density.
+first:    seconds to the first gradient under one jit, in a fresh process, imports aside.
+start:    the same as NUTS takes it, outside jit.
 sampling: the least bulk effective sample size of a NUTS run, per second, warm-up and compilation included.
+gradient: one value and gradient, also beside the same model written as a plain density.
 """
 
-import subprocess
 import sys
-import time
 import warnings
 
 import jax
@@ -17,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from fresh import CLOCK, afresh, least_milliseconds, print_table
+from jax.scipy import stats
 from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.diagnostics import effective_sample_size
@@ -29,24 +30,28 @@ import sumout.numpyro
 jax.config.update("jax_enable_x64", True)
 warnings.filterwarnings("ignore", "Some algorithms will automatically enumerate")
 
-CLOCK = time.process_time  # steadier than the wall clock on a shared machine; pin to one core to match it
 
-
-def means(states):
-    return numpyro.sample("mu", dist.Normal(3.0 * jnp.arange(states), 1).to_event(1))
+# Each gives a NumPyro model, a point, and the same model as a plain density of that point.
 
 
 def mixture(n, states=3):
     rng = np.random.default_rng(0)
-    y = jnp.asarray(rng.normal(3.0 * rng.integers(states, size=n)))
+    y, centres = jnp.asarray(rng.normal(3.0 * rng.integers(states, size=n))), 3.0 * np.arange(states)
 
     def model():
-        weights, mu = numpyro.sample("weights", dist.Dirichlet(jnp.ones(states))), means(states)
+        weights = numpyro.sample("weights", dist.Dirichlet(jnp.ones(states)))
+        mu = numpyro.sample("mu", dist.Normal(centres, 1).to_event(1))
         with numpyro.plate("rows", n):
             z = numpyro.sample("z", dist.Categorical(weights))
             numpyro.sample("y", dist.Normal(mu[z], 1), obs=y)
 
-    return model, {"weights": jnp.ones(states) / states, "mu": 3.0 * jnp.arange(states)}
+    def logp(z, at):
+        prior = stats.dirichlet.logpdf(at["weights"], np.ones(states))
+        prior += stats.norm.logpdf(at["mu"], centres).sum()
+        return prior + jnp.log(at["weights"])[z].sum() + stats.norm.logpdf(y, at["mu"][z]).sum()
+
+    point = {"weights": jnp.ones(states) / states, "mu": jnp.asarray(centres)}
+    return model, point, sumout.marginalize(logp, sumout.Discrete(states, n))
 
 
 def occupancy(n, visits=4):
@@ -62,23 +67,24 @@ def occupancy(n, visits=4):
             with numpyro.plate("visits", visits):
                 numpyro.sample("y", dist.Bernoulli(z * p), obs=y)
 
-    return model, {"beta": jnp.array([0.0, 1.0]), "p": jnp.array(0.5)}
+    def logp(z, at):
+        beta, p = at["beta"], at["p"]
+        prior = stats.norm.logpdf(beta, 0, 2).sum() + stats.beta.logpdf(p, 2, 2)
+        present = stats.bernoulli.logpmf(z, jax.nn.sigmoid(beta[0] + beta[1] * forest)).sum()
+        return prior + present + stats.bernoulli.logpmf(y, z * p).sum()
 
-
-def series(n, states):
-    rng = np.random.default_rng(0)
-    jumps = (rng.random(n) < 0.2) * rng.integers(states, size=n)
-    return jnp.asarray(rng.normal(3.0 * (jumps.cumsum() % states)))
+    point = {"beta": jnp.array([0.0, 1.0]), "p": jnp.array(0.5)}
+    return model, point, sumout.marginalize(logp, sumout.Discrete(2, n))
 
 
 def chain(n, states=3):
-    y = series(n, states)
+    rng = np.random.default_rng(0)
+    jumps = (rng.random(n) < 0.2) * rng.integers(states, size=n)
+    y, centres = jnp.asarray(rng.normal(3.0 * (jumps.cumsum() % states))), 3.0 * np.arange(states)
 
     def model():
-        move, mu = (
-            numpyro.sample("move", dist.Dirichlet(jnp.ones((states, states))).to_event(1)),
-            means(states),
-        )
+        move = numpyro.sample("move", dist.Dirichlet(jnp.ones((states, states))).to_event(1))
+        mu = numpyro.sample("mu", dist.Normal(centres, 1).to_event(1))
 
         def step(z, y_t):
             z = numpyro.sample("z", dist.Categorical(move[z]))
@@ -87,27 +93,27 @@ def chain(n, states=3):
 
         scan(step, 0, y)
 
-    return model, {"move": 0.8 * jnp.eye(states) + 0.2 / states, "mu": 3.0 * jnp.arange(states)}
-
-
-def plain_chain(n, states):
-    y = series(n, states)
-
     def logp(z, at):
         move, mu = at["move"], at["mu"]
         prior = dist.Dirichlet(jnp.ones(states)).log_prob(move).sum()
-        prior += dist.Normal(3.0 * jnp.arange(states), 1).log_prob(mu).sum()
+        prior += dist.Normal(centres, 1).log_prob(mu).sum()
         path = jnp.log(move[0, z[0]]) + jnp.log(move[z[:-1], z[1:]]).sum()
-        return prior + path + jax.scipy.stats.norm.logpdf(y, mu[z]).sum()
+        return prior + path + stats.norm.logpdf(y, mu[z]).sum()
 
-    return sumout.marginalize(logp, sumout.Discrete(states, n))
+    point = {"move": 0.8 * jnp.eye(states) + 0.2 / states, "mu": jnp.asarray(centres)}
+    return model, point, sumout.marginalize(logp, sumout.Discrete(states, n))
 
 
 MODELS = {
-    "mixture, 5,000 rows": lambda: mixture(5000),
-    "occupancy, 2,000 sites": lambda: occupancy(2000),
-    "chain, 1,000 steps": lambda: chain(1000),
+    "Mixture, 5,000 rows": lambda: mixture(5000),
+    "Occupancy, 2,000 sites": lambda: occupancy(2000),
+    "Chain, 1,000 steps": lambda: chain(1000),
 }
+LONGER_CHAINS = {
+    "Chain, 10,000 steps": lambda: chain(10_000),
+    "Chain, 2,000 steps, 10 states": lambda: chain(2000, 10),
+}
+ENGINES = ["sumout", "Enumeration"]
 
 
 def density(engine, model):
@@ -117,8 +123,18 @@ def density(engine, model):
     return lambda at: funsor.log_density(funsor.enum(funsor.config_enumerate(model), -3), (), {}, at)[0]
 
 
-def start_of_nuts(engine, name):
-    model, point = MODELS[name]()
+def gradient_call(function, point):
+    compiled = jax.jit(jax.value_and_grad(function))
+    return lambda: jax.block_until_ready(compiled(point))
+
+
+def first_gradient(engine, model, point):
+    start = CLOCK()
+    gradient_call(density(engine, model), point)()
+    return CLOCK() - start
+
+
+def start_of_nuts(engine, model, point):
     start = CLOCK()
     model = sumout.numpyro.marginalize(model) if engine == "sumout" else model
     found = initialize_model(jax.random.key(0), model, init_strategy=init_to_value(values=point))
@@ -126,15 +142,7 @@ def start_of_nuts(engine, name):
     return CLOCK() - start
 
 
-def first_gradient(engine, name):
-    model, point = MODELS[name]()
-    start = CLOCK()
-    jax.block_until_ready(jax.jit(jax.value_and_grad(density(engine, model)))(point))
-    return CLOCK() - start
-
-
-def effective_per_second(engine, name):
-    model, point = MODELS[name]()
+def effective_per_second(engine, model, point):
     start = CLOCK()
     model = sumout.numpyro.marginalize(model) if engine == "sumout" else model
     kernel = NUTS(model, init_strategy=init_to_value(values=point))
@@ -142,52 +150,39 @@ def effective_per_second(engine, name):
     mcmc.run(jax.random.key(0))
     samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
     seconds = CLOCK() - start
-    return min(effective_sample_size(x).min() for x in samples.values()) / seconds
+    return min(float(effective_sample_size(x).min()) for x in samples.values()) / seconds
 
 
-def compare_afresh(measure, unit, repeats, best):
-    print(f"\n{unit:<28}{'sumout':>10}{'enumeration':>13}")
+def compare_afresh(title, measure, repeats, best):
+    rows = {}
     for name in MODELS:
-        found = {"sumout": [], "enumeration": []}
-        for engine in [*found] * repeats:
-            command = [sys.executable, __file__, "--one", measure.__name__, engine, name]
-            found[engine].append(float(subprocess.check_output(command)))
-        print(f"{name:<28}{best(found['sumout']):>10.2f}{best(found['enumeration']):>13.2f}", flush=True)
+        runs = [[afresh(measure.__name__, engine, name) for engine in ENGINES] for _ in range(repeats)]
+        rows[name] = best(runs, axis=0)
+    print_table(title, ENGINES, rows)
 
 
-def gradients():
-    print(f"\n{'Value and gradient, ms':<28}{'sumout':>10}{'enumeration':>13}{'plain density':>15}")
-    for n, states in (1000, 3), (10_000, 3), (2000, 10):
-        model, point = chain(n, states)
-        densities = [density("sumout", model), density("enumeration", model), plain_chain(n, states)]
-        compiled = [jax.jit(jax.value_and_grad(f)) for f in densities]
-        values = [f(point)[0] for f in compiled]
-        np.testing.assert_allclose(values, values[0], rtol=1e-9)
-        least = np.full(len(compiled), np.inf)
-        for _ in range(200):
-            for i, f in enumerate(compiled):
-                start = time.perf_counter()
-                jax.block_until_ready(f(point))
-                least[i] = min(least[i], 1000 * (time.perf_counter() - start))
-        label = f"{n:,} steps, {states} states"
-        print(f"{label:<28}{least[0]:>10.3f}{least[1]:>13.3f}{least[2]:>15.3f}", flush=True)
-
-
-def first_gradients():
-    compare_afresh(start_of_nuts, "First gradient of NUTS, s", 2, min)
-    compare_afresh(first_gradient, "First gradient under jit, s", 2, min)
+def gradient():
+    rows = {}
+    for name, build in (MODELS | LONGER_CHAINS).items():
+        model, point, plain = build()
+        functions = [density("sumout", model), plain, density("Enumeration", model)]
+        ours, plain, theirs = least_milliseconds([gradient_call(f, point) for f in functions])
+        rows[name] = [ours, plain, ours / plain, theirs]
+    print_table("Value and gradient, ms", ["sumout", "Plain density", "Ratio", "Enumeration"], rows)
 
 
 PARTS = {
-    "first": first_gradients,
-    "gradient": gradients,
-    "sampling": lambda: compare_afresh(effective_per_second, "Effective samples / s", 1, max),
+    "first": lambda: compare_afresh("First gradient under one `jit`, s", first_gradient, 2, np.min),
+    "start": lambda: compare_afresh("First gradient as NUTS starts, s", start_of_nuts, 1, np.min),
+    "sampling": lambda: compare_afresh("Effective samples / s", effective_per_second, 1, np.max),
+    "gradient": gradient,
 }
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        measures = {f.__name__: f for f in (start_of_nuts, first_gradient, effective_per_second)}
-        print(measures[sys.argv[2]](*sys.argv[3:]))
+        measure, engine, name = sys.argv[2:]
+        measures = {f.__name__: f for f in (first_gradient, start_of_nuts, effective_per_second)}
+        print(measures[measure](engine, *MODELS[name]()[:2]))
     else:
         for part in sys.argv[1:] or PARTS:
             PARTS[part]()

@@ -1,23 +1,20 @@
 """sumout beside pymc-extras and PyMC's default Gibbs-within-NUTS, on models that all three can run.
 
-    python benchmarks/pymc_front.py [first] [sampling] [gradient] [--cached]
+    python benchmarks/pymc_front.py [fresh] [gradient]
 
-first:    seconds from a built model to its first gradient on the default backend.
-sampling: the least bulk effective sample size of the continuous variables, per second of the whole call.
-gradient: one value and gradient on chains, also beside the same model written as a plain JAX density.
+fresh:    for each model and engine, two processes that share empty disk caches for Numba and XLA. The first
+          times the first gradient of a new model. The second times it again, and then samples.
+gradient: one value and gradient, also beside the same model written as a plain JAX density.
 
-The first two run each case in a process of its own, imports aside, as for a model that is new: Numba's disk
-cache is off. With --cached it is on, and the better of two runs counts.
-
-pymc-extras 0.12 fails on this PyTensor, and later releases pin an older PyMC although they run on this one:
-    pip install --no-deps pymc-extras==0.15.1
+pymc-extras pins an older PyMC, although it runs on this one: pip install --no-deps pymc-extras==0.15.1
 """
 
+import json
 import logging
-import multiprocessing
 import sys
-import time
+import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import jax
@@ -27,7 +24,9 @@ import nutpie  # noqa: F401 - imported before any clock starts, like PyTensor's 
 import pymc as pm
 import pymc_extras as pmx
 import pytensor.link.jax.dispatch
-import pytensor.link.numba.dispatch
+import pytensor.link.numba.dispatch  # noqa: F401
+from fresh import CLOCK, afresh, least_milliseconds, print_table
+from jax.scipy import stats
 from pymc_extras.distributions import DiscreteMarkovChain
 
 import sumout
@@ -37,23 +36,30 @@ jax.config.update("jax_enable_x64", True)
 warnings.simplefilter("ignore")
 logging.getLogger("pymc").setLevel(logging.CRITICAL)
 
-CACHED = pytensor.config.numba__cache = "--cached" in sys.argv
-CLOCK = time.process_time  # steadier than the wall clock on a shared machine; chains run one after another
 RUN = {"draws": 1000, "tune": 500, "chains": 2, "cores": 1, "random_seed": 0, "progressbar": False}
 GIBBS_RUN = RUN | {"draws": 200, "tune": 100}  # Each sweep evaluates the density once for each label.
 
 
-def mixture(n=1000, states=3):
+# Each gives a PyMC model, and the same as a plain density of `z` and the transformed parameters.
+
+
+def mixture(n, states=3):
     rng = np.random.default_rng(0)
-    y = rng.normal(3.0 * rng.integers(states, size=n))
+    y, centres = rng.normal(3.0 * rng.integers(states, size=n)), 3.0 * np.arange(states)
     with pm.Model() as model:
-        mu = pm.Normal("mu", 3.0 * np.arange(states), 1)
+        mu = pm.Normal("mu", centres, 1)
         z = pm.Categorical("z", pm.Dirichlet("weights", np.ones(states)), shape=n)
         pm.Normal("y", mu[z], 1, observed=y)
-    return model
+
+    def logp(z, mu, free):
+        log_weights = jax.nn.log_softmax(jnp.append(free, -free.sum()))
+        prior = stats.norm.logpdf(mu, centres).sum() + log_weights.sum() + jax.lax.lgamma(states + 1.0)
+        return prior + log_weights[z].sum() + stats.norm.logpdf(y, mu[z]).sum()
+
+    return model, sumout.marginalize(logp, sumout.Discrete(states, n))
 
 
-def occupancy(n=500, visits=4):
+def occupancy(n, visits=4):
     rng = np.random.default_rng(0)
     forest = rng.normal(size=n)
     y = rng.binomial(visits, 0.4 * (rng.logistic(size=n) < forest))
@@ -61,109 +67,127 @@ def occupancy(n=500, visits=4):
         beta = pm.Normal("beta", 0, 2, shape=2)
         z = pm.Bernoulli("z", logit_p=beta[0] + beta[1] * forest, shape=n)
         pm.Binomial("y", visits, z * pm.Beta("p", 2, 2), observed=y)
-    return model
+
+    def logp(z, beta, log_odds):
+        p = jax.nn.sigmoid(log_odds)
+        prior = stats.norm.logpdf(beta, 0, 2).sum() + stats.beta.logpdf(p, 2, 2) + jnp.log(p * (1 - p))
+        present = stats.bernoulli.logpmf(z, jax.nn.sigmoid(beta[0] + beta[1] * forest)).sum()
+        return prior + present + stats.binom.logpmf(y, visits, z * p).sum()
+
+    return model, sumout.marginalize(logp, sumout.Discrete(2, n))
 
 
-def series(n, states):
+def chain(n, states=3):
     rng = np.random.default_rng(0)
     jumps = (rng.random(n) < 0.2) * rng.integers(states, size=n)
-    return rng.normal(3.0 * (jumps.cumsum() % states))
-
-
-def chain(n=500, states=3):
+    y, centres = rng.normal(3.0 * (jumps.cumsum() % states)), 3.0 * np.arange(states)
     with pm.Model() as model:
         move = pm.math.softmax(pm.Normal("move", 2 * np.eye(states), 1), axis=-1)
-        mu = pm.Normal("mu", 3.0 * np.arange(states), 1)
+        mu = pm.Normal("mu", centres, 1)
         z = DiscreteMarkovChain("z", P=move, init_dist=pm.Categorical.dist(np.ones(states) / states), shape=n)
-        pm.Normal("y", mu[z], 1, observed=series(n, states))
-    return model
+        pm.Normal("y", mu[z], 1, observed=y)
+
+    def logp(z, move, mu):
+        prior = stats.norm.logpdf(move, 2 * np.eye(states)).sum() + stats.norm.logpdf(mu, centres).sum()
+        path = jax.nn.log_softmax(move)[z[:-1], z[1:]].sum() - jnp.log(states)
+        return prior + path + stats.norm.logpdf(y, mu[z]).sum()
+
+    return model, sumout.marginalize(logp, sumout.Discrete(states, n))
 
 
-def plain_chain(n, states):
-    y, normal = series(n, states), jax.scipy.stats.norm.logpdf
+SMALL = {
+    "Chain, 500 steps": lambda: chain(500),
+    "Mixture, 1,000 rows": lambda: mixture(1000),
+    "Occupancy, 500 sites": lambda: occupancy(500),
+}
+LARGE = {
+    "Chain, 10,000 steps": lambda: chain(10_000),
+    "Chain, 2,000 steps, 10 states": lambda: chain(2000, 10),
+    "Mixture, 20,000 rows": lambda: mixture(20_000),
+    "Occupancy, 10,000 sites": lambda: occupancy(10_000),
+}
+ENGINES = {
+    "sumout": sumout.pymc.marginalize,
+    "pymc-extras": lambda model: pmx.marginalize(model, ["z"]),
+    "Gibbs": lambda model: model,
+}
 
-    def logp(z, at):
-        prior = normal(at["move"], 2 * np.eye(states)).sum() + normal(at["mu"], 3.0 * np.arange(states)).sum()
-        path = jax.nn.log_softmax(at["move"])[z[:-1], z[1:]].sum() - jnp.log(states)
-        return prior + path + normal(y, at["mu"][z]).sum()
 
-    return jax.jit(jax.value_and_grad(sumout.marginalize(logp, sumout.Discrete(states, n))))
-
-
-MODELS = {"mixture, 1,000 rows": mixture, "occupancy, 500 sites": occupancy, "chain, 500 steps": chain}
-MARGINALIZE = {"sumout": sumout.pymc.marginalize, "pymc-extras": lambda model: pmx.marginalize(model, ["z"])}
-
-
-def gradient_function(model):
-    """What PyMC's NUTS calls at each step, and a point for it."""
+def gradient_call(model):
+    """What PyMC's NUTS calls at each step."""
     point = model.initial_point()
     function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point)
-    return function, np.concatenate([point[x.name] for x in model.continuous_value_vars], axis=None)
+    flat = np.concatenate([point[x.name] for x in model.continuous_value_vars], axis=None)
+    return lambda: function(flat)
 
 
-def first_gradient(engine, name):
-    model = MODELS[name]()
-    start = CLOCK()
-    function, flat = gradient_function(MARGINALIZE.get(engine, lambda model: model)(model))
-    function(flat)
-    return CLOCK() - start
+def plain_call(model, density):
+    """From NumPy to NumPy, as a sampler on the host needs it."""
+    point = model.initial_point()
+    parameters = [point[x.name] for x in model.continuous_value_vars]
+    function = jax.jit(jax.value_and_grad(density, range(len(parameters))))
+    return lambda: [np.asarray(x) for x in jax.tree.leaves(function(*parameters))]
 
 
-def effective_per_second(engine, name):
-    model = MODELS[name]()
+def effective_per_second(engine, model):
     start = CLOCK()
     if engine == "sumout":
         trace = sumout.pymc.sample(model=model, **RUN)
     elif engine == "pymc-extras":
-        trace = pm.sample(model=MARGINALIZE[engine](model), **RUN)
+        trace = pm.sample(model=ENGINES[engine](model), **RUN)
     else:
-        trace = pm.sample(
-            model=model,
-            initvals={"z": np.ones(model["z"].type.shape, int)} if "p" in model else None,
-            **GIBBS_RUN,
-        )
+        occupied = {"z": np.ones(model["z"].type.shape, int)} if "p" in model else None
+        trace = pm.sample(model=model, initvals=occupied, **GIBBS_RUN)
     seconds = CLOCK() - start
     sizes = az.ess(trace, var_names=[rv.name for rv in model.free_RVs if rv.name != "z"])
     return min(float(x.min()) for x in sizes.values()) / seconds
 
 
-def compare_afresh(measure, unit, best):
-    engines = ["sumout", "pymc-extras", "Gibbs"]
-    print(f"\n{unit:<28}" + "".join(f"{engine:>13}" for engine in engines))
-    for name in MODELS:
-        found = {engine: [] for engine in engines}
-        for engine in engines * (2 if CACHED else 1):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
-                found[engine].append(pool.apply(measure, (engine, name)))
-        print(f"{name:<28}" + "".join(f"{best(own):>13.2f}" for own in found.values()), flush=True)
+def in_this_process(engine, name, sampling=False):
+    model, _ = SMALL[name]()
+    start = CLOCK()
+    gradient_call(ENGINES[engine](model))()
+    return [CLOCK() - start, *([effective_per_second(engine, model)] if sampling else [])]
 
 
-def gradients():
-    print(f"\n{'Value and gradient, ms':<28}{'sumout':>13}{'pymc-extras':>13}{'plain density':>15}")
-    for n, states in (1000, 3), (10_000, 3), (2000, 10):
-        model = chain(n, states)
-        ours, theirs = (gradient_function(marginalize(model)) for marginalize in MARGINALIZE.values())
-        plain = plain_chain(n, states), {name: model.initial_point()[name] for name in ("move", "mu")}
-        calls = [ours, theirs, plain]
-        values = [float(function(point)[0]) for function, point in calls]
-        np.testing.assert_allclose(values, values[0], rtol=1e-9)
-        least = np.full(len(calls), np.inf)
-        for _ in range(100):
-            for i, (function, point) in enumerate(calls):
-                start = time.perf_counter()
-                jax.block_until_ready(function(point))
-                least[i] = min(least[i], 1000 * (time.perf_counter() - start))
-        label = f"{n:,} steps, {states} states"
-        print(f"{label:<28}{least[0]:>13.3f}{least[1]:>13.3f}{least[2]:>15.3f}", flush=True)
+def in_two_processes(case):
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            "PYTENSOR_FLAGS": f"base_compiledir={folder}",
+            "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        return afresh(*case, **caches) + afresh(*case, "sampling", **caches)
 
 
-# In this order, because a process that has run JAX cannot fork.
-PARTS = {
-    "first": lambda: compare_afresh(first_gradient, "First gradient, s", min),
-    "sampling": lambda: compare_afresh(effective_per_second, "Effective samples / s", max),
-    "gradient": gradients,
-}
+def fresh():
+    cases = [(engine, name) for name in SMALL for engine in ENGINES]
+    with ThreadPoolExecutor(2) as pool:
+        found = dict(zip(cases, pool.map(in_two_processes, cases), strict=True))
+    titles = [
+        "First gradient of a new model, s",
+        "First gradient with warm caches, s",
+        "Effective samples / s",
+    ]
+    for i, title in enumerate(titles):
+        print_table(title, ENGINES, {name: [found[engine, name][i] for engine in ENGINES] for name in SMALL})
+
+
+def gradient():
+    rows = {}
+    for name, build in (SMALL | LARGE).items():
+        model, density = build()
+        calls = [gradient_call(sumout.pymc.marginalize(model)), plain_call(model, density)]
+        if name.startswith("Chain"):  # It compiles slowly.
+            calls.append(gradient_call(ENGINES["pymc-extras"](model)))
+        ours, plain, *theirs = least_milliseconds(calls)
+        rows[name] = [ours, plain, ours / plain, *(theirs or [None])]
+    print_table("Value and gradient, ms", ["sumout", "Plain density", "Ratio", "pymc-extras"], rows)
+
 
 if __name__ == "__main__":
-    for part in [name for name in PARTS if name in sys.argv] or PARTS:
-        PARTS[part]()
+    if sys.argv[1:2] == ["--one"]:
+        print(json.dumps(in_this_process(*sys.argv[2:])))
+    else:
+        for part in sys.argv[1:] or ["fresh", "gradient"]:
+            {"fresh": fresh, "gradient": gradient}[part]()
