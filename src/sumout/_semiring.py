@@ -50,13 +50,6 @@ def _sum(values: Array, axes: Axes) -> Array:
     return lax.reduce_sum(values, normalize_axis_tuple(axes, values.ndim))
 
 
-def softmax(values: Array, axes: Axes) -> Array:
-    """Zeros where all the terms are minus infinity."""
-    weights = jnp.exp(values - finite_max(values, axes))
-    total = weights.sum(axes, keepdims=True)
-    return weights / jnp.where(total == 0, 1, total)
-
-
 def logaddexp(left: Array, right: Array) -> Array:
     """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
     top = _finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))

@@ -1,6 +1,5 @@
 """The user's source line behind an equation."""
 
-import linecache
 import os
 import sysconfig
 from collections.abc import Iterable
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
+
+from sumout._paths import source_text
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _JAX = str(Path(jax.__file__).parent) + os.sep
@@ -24,7 +25,7 @@ class SourceLine(NamedTuple):
 
     @property
     def text(self) -> str:
-        return linecache.getline(self.filename, self.lineno).strip()
+        return source_text(self.filename, self.lineno)
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.lineno}" + (f": {self.text}" if self.text else "")

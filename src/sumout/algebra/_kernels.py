@@ -16,9 +16,9 @@ from jax import lax
 from sumout import dtypes
 from sumout._arrays import Array, Shape, cut
 from sumout._eliminate.products import matrix_product
+from sumout._jaxpr import equations
+from sumout._jaxpr.equations import COMBINES, REDUCES, resized
 from sumout._semiring import Monoid, Semiring
-from sumout.algebra import _equations
-from sumout.algebra._equations import COMBINES, REDUCES, resized
 from sumout.algebra._names import Layout, lay_out
 
 # A contraction is a matrix product once its table has this many entries, and this many times its operands'.
@@ -63,8 +63,8 @@ def _on_arrays(
 
 
 def combine(monoid: Monoid, layouts: tuple[Layout, ...], ndim: int, left: Array, right: Array) -> Array:
-    if monoid in COMBINES and _equations.suit(left, right):
-        return _equations.call(_combine, (monoid, layouts, ndim), left, right)
+    if monoid in COMBINES and equations.suit(left, right):
+        return equations.call(_combine, (monoid, layouts, ndim), left, right)
     return _on_arrays(_combine, (monoid, layouts, ndim), None, left, right)
 
 
@@ -73,8 +73,8 @@ def _combine(on: Any, monoid: Monoid, layouts: tuple[Layout, ...], ndim: int, le
 
 
 def reduce(monoid: Monoid, axes: Layout, values: Array) -> Array:
-    if monoid in REDUCES and _equations.suit(values):
-        return _equations.call(_reduce, (monoid, axes), values)
+    if monoid in REDUCES and equations.suit(values):
+        return equations.call(_reduce, (monoid, axes), values)
     return _on_arrays(_reduce, (monoid, axes), None, values)
 
 
@@ -84,8 +84,8 @@ def _reduce(on: Any, monoid: Monoid, axes: Layout, values: Any) -> Any:
 
 def leave_one_out(monoid: Monoid, axes: Layout, values: Array) -> Array:
     """For each entry, the product of the others along the axes. No division, so zeros are exact."""
-    if monoid in COMBINES and _equations.suit(values):
-        return _equations.call(_leave_one_out, (monoid, axes), values)
+    if monoid in COMBINES and equations.suit(values):
+        return equations.call(_leave_one_out, (monoid, axes), values)
     return _on_arrays(_leave_one_out, (monoid, axes), monoid, values)
 
 
@@ -118,8 +118,8 @@ def contract(
     options, largest = (semiring, layouts, len(shape), summed), max(map(math.prod, (left.shape, right.shape)))
     if summed and math.prod(shape) >= max(_MIN_MATRIX_WORK, _MIN_MATRIX_SIDE * largest):
         return _as_matrices(*options, left, right)
-    if semiring.times in COMBINES and semiring.plus in REDUCES and _equations.suit(left, right):
-        return _equations.call(_contract, options, left, right)
+    if semiring.times in COMBINES and semiring.plus in REDUCES and equations.suit(left, right):
+        return equations.call(_contract, options, left, right)
     return _on_arrays(_contract, options, semiring, left, right)
 
 

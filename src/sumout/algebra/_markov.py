@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._arrays import Array
-from sumout._eliminate import markov
+from sumout._eliminate import markov, passes
 from sumout._semiring import LOG, safe_log
 from sumout.algebra._kernels import common
 from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, merge_sizes, require_known, without
@@ -158,12 +158,12 @@ class StepMarginals(Term):
         return for_each(list(self.chain.batch), _step_marginals, steps.shape, self.operands, cores, arrays)
 
 
-def _pass(chain: Chain, seed: Term, reverse: bool = False, every: bool = True) -> markov.Pass:
+def _pass(chain: Chain, seed: Term, reverse: bool = False, every: bool = True) -> passes.Pass:
     starts = math.prod(without(seed.sizes, chain.trans.names).values())
-    return markov.Pass(chain.steps.shape, chain.ring.semiring, reverse, starts, every)
+    return passes.Pass(chain.steps.shape, chain.ring.semiring, reverse, starts, every)
 
 
-def _log_total(run: markov.Pass, *arrays: Array) -> Array:
+def _log_total(run: passes.Pass, *arrays: Array) -> Array:
     return markov.log_total(run.chain, *common(LOG, *arrays))
 
 
@@ -171,17 +171,17 @@ def _step_marginals(shape: markov.Markov, *arrays: Array) -> Array:
     return safe_log(jax.grad(functools.partial(markov.log_total, shape), 2)(*common(LOG, *arrays)))
 
 
-def _messages(run: markov.Pass, *arrays: Array) -> Array:
-    return markov.messages(run, *common(run.semiring, *arrays))
+def _messages(run: passes.Pass, *arrays: Array) -> Array:
+    return passes.messages(run, *common(run.semiring, *arrays))
 
 
-def _accumulated(run: markov.Pass, *arrays: Array) -> Array:
-    return markov.accumulated(run, *common(run.semiring, *arrays))
+def _accumulated(run: passes.Pass, *arrays: Array) -> Array:
+    return passes.accumulated(run, *common(run.semiring, *arrays))
 
 
-def _total(run: markov.Pass, *arrays: Array) -> Array:
+def _total(run: passes.Pass, *arrays: Array) -> Array:
     start, end, *tables = common(run.semiring, *arrays)
-    last = run.semiring.times.combine(markov.messages(run, start, *tables), end)
+    last = run.semiring.times.combine(passes.messages(run, start, *tables), end)
     return run.semiring.sum(last, tuple(range(last.ndim)))
 
 

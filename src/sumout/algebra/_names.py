@@ -79,18 +79,12 @@ def layout(names: Iterable[str], within: Sequence[str]) -> Layout:
     return tuple(map(within.index, names))
 
 
-def laid_shape(shape: Sequence[int], places: Layout, ndim: int) -> tuple[int, ...]:
-    laid = [1] * ndim
-    for place, size in zip(places, shape, strict=True):
-        laid[place] = size
-    return tuple(laid)
-
-
 def lay_out(values: Array, places: Layout, ndim: int) -> Array:
     """Move each axis to its place among `ndim` axes. The others get size 1."""
     if places == tuple(range(ndim)):
         return values
-    shape = laid_shape(values.shape, places, ndim)
+    sizes = dict(zip(places, values.shape, strict=True))
+    shape = tuple(sizes.get(axis, 1) for axis in range(ndim))
     order = sorted(range(len(places)), key=places.__getitem__)
     if is_known(values):
         return values.transpose(order).reshape(shape)

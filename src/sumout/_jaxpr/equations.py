@@ -1,4 +1,4 @@
-"""The commonest kernels, written straight down as JAX equations.
+"""The algebra's commonest kernels, written straight down as JAX equations.
 
 Most of the time to trace an operation goes on inferring its type, which named axes already give. The
 result is an ordinary call of ordinary primitives, so every transformation sees through it.
@@ -17,7 +17,6 @@ from jax.extend.core import primitives as p
 
 from sumout._arrays import Array, Shape
 from sumout._semiring import ADD, LOGADDEXP, MAXIMUM, MINIMUM, MUL, Monoid
-from sumout.algebra._names import Layout, laid_shape
 
 COMBINES = {ADD: p.add_p, MUL: p.mul_p, MAXIMUM: p.max_p, MINIMUM: p.min_p}
 REDUCES = {ADD, MUL, MAXIMUM, MINIMUM, LOGADDEXP}
@@ -102,9 +101,10 @@ class Equations:
         shape = tuple(values.shape[axis] for axis in order)
         return self._apply(p.transpose_p, shape, values, permutation=tuple(order))
 
-    def lay_out(self, values: Value, places: Layout, ndim: int) -> Value:
+    def lay_out(self, values: Value, places: Sequence[int], ndim: int) -> Value:
         order = sorted(range(len(places)), key=places.__getitem__)
-        return self.reshape(self.transpose(values, order), laid_shape(values.shape, places, ndim))
+        sizes = dict(zip(places, values.shape, strict=True))
+        return self.reshape(self.transpose(values, order), tuple(sizes.get(axis, 1) for axis in range(ndim)))
 
     def cut(self, values: Value, axis: int, start: int, stop: int) -> Value:
         if stop - start == (shape := values.shape)[axis]:
@@ -123,7 +123,7 @@ class Equations:
     def combine(self, monoid: Monoid, left: Value, right: Value) -> Value:
         return self._apply(COMBINES[monoid], tuple(map(max, left.shape, right.shape)), left, right)
 
-    def reduce(self, monoid: Monoid, values: Value, axes: Layout) -> Value:
+    def reduce(self, monoid: Monoid, values: Value, axes: Sequence[int]) -> Value:
         rest = tuple(size for axis, size in enumerate(values.shape) if axis not in axes)
         if monoid is not LOGADDEXP:
             return self._apply(_REDUCTIONS[monoid], rest, values, axes=tuple(sorted(axes)))
