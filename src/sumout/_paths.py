@@ -1,6 +1,7 @@
-"""Names for the leaves of a call's arguments and result, as the user would write them."""
+"""Names for the leaves of a call's arguments and result, and for a place in it, in the user's terms."""
 
 import inspect
+import linecache
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,22 @@ def argument_paths(
 
 def result_paths(result: Any) -> list[str]:
     return _paths("result", result, None)
+
+
+def source_text(filename: str, lineno: int) -> str:
+    return linecache.getline(filename, lineno).strip()
+
+
+def place_lines(filename: str | None, lineno: int | None, iteration: Sequence[int]) -> list[str]:
+    """A report's lines for a source line and the steps of the loops around it."""
+    lines = []
+    if filename is not None and lineno is not None:
+        lines.append(f"at {filename}:{lineno}")
+        if text := source_text(filename, lineno):
+            lines.append(f"    {text}")
+    if iteration:
+        lines.append(f"loop iteration: {', '.join(map(str, iteration))}")
+    return lines
 
 
 def _paths(root: str, tree: Any, is_leaf: Callable[[Any], bool] | None) -> list[str]:

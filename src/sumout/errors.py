@@ -1,6 +1,6 @@
 """The errors that sumout raises on purpose. Each message names the cause and the fix."""
 
-import linecache
+from sumout._paths import place_lines
 
 
 class SumoutError(Exception):
@@ -49,12 +49,7 @@ class FoundValue(SumoutError):
 
     def __str__(self) -> str:
         lines = [f"Found {self.value} in the result of `{self.primitive}`"]
-        if self.filename is not None and self.lineno is not None:
-            lines.append(f"at {self.filename}:{self.lineno}")
-            if text := linecache.getline(self.filename, self.lineno).strip():
-                lines.append(f"    {text}")
-        if self.iteration:
-            lines.append(f"loop iteration: {', '.join(map(str, self.iteration))}")
+        lines += place_lines(self.filename, self.lineno, self.iteration)
         return "\n  ".join([*lines, f"element: {list(self.element)}"])
 
 

@@ -1,10 +1,11 @@
 """What `find_nan` returns."""
 
-import linecache
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from sumout._paths import place_lines
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,12 +45,7 @@ class NanOrigin:
             lines = [
                 f"NaN made by `{self.primitive}` in the {'backward' if self.backward else 'forward'} pass"
             ]
-        if self.filename is not None and self.lineno is not None:
-            lines.append(f"at {self.filename}:{self.lineno}")
-            if text := linecache.getline(self.filename, self.lineno).strip():
-                lines.append(f"    {text}")
-        if self.iteration:
-            lines.append(f"loop iteration: {', '.join(map(str, self.iteration))}")
+        lines += place_lines(self.filename, self.lineno, self.iteration)
         if self.element:
             lines.append(f"element: {list(self.element)}")
         if self.operands:
