@@ -67,3 +67,27 @@ def test_no_loop_copies_a_whole_chain(count, batch, optimized):
     innermost = [body for body in bodies if not re.search(r" (while|call)\(", body)]
     assert len(innermost) >= 4
     assert not re.findall(r"\[[\d,]*700[01][\d,]*\]\S* copy\(|%\S*copy\S* = \S*700[01]", "".join(innermost))
+
+
+@pytest.mark.parametrize("by_chain", [False, True])
+def test_transitions_that_vary_in_time_are_not_laid_out_for_each_chain(by_chain, optimized):
+    """The fallback's arrays count, since XLA sets them aside whether or not it runs."""
+    rng = np.random.default_rng(0)
+    y, moves, leanings = (rng.normal(size=shape) for shape in [(40, 30), (29, 20, 20), (40, 20)])
+
+    def logp(z, moves):
+        leaning = jnp.asarray(leanings)[np.arange(40)[:, None], z[:, :-1]].sum() if by_chain else 0
+        return moves[np.arange(29), z[:, :-1], z[:, 1:]].sum() + leaning - ((y - z / 10) ** 2).sum()
+
+    def by_hand(moves, total=logsumexp):
+        def advance(message, row):
+            return total((message + by_chain * leanings)[:, :, None] + row[0], 1) + row[1], None
+
+        fits = -((y.T[..., None] - np.arange(20) / 10) ** 2)
+        return total(jax.lax.scan(advance, fits[0], (moves, fits[1:]))[0], 1).sum()
+
+    marginal = sumout.marginalize(logp, sumout.Discrete(20, y.shape))
+    assert_same(marginal, by_hand, moves, 1000 * moves)
+    np.testing.assert_allclose(logp(marginal.mode(moves), moves), by_hand(moves, jnp.max))
+    used = jax.jit(jax.grad(marginal)).lower(moves).compile().memory_analysis().temp_size_in_bytes
+    assert used < 2 * marginal.explain(moves).memory

@@ -49,3 +49,12 @@ def test_matches_leaving_each_term_out(logp, support):
     assert jax.tree.structure(found) == jax.tree.structure(pointwise)
     want = logsumexp(rest + terms.sum(1)) - np.array(without)
     np.testing.assert_allclose(np.concatenate(jax.tree.leaves(found)), want, atol=1e-10)
+
+
+def test_chains_that_share_transitions_varying_in_time():
+    y, moves = RNG.normal(size=(2, 4)), jnp.asarray(RNG.normal(size=(3, 2, 2)))
+
+    def logp(z, a):
+        return moves[np.arange(3), z[:, :-1], z[:, 1:]].sum(), norm.logpdf(y, a * z).ravel()
+
+    test_matches_leaving_each_term_out(logp, Discrete(2, y.shape))

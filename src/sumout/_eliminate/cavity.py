@@ -16,6 +16,7 @@ from jax import lax
 from sumout._arrays import Array, Shape, broadcast, sum_into, take
 from sumout._eliminate import logspace, sweeps
 from sumout._eliminate.chain import Chain, Potentials, flat_index, spread, spread_each, strides_for
+from sumout._eliminate.logspace import Position, steady_at
 from sumout._eliminate.plan import Inflow, Plan
 from sumout._eliminate.potentials import assemble
 from sumout._semiring import LOG, finite_max, logsumexp, safe_log
@@ -33,7 +34,7 @@ def adjoints(plan: Plan, dtype: np.dtype, tables: Sequence[Array], count: int) -
         wanted = [inflow for inflow in step.inflows if not count <= inflow.source < first]
         if not wanted:
             continue
-        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype).untimed()
+        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype)
         around = _around(step.chain, swept.potentials[i], base, swept.steps[i].incoming, found[first + i])
         own = [_laid(inflow, sources[inflow.source], step.chain.axes) for inflow in wanted]
         rest = _all_but_each(jnp.concatenate(own, -1), np.concatenate([x.positions for x in wanted]))
@@ -50,17 +51,17 @@ def adjoints(plan: Plan, dtype: np.dtype, tables: Sequence[Array], count: int) -
 def _around(chain: Chain, potentials: Potentials, base: Potentials, incoming: Array, last: Array) -> Array:
     """By table entry and flat position: the messages from both sides, plus the `base` potentials."""
 
-    def retreat(after: Array, row: tuple[Array, logspace.Position, Array]) -> tuple[Array, Array]:
-        message, at, varying = row
-        table = logspace.without_padding(chain, base.constant + varying + after, at)
+    def retreat(after: Array, row: tuple[Array, Position, Position]) -> tuple[Array, Array]:
+        message, at, base_at = row
+        table = logspace.without_padding(chain, steady_at(base, base_at) + base_at.varying + after, at)
         if chain.length == 1:
             return after, table
-        whole = logspace.without_padding(chain, potentials.constant + at.varying + after, at)
+        whole = logspace.without_padding(chain, steady_at(potentials, at) + at.varying + after, at)
         before = _reduced(whole, chain.link, chain.axes[1:], at.strides)
         before -= finite_max(before, tuple(range(before.ndim - 1)))
         return before, table + logspace.linked(chain, message, at)
 
-    rows = (incoming, logspace.positions(chain, potentials), jnp.moveaxis(base.varying, -2, 0))
+    rows = (incoming, logspace.positions(chain, potentials), logspace.positions(chain, base))
     tables = logspace.sweep(chain, retreat, last, rows, reverse=True)[1]
     return jnp.moveaxis(tables, 0, -2).reshape(*chain.axes, -1)
 

@@ -50,17 +50,6 @@ class Potentials(NamedTuple):
     def is_timed(self) -> bool:
         return self.steady.shape[-2] > 1
 
-    def untimed(self) -> "Potentials":
-        """The same tables, with a steady part that is the same at every position."""
-        if not self.is_timed:
-            return self
-        return Potentials(jnp.zeros((1,) * self.steady.ndim, self.steady.dtype), self.steady + self.varying)
-
-    @property
-    def constant(self) -> Array:
-        """The steady part of untimed potentials, as (*axes, paths)."""
-        return jnp.squeeze(self.steady, -2)
-
 
 def spread(values: Array, place: Sequence[int] | np.ndarray, axes: Shape) -> Array:
     """Move the leading axes to the table axes in `place`. The other table axes get size 1."""

@@ -1,4 +1,4 @@
-"""Sweeps along a batch of paths in log space: always exact, for any layout. Potentials are untimed."""
+"""Sweeps along a batch of paths in log space: always exact, for any layout."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,9 +22,10 @@ class Forward(NamedTuple):
 
 
 class Position(NamedTuple):
-    """What a sweep reads at one position; the last three are None where the chain does not vary."""
+    """What a sweep reads at one position; all but the first are None where the chain does not vary."""
 
     varying: Array
+    steady: Array | None
     strides: Array | None
     active: Array | None
     sizes: Array | None
@@ -32,7 +33,13 @@ class Position(NamedTuple):
 
 def positions(chain: Chain, potentials: Potentials) -> Position:
     strides = None if chain.link.ndim == 1 else strides_for(chain.link, chain.axes[1:], chain.axes)
-    return Position(jnp.moveaxis(potentials.varying, -2, 0), strides, chain.active, chain.sizes)
+    steady = jnp.moveaxis(potentials.steady, -2, 0) if potentials.is_timed else None
+    return Position(jnp.moveaxis(potentials.varying, -2, 0), steady, strides, chain.active, chain.sizes)
+
+
+def steady_at(potentials: Potentials, at: Position) -> Array:
+    """As (*axes, paths). It joins the varying part only here, since their sum over a chain is far larger."""
+    return jnp.squeeze(potentials.steady, -2) if at.steady is None else at.steady
 
 
 def sweep(chain: Chain, body: Callable, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
@@ -59,8 +66,10 @@ def without_padding(chain: Chain, table: Array, at: Position) -> Array:
     return table
 
 
-def _table(chain: Chain, steady: Array, incoming: Array, at: Position) -> Array:
-    table = at.varying if chain.length == 1 else steady + at.varying + linked(chain, incoming, at)
+def _table(chain: Chain, potentials: Potentials, incoming: Array, at: Position) -> Array:
+    table = at.varying
+    if chain.length > 1:
+        table = steady_at(potentials, at) + table + linked(chain, incoming, at)
     return without_padding(chain, table, at)
 
 
@@ -99,7 +108,7 @@ def _summed_out(table: Array, semiring: Semiring) -> Array:
 
 def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward:
     def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
-        message = _summed_out(_table(chain, potentials.constant, incoming, at), semiring)
+        message = _summed_out(_table(chain, potentials, incoming, at), semiring)
         # Keeping messages near zero keeps their differences accurate along a long path.
         offset = _over_states(lax.max, lax.stop_gradient(message), message.ndim - 1)
         message = message - _finite_or_zero(offset)
@@ -113,20 +122,21 @@ def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward
 def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
     """From the last message's marginal, the marginals of both potentials."""
 
-    def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[tuple[Array, Array], Array]:
-        (after, steady), (incoming, at) = carry, row
-        weights, total, _ = _exponentials(_table(chain, potentials.constant, incoming, at))
+    def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[Any, Any]:
+        (after, tally), (incoming, at) = carry, row
+        weights, total, _ = _exponentials(_table(chain, potentials, incoming, at))
         joint = _if_active(at, weights * (after / jnp.where(total == 0, 1, total)))
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
         (before,) = pull(sum_to(joint, laid.shape))
-        return (before, steady + sum_to(joint, steady.shape)), sum_to(joint, at.varying.shape)
+        steady, varying = sum_to(joint, tally.shape), sum_to(joint, at.varying.shape)
+        if potentials.is_timed:
+            return (before, tally), (steady, varying)
+        return (before, tally + steady), (None, varying)
 
-    start, rows = (
-        (marginal, jnp.zeros_like(potentials.constant)),
-        (swept.incoming, positions(chain, potentials)),
-    )
-    (_, steady), varying = sweep(chain, retreat, start, rows, reverse=True)
-    return Potentials(steady[..., None, :], jnp.moveaxis(varying, 0, -2))
+    start = marginal, jnp.zeros_like(potentials.steady[..., 0, :])
+    rows = swept.incoming, positions(chain, potentials)
+    (_, tally), (steady, varying) = sweep(chain, retreat, start, rows, reverse=True)
+    return Potentials(*(jnp.moveaxis(x, 0, -2) for x in (tally[None] if steady is None else steady, varying)))
 
 
 def decode(
@@ -141,7 +151,7 @@ def decode(
 
     def retreat(given: Array, row: tuple[Array, Position, Array | None, Array | None]) -> tuple[Array, Array]:
         incoming, at, link, uniform = row
-        table = _table(chain, potentials.constant, incoming, at).reshape(chain.axes[0], -1, chain.paths)
+        table = _table(chain, potentials, incoming, at).reshape(chain.axes[0], -1, chain.paths)
         column = (given * strides).sum(1)
         scores = jnp.take_along_axis(table, column[None, None], 1, mode="clip")[:, 0]
         state = (scores.argmax(0) if uniform is None else draw(scores, uniform)).astype(given.dtype)

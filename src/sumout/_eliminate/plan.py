@@ -74,7 +74,8 @@ class Step:
             return self.work + gathered
         used = {0}.union(*(place.tolist() for place in varying)) - {-1}
         per_position = math.prod(axes[axis] for axis in used) + math.prod(axes[1:])
-        return per_position * self.variables.size + math.prod(axes) * self.chain.paths
+        shared = [inflow.shared.size for inflow in self.inflows if inflow.shared is not None]
+        return per_position * self.variables.size + math.prod(axes) * max([self.chain.paths, *shared])
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +152,7 @@ def make_plan(variables: Variables, groups: Sequence[FactorGroup], copies: np.nd
                 )
 
     steps = [
-        Step(chains[i], named[nodes], named[separators[i]], tuple(inflows[i]))
+        Step(chains[i], named[nodes], named[separators[i]], _shared_one_way(inflows[i], chains[i].axes))
         for i, nodes in enumerate(batches)
     ]
     if copies is not None:
@@ -231,3 +232,14 @@ def _shared(columns: np.ndarray, positions: np.ndarray, nodes: np.ndarray) -> np
         if nodes.shape[axis] > 1 and (common >= 0).all() and ((grid == common) | (nodes < 0)).all():
             return shrink(common)
     return None
+
+
+def _shared_one_way(inflows: Sequence[Inflow], axes: Shape) -> tuple[Inflow, ...]:
+    """A table for each position plus one for each path is one for each of both. So unshare the smaller."""
+
+    def entries(own: Sequence[Inflow]) -> int:
+        return math.prod(axes[axis] for axis in {int(a) for inflow in own for a in inflow.place} - {-1})
+
+    ways = [[x for x in inflows if x.shared is not None and x.shared.shape[axis] > 1] for axis in (0, 1)]
+    unshared = min(ways, key=entries) if all(ways) else []
+    return tuple(replace(x, shared=None) if x in unshared else x for x in inflows)

@@ -54,10 +54,8 @@ def from_factors(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> list[P
     return [Potentials(*(spread_last_axis(x, plan.mesh) for x in own)) for own in found]
 
 
-def _joined(step: Step, is_scaled: bool, own: Potentials, messages: Mapping[int, Array]) -> Potentials:
-    if messages:
-        own = Potentials(*map(jnp.add, own, _assembled(step, own.varying.dtype, messages)))
-    return own if is_scaled else own.untimed()
+def _joined(step: Step, own: Potentials, messages: Mapping[int, Array]) -> Potentials:
+    return Potentials(*map(jnp.add, own, _assembled(step, own.varying.dtype, messages))) if messages else own
 
 
 def _received(step: Step, messages: Mapping[int, Array]) -> dict[int, Array]:
@@ -67,7 +65,7 @@ def _received(step: Step, messages: Mapping[int, Array]) -> dict[int, Array]:
 def forward(plan: Plan, dtype: np.dtype, factors: Factors, semiring: Semiring, fast: bool = False) -> Swept:
     result = Swept(jnp.zeros((), dtype), {}, [], [])
     for source, (step, own) in enumerate(zip(plan.steps, factors, strict=True), len(plan.groups)):
-        potentials = _joined(step, fast and step.scaled, own, _received(step, result.messages))
+        potentials = _joined(step, own, _received(step, result.messages))
         swept: Any
         if fast and step.scaled:
             swept = scaled.forward(step.chain, potentials)
@@ -94,13 +92,11 @@ def _backward(plan: Plan, factors: Factors, swept: Swept) -> tuple[Array, list[P
                 jnp.broadcast_to(step.counted(seed.astype(dtype)), chain.message_shape)
             )
         marginal = functools.reduce(jnp.add, marginals[first + i])
-        if is_scaled := isinstance(swept.steps[i], scaled.Forward):
+        if isinstance(swept.steps[i], scaled.Forward):
             joint = scaled.backward(chain, swept.steps[i], marginal)
         else:
             joint = logspace.backward(chain, swept.potentials[i], swept.steps[i], marginal)
-        pull = jax.vjp(
-            functools.partial(_joined, step, is_scaled), factors[i], _received(step, swept.messages)
-        )[1]
+        pull = jax.vjp(functools.partial(_joined, step), factors[i], _received(step, swept.messages))[1]
         own, shares = pull(joint)
         found.append(own)
         for source, share in shares.items():
