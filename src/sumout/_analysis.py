@@ -26,6 +26,8 @@ from sumout.errors import IntractableError
 
 # With fewer components than this, looking for copies costs more than it can save.
 _MIN_MERGED_COMPONENTS = 128
+# The search holds index arrays that take this many times the room of the largest table.
+_SEARCH_ROOM = 4
 
 
 def _on_device(values: Values) -> Values:
@@ -77,9 +79,11 @@ class Analysis:
     @usual_promotion()
     def merged(self) -> tuple[Plan, Callable[..., Values]] | None:
         """If many components are copies: a plan for one of each, and the function for its factors' values."""
-        if self.plan.components < _MIN_MERGED_COMPONENTS:
+        variables, program = self.plan.variables, self.found.program
+        largest = max((kind.size for step in program.steps for kind in step.result_types), default=0)
+        if self.plan.components < _MIN_MERGED_COMPONENTS or not variables.fits(_SEARCH_ROOM * largest):
             return None
-        repeats, variables = self.found.repeats(), self.plan.variables
+        repeats = self.found.repeats()
         if (found := merge(variables, self.found.groups, repeats.kinds())) is None:
             return None
         plan = replace(make_plan(variables, found.groups, found.copies), mesh=self.plan.mesh)

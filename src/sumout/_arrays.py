@@ -22,6 +22,8 @@ _MIN_DOT_WORK = 1024
 MAX_WRITTEN_OUT = 16
 # Smaller arrays than this do not repay the longer compilation of such forms.
 MIN_TUNED = 2**14
+# Rows with more columns than this are cheaper to sort whole than to number column by column.
+_MAX_LOOPED_COLUMNS = 64
 
 
 @contextlib.contextmanager
@@ -136,6 +138,12 @@ def numbered(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np
     count = len(columns[0])
     if not count:
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
+    if len(columns) > max(count, _MAX_LOOPED_COLUMNS):
+        rows = np.asarray(columns).T
+        # Compared as bytes, unsigned big-endian numbers are in their usual order.
+        rows = np.ascontiguousarray(rows - rows.min(), f">u{rows.itemsize}")
+        whole = rows.view(f"V{rows[0].nbytes}").ravel()
+        return np.unique(whole, return_index=True, return_inverse=True)[1:]
     code, span = np.zeros(count, np.int64), 1
     for column in columns:
         low, size = int(column.min()), int(column.max()) - int(column.min()) + 1

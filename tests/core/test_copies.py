@@ -10,6 +10,8 @@ from jax.nn import log_sigmoid, log_softmax, logsumexp, sigmoid
 from jax.scipy import stats
 
 import sumout
+from sumout._arrays import numbered
+from sumout._discover.pooling import Pooled
 
 ROWS = 400
 RNG = np.random.default_rng(0)
@@ -98,3 +100,52 @@ def test_rows_that_are_equal_only_at_some_parameters_stay_apart():
     marginal = sumout.marginalize(lambda z, t, y: chains(z, t, y).sum(), sumout.Discrete(2, (ROWS, 3)))
     assert "Copies:" not in marginal.explain(THETA, np.zeros((ROWS, 3))).text
     np.testing.assert_allclose(marginal(THETA, SEEN * 1.0), by_rows(chains)(THETA))
+
+
+def test_a_rule_within_a_rule_that_tells_rows_apart():
+    cosine, sine = jax.custom_jvp(lambda x: jnp.cos(x)), jax.custom_jvp(lambda x: jnp.sin(x))
+    cosine.defjvps(lambda dx, _, x: -jnp.sin(x) * np.arange(ROWS) * dx)
+    sine.defjvps(lambda dx, _, x: cosine(x) * dx)
+
+    def rows(z, t):
+        return sine(t[z[:, 0]] * SEEN[:, 0])
+
+    marginal = summed_out(rows)
+    np.testing.assert_allclose(jax.grad(marginal)(THETA), jax.jit(jax.grad(by_rows(rows)))(THETA))
+    with pytest.raises(sumout.SumoutError, match="floating argument"):
+        jax.hessian(marginal)(THETA)
+
+
+def test_a_rule_within_a_rule_on_a_scalar_and_data():
+    scaled = jax.custom_jvp(lambda a, y: jnp.cos(a) * y)
+    scaled.defjvps(lambda da, _, a, y: -jnp.sin(a) * y * da, None)
+    outer = jax.custom_jvp(lambda x, a: x * jnp.sin(a) * GROUP)
+    outer.defjvps(
+        lambda dx, _, x, a: dx * jnp.sin(a) * GROUP, lambda da, _, x, a: x * scaled(a, GROUP * 1.0) * da
+    )
+    test_value_and_derivatives(lambda z, t: outer(t[z[:, 0]] * SEEN[:, 0], t[7]))
+
+
+def test_the_search_for_copies_keeps_to_the_budget():
+    def explained(budget):
+        support = sumout.Discrete(50, ROWS)
+        marginal = sumout.marginalize(
+            lambda z, t: jnp.sin(t * z * GROUP).sum(), support, memory_budget=budget
+        )
+        return marginal.explain(1.0).text
+
+    assert "Copies:" in explained(2_000_000) and "Copies:" not in explained(500_000)
+
+
+def test_only_discrete_data_are_sorted():
+    values = RNG.normal(size=100_000)
+    masked, counts = values * (RNG.random(len(values)) < 0.9), np.floor(1000 * values)
+    assert Pooled(masked, None, values.shape).count == len(values)
+    assert Pooled(counts, None, values.shape).count == len(np.unique(counts))
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_rows_are_numbered_in_order(width):
+    rows = RNG.integers(-300, 300, size=(5, width))[RNG.integers(5, size=20)]
+    _, first, index = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    np.testing.assert_equal(numbered(rows.T), (first, index))

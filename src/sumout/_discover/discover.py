@@ -75,7 +75,7 @@ class Repeats(NamedTuple):
             if any(x.index is None for x in present):
                 found.append(np.arange(width))
             else:
-                found.append(numbered([row for x in present for row in x.entries.reshape(-1, width)])[1])
+                found.append(numbered(np.concatenate([x.entries.reshape(-1, width) for x in present]))[1])
         return found
 
     def evaluate(self, columns: Sequence[np.ndarray], *inputs: Array) -> Values:

@@ -28,7 +28,7 @@ from sumout.errors import SumoutError
 
 # Smaller arrays are computed whole.
 _MIN_POOLED = 64
-# Data with no repeat among this many entries are taken to be continuous.
+# This many entries tell whether data are discrete.
 _SAMPLE = 4096
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
 
@@ -53,16 +53,16 @@ class Pooled:
         """The same array with an index, in which equal data are one entry."""
         if self.index is not None:
             return self
-        if self.is_data and self.pool.size:
-            data = plain(self.pool).spread()
-            bits = data.view(f"u{data.itemsize}")
-            sample = bits.flat[:: max(1, bits.size // _SAMPLE)]
-            if len(found := np.unique(sample)) < len(sample) or data.size < self.pool.size:
+        values = self.pool
+        if self.is_data and values.size:
+            values = plain(values).spread()
+            bits = values.view(f"u{values.itemsize}")
+            if (found := _sampled_if_discrete(bits)) is not None:
                 index = np.asarray(np.searchsorted(found, bits).clip(max=len(found) - 1))
                 if (found[index] != bits).any():
                     found, index = np.unique(bits, return_inverse=True)
-                return Pooled(found.view(data.dtype), index, self.shape)
-        return Pooled(self.pool.ravel(), np.arange(self.pool.size).reshape(self.shape), self.shape)
+                return Pooled(found.view(values.dtype), index, self.shape)
+        return Pooled(values.ravel(), np.arange(values.size).reshape(values.shape), self.shape)
 
     @property
     def entries(self) -> np.ndarray:
@@ -78,6 +78,16 @@ class Pooled:
 
     def whole(self) -> Array:
         return self.pool if self.index is None else broadcast(take(self.pool, self.index), self.shape)
+
+
+def _sampled_if_discrete(bits: np.ndarray) -> np.ndarray | None:
+    """The distinct values of a sample. None if most entries seem to differ, so that sorting would not pay."""
+    stride = max(1, bits.size // _SAMPLE)
+    found, counts = np.unique(bits.flat[::stride], return_counts=True)
+    # Chao's estimate of the values not seen, which one common value, such as a mask's zero, does not sway.
+    once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
+    unseen = once * min(stride - 1, once / (2 * twice + 1))
+    return found if stride == 1 or 3 * (len(found) + unseen) <= 2 * bits.size else None
 
 
 def _whole(values: Array) -> Pooled:
@@ -204,7 +214,8 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
     """A new `custom_jvp` on the pools. Entries are the same if both the old body and its rule say so."""
     staged = [i for i, x in enumerate(operands) if not x.is_data]
     active = [i for i in rules.differentiable_operands(step) if i in staged]
-    if all(x.index is None for x in operands) or len(rules.inexact_results(step)) < len(step.outputs):
+    may_repeat = any(x.index is not None or _repays(x.count, step.result_types[0].shape) for x in operands)
+    if not may_repeat or len(rules.inexact_results(step)) < len(step.outputs):
         return None
     if not active or (rule := rules.tangents_if_linear(step, active)) is None:
         return None
@@ -225,21 +236,33 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
     @on_pools.defjvp
     @usual_promotion()
     def _(pools: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
-        inputs = [*holding(pools), *(holding(tangents)[i] for i in active)]
-        return on_pools(*pools), list(map(_fitted, _run(rule, inputs, keeps_rules=True), indices))
+        given = [holding(tangents)[i] for i in active]
+        found = list(map(_fitted, _run(rule, [*holding(pools), *given], keeps_rules=True), indices))
+        if any(x is None for x in found):  # The rules within this one tell entries apart that it does not.
+            inputs = [*holding([_without_derivative(pool) for pool in pools]), *given]
+            found = list(map(_fitted, _run(rule, inputs, keeps_rules=False), indices))
+        return on_pools(*pools), found
 
     pools = on_pools(*(operands[i].pool for i in staged))
     return [Pooled(*own) for own in zip(pools, indices, (x.shape for x in values), strict=True)]
 
 
-def _fitted(result: Pooled, index: np.ndarray) -> Array:
-    """The pool that gives the result when it is read at this index."""
+def _fitted(result: Pooled, index: np.ndarray) -> Array | None:
+    """The pool that gives the result when it is read at this index, if there is one."""
     own, index = np.broadcast_arrays(result.distinct.index, index)  # type: ignore[arg-type]
     places = np.empty(index.max() + 1, int)
     places[index] = own
-    if (places[index] != own).any():
-        raise SumoutError(
-            "A higher derivative of a `custom_jvp` reads data that its value and its first derivative do "
-            "not. Pass those data through the function's body as well."
-        )
-    return jnp.asarray(take(result.distinct.pool, places))
+    return None if (places[index] != own).any() else jnp.asarray(take(result.distinct.pool, places))
+
+
+@jax.custom_jvp
+def _without_derivative(values: Array) -> Array:
+    return values
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise SumoutError(
+        "Rows with equal data are summed out once, but a higher derivative of a `custom_jvp` may tell them "
+        "apart. Pass the data as a floating argument, which keeps every row apart."
+    )
