@@ -52,7 +52,7 @@ class Support(NamedTuple):
     names: list[str]
 
     def variables(self, budget: int) -> Variables:
-        """Raises IntractableError if not even one table for each variable would fit."""
+        """Raises IntractableError if not even one table for each variable, or their analysis, would fit."""
         limits, itemsize = np.iinfo(dtypes.default_int()), dtypes.default_float().itemsize
         blocks = tuple(
             Block(name, leaf.size, leaf.shape) for name, leaf in zip(self.names, self.leaves, strict=True)
@@ -62,7 +62,9 @@ class Support(NamedTuple):
             if leaf.low <= limits.min or leaf.low + leaf.size - 1 > limits.max:
                 raise ValueError(f"The values of {name} do not fit {limits.dtype}. Shift them towards zero.")
         entries = sum(block.size * math.prod(block.shape) for block in blocks)
-        if not variables.fits(entries) or sum(math.prod(block.shape) for block in blocks) >= 2**31:
+        count = sum(math.prod(block.shape) for block in blocks)
+        entries = max(entries, variables.entries_to_track(count) or 0)
+        if not variables.fits(entries) or count >= 2**31:
             raise variables.refusal_of(", ".join(self.names[:6]), entries, [])
         return variables
 

@@ -191,6 +191,12 @@ def test_traced_index_is_named():
         jax.jit(marginalize(grouped, Discrete(3, 2)))(MU, np.array([0, 0, 1, 1, 1]))
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_too_many_variables_are_refused_before_tracing(size):
+    with pytest.raises(sumout.IntractableError, match="92 GiB"):
+        marginalize(lambda z: pytest.fail("traced"), Discrete(size, 10**8))()
+
+
 def test_memory_budget():
     with pytest.raises(sumout.IntractableError, match="the memory budget is 1000 bytes"):
         marginalize(lambda z: jnp.sin(z.sum()), Discrete(2, 10), memory_budget=1000)()
