@@ -126,6 +126,21 @@ def test_a_rule_within_a_rule_on_a_scalar_and_data():
     test_value_and_derivatives(lambda z, t: outer(t[z[:, 0]] * SEEN[:, 0], t[7]))
 
 
+def test_probit_rows_are_copies():
+    def rows(z, t):
+        return stats.norm.logcdf(t[z] * SEEN + t[2]).sum(1)
+
+    marginal = summed_out(rows)
+    assert "Copies:" in marginal.explain(THETA).text
+    np.testing.assert_allclose(marginal(THETA), jax.jit(by_rows(rows))(THETA))
+
+
+def test_rules_leak_no_tracer():
+    with jax.checking_leaks():
+        gradient = jax.grad(summed_out(latent_classes))(THETA)
+    np.testing.assert_allclose(gradient, jax.jit(jax.grad(by_rows(latent_classes)))(THETA), atol=1e-9)
+
+
 def test_the_search_for_copies_keeps_to_the_budget():
     def explained(budget):
         support = sumout.Discrete(50, ROWS)

@@ -76,9 +76,12 @@ def _forward_rule(
     for layout in layouts:
         require_room(layout.slots, layout.entries)
 
+    # JAX keeps the rule after this trace ends, so it must not hold the trace's values.
+    hollow = [table if table.known else table.holding(None) for table in tables]
+
     def holding(values: Sequence[Array]) -> list[Table]:
         given = dict(zip(staged, values, strict=True))
-        return [table.holding(given[i]) if i in given else table for i, table in enumerate(tables)]
+        return [table.holding(given[i]) if i in given else table for i, table in enumerate(hollow)]
 
     @jax.custom_jvp
     def on_values(*values: Array) -> list[Array]:

@@ -7,7 +7,7 @@ agree at all parameters, in value and in every derivative.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -119,7 +119,8 @@ def _pooled(step: Step, operands: list[Pooled], keeps_rules: bool) -> list[Poole
         return _reduced(step, operands[0])
     if max((kind.size for kind in step.result_types), default=0) < _MIN_POOLED:
         return None
-    if step.name in ELEMENTWISE:
+    only_retypes = step.name == "bitcast_convert_type" and operands[0].shape == step.result_types[0].shape
+    if step.name in ELEMENTWISE or only_retypes:
         return _elementwise(step, operands)
     if moved:
         return _moved(step, operands, moved)
@@ -224,10 +225,12 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
     if any(x.index is None and not x.is_data for x in [*values, *slopes]):
         return None
     indices = [_joint(pair, pair[0].shape)[0] for pair in zip(values, slopes, strict=True)]
+    # JAX keeps the rule after this trace ends, so it must not hold the trace's values.
+    hollow = [x if x.is_data else replace(x, pool=None) for x in operands]
 
     def holding(pools: Sequence[Array]) -> list[Pooled]:
         given = dict(zip(staged, pools, strict=True))
-        return [Pooled(given[i], x.index, x.shape) if i in given else x for i, x in enumerate(operands)]
+        return [replace(x, pool=given[i]) if i in given else x for i, x in enumerate(hollow)]
 
     @jax.custom_jvp
     def on_pools(*pools: Array) -> list[Array]:
