@@ -1,11 +1,9 @@
 """Run PyTensor graphs on JAX. Importing this registers `mode="SUMOUT"`."""
 
-try:
+from sumout._extras import needs_extra
+
+with needs_extra("pytensor"):
     import pytensor  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "sumout.pytensor needs PyTensor. Install it with: pip install 'sumout[pytensor]'", name=error.name
-    ) from error
 
 from sumout.pytensor import _linker, _random, _rules  # noqa: F401
 from sumout.pytensor._explain import explain
