@@ -212,6 +212,7 @@ def tree(nodes, states=4):
 
 # Each takes a multiple of its usual size.
 MODELS = {
+    "Chain, 3 states, 1,000 steps": lambda times: chains(3, 1, 1_000 * times),
     "Chain, 3 states, 10,000 steps": lambda times: chains(3, 1, 10_000 * times),
     "Chain, 10 states, 10,000 steps": lambda times: chains(10, 1, 10_000 * times),
     "Chain, 50 states, 2,000 steps": lambda times: chains(50, 1, 2_000 * times),

@@ -22,6 +22,8 @@ _MIN_DOT_WORK = 1024
 MAX_WRITTEN_OUT = 16
 # Smaller arrays than this do not repay the longer compilation of such forms.
 MIN_TUNED = 2**14
+# The float64s in one of the vector registers that XLA uses.
+REGISTER = 4
 # Rows with more columns than this are cheaper to sort whole than to number column by column.
 _MAX_LOOPED_COLUMNS = 64
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sumout._arrays import MAX_WRITTEN_OUT, MIN_TUNED, Array, Shape, folded, reshape
+from sumout._arrays import MAX_WRITTEN_OUT, MIN_TUNED, REGISTER, Array, Shape, folded, reshape
 from sumout._jaxpr.elementwise import ELEMENTWISE
 from sumout._jaxpr.program import Program, Step
 
@@ -30,6 +30,8 @@ def _bind(step: Step, values: list[Array]) -> list[Array]:
     if not any(map(_has_slope, values)):
         return step.bind(*values)
     first, result = values[0], step.result_types[0]
+    if step.name == "exp" and result.size >= MIN_TUNED and _ends_short(result.shape):
+        return [step.bind(lax.optimization_barrier(first.ravel()))[0].reshape(result.shape)]
     if step.name in ELEMENTWISE and result.size >= MIN_TUNED:
         values = [_widened(x, result.shape) if _has_slope(x) and x.size < result.size else x for x in values]
     elif step.name == "broadcast_in_dim" and result.size >= max(MIN_TUNED, first.size + 1):
@@ -38,6 +40,12 @@ def _bind(step: Step, values: list[Array]) -> list[Array]:
     elif step.name in _SHORT_REDUCTIONS and MIN_TUNED <= first.size <= MAX_WRITTEN_OUT * result.size:
         return [_written_out(step, first)]
     return step.bind(*values)
+
+
+def _ends_short(shape: Shape) -> bool:
+    """Whether the last axis leaves much of a vector register empty."""
+    last = [size for size in shape if size > 1][-1]
+    return last < MAX_WRITTEN_OUT and last % REGISTER > 0
 
 
 def _has_slope(value: Array) -> bool:
@@ -65,7 +73,8 @@ def _widened_jvp(shape: Shape, primals: Any, tangents: Any) -> tuple[Array, Arra
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _written_out(step: Step, values: Array) -> Array:
     kept = tuple(1 if axis in step.eqn.params["axes"] else n for axis, n in enumerate(values.shape))
-    return reshape(folded(_SHORT_REDUCTIONS[step.name], kept, values), step.result_types[0].shape)
+    total = reshape(folded(_SHORT_REDUCTIONS[step.name], kept, values), step.result_types[0].shape)
+    return lax.optimization_barrier(total)  # Or XLA may repeat the reduction for each entry that reads it.
 
 
 @_written_out.defjvp

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import MAX_WRITTEN_OUT, Array, Shape, contract, folded, pad, reshape
+from sumout._arrays import MAX_WRITTEN_OUT, REGISTER, Array, Shape, contract, folded, pad, reshape
 
-# A vector times a matrix is fastest if the result fills whole registers.
-_REGISTER = 4
 # An unsigned position needs no code for negative indices.
 ONE = np.uint32(1)
 
@@ -34,7 +32,7 @@ def multiplier(table: Array, given: Shape, shape: Shape) -> Callable[[Array], Ar
     if rows <= MAX_WRITTEN_OUT:
         matrix = lax.optimization_barrier(matrix)
         return lambda x: summed((1, columns), matrix, x.reshape(rows, 1)).reshape(shape)
-    matrix = lax.optimization_barrier(pad(matrix, 1, 0, -columns % _REGISTER))
+    matrix = lax.optimization_barrier(pad(matrix, 1, 0, -columns % REGISTER))  # Whole registers are faster.
     return lambda x: jnp.dot(x.ravel(), matrix, precision="highest")[:columns].reshape(shape)
 
 

@@ -186,7 +186,8 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
 
     def retreat(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         (ratio, tally, found), laid = carry, read(swept.laid, position)
-        ahead = once(back(position, ratio[None]))
+        ahead = back(position, ratio[None])
+        ahead = once(ahead) if steady.size > 1 else ahead  # With no table, it is only a broadcast.
         ratio = summed(laid.shape, ahead, read(found if is_narrow else varying, position, -2))
         # Where a message is zero its ratio could grow without bound, and is never needed.
         (ratio,) = pull(jnp.where(laid > 0, ratio * read(swept.scales, position), 0))
