@@ -59,6 +59,11 @@ def loop[T](body: Callable[[Array, T], T], start: T, length: int, reverse: bool 
     return restored(lax.while_loop(lambda state: state[0] < np.uint32(length), squeezed, first)[1])
 
 
+def accumulated(combine: Callable[[Array, Array], Array], carry: Array, values: Array) -> Array:
+    """XLA updates a carry in place only in the shape in which `loop` holds it."""
+    return combine(carry.squeeze(), jnp.broadcast_to(values, carry.shape).squeeze()).reshape(carry.shape)
+
+
 def read(values: Array | None, position: Array, axis: int = 0) -> Array:
     """A position past the end reads the last."""
     return None if values is None else lax.dynamic_index_in_dim(values, position, axis % values.ndim, False)

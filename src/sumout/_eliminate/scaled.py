@@ -18,7 +18,7 @@ from jax import lax
 from sumout._arrays import Array, Shape, contract, cut, folded, pad
 from sumout._eliminate.batch import all_in_batch
 from sumout._eliminate.chain import Chain, Potentials, spread
-from sumout._eliminate.loops import ONE, loop, multiplier, once, read, summed, written
+from sumout._eliminate.loops import ONE, accumulated, loop, multiplier, once, read, summed, written
 
 # Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
 _MAX_RUNNING_TOTAL = 49, 128
@@ -114,8 +114,10 @@ def forward(chain: Chain, potentials: Potentials) -> Forward:
         # The scale comes from the step's input, so that the processor can find it beside the product.
         scale = once(_scale_for(total_of(laid)))
         laid = once(laid_at(following, sent * scale))
-        least = lax.select(sent < least, sent, least)
-        doublings += _if_active(read(chain.active, following), _exponent(scale), 0)
+        least = accumulated(lambda old, new: lax.select(new < old, new, old), least, sent)
+        doublings = accumulated(
+            jnp.add, doublings, _if_active(read(chain.active, following), _exponent(scale), 0)
+        )
         return (
             laid,
             sent,
@@ -181,7 +183,7 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
 
     def tallied(tally: Array, position: Array, ratio: Array) -> Array:
         if in_loop:
-            return tally + summed(running, weights_at(position), ratio[None])
+            return accumulated(jnp.add, tally, summed(running, weights_at(position), ratio[None]))
         return written(tally, position, ratio)
 
     def retreat(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
