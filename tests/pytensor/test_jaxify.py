@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytensor.sparse as sparse
 import pytensor.tensor as pt
+import pytensor.xtensor  # PyMC imports it, and it registers a second inlining rewrite.
 import pytest
 import scipy.sparse
 from pytensor.compile.builders import OpFromGraph

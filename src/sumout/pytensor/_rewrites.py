@@ -63,7 +63,7 @@ DEFAULT = RewriteDatabaseQuery(
 # For `jaxify`: PyMC's checks give minus infinity, and Ops whose derivative is not that of their value's
 # graph, such as `zero_grad` and `xlogy`, stay for JAX to differentiate.
 STANDALONE = DEFAULT.including("local_check_parameter_to_ninf_switch", "sumout_inline").excluding(
-    "local_view_op", "late_inline_OpFromGraph", "inline_ofg_expansion"
+    "local_view_op", "late_inline_OpFromGraph", "inline_ofg_expansion", "inline_ofg_expansion_xtensor"
 )
 
 _TOO_FEW_STEPS = CheckAndRaise(IndexError, "index is out of bounds for the steps of a scan")
@@ -177,7 +177,8 @@ def _shorten_traces(fgraph: FunctionGraph, node: Apply) -> Any:
 # No mode of PyTensor's asks for these tags.
 if "sumout_forced_static" not in optdb:
     optdb.register("sumout_forced_static", _keep_forced_static, position=-100)
-    optdb.register("sumout_inline", dfs_rewriter(_inline), position=-0.01)
+    optdb.register("sumout_inline_first", dfs_rewriter(_inline), "sumout_inline", position=-0.01)
+    optdb.register("sumout_inline_after_xtensor", dfs_rewriter(_inline), "sumout_inline", position=0.091)
     optdb.register("sumout_last_steps", dfs_rewriter(_read_last_steps), "sumout", position=1.55)
     optdb.register(
         "sumout_traces", dfs_rewriter(_shorten_traces, ignore_newtrees=True), "sumout", position=1.612
