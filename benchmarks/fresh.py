@@ -17,16 +17,18 @@ def afresh(*arguments, **environment):
     return json.loads(subprocess.check_output(command, env=os.environ | environment).splitlines()[-1])
 
 
-def least_milliseconds(calls, repeats=200):
-    """Each call gives a value and a gradient. The values must agree."""
+def least_milliseconds(calls, rounds=50, in_a_row=10):
+    """Each call gives a value and a gradient. The values must agree.
+
+    Calls come several in a row, as from a sampler: the first after a slow peer finds the caches cold.
+    """
     values = [float(call()[0]) for call in calls]
     np.testing.assert_allclose(values, values[0], rtol=1e-9)
     least = np.full(len(calls), np.inf)
-    for _ in range(repeats):
-        for i, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            least[i] = min(least[i], 1000 * (time.perf_counter() - start))
+    for i in np.tile(np.arange(len(calls)).repeat(in_a_row), rounds):
+        start = time.perf_counter()
+        calls[i]()
+        least[i] = min(least[i], 1000 * (time.perf_counter() - start))
     return least
 
 
