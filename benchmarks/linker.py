@@ -138,7 +138,9 @@ def time_graphs():
     ratios = {}
     for build in [trivial, *GRAPHS]:
         graph, name = build(), build.__name__.replace("_", " ")
-        times = fastest([caller(*graph, mode) for mode in MODES], seconds=4)
+        *close, numba = (caller(*graph, mode) for mode in MODES)
+        # The first two differ by less than the noise of a few rounds, so they get most of the time.
+        times = fastest(close, seconds=12) + fastest([numba], seconds=2)
         ratios[name] = times[0] / times[1]
         print_row(name, *(f"{t * 1e6:,.0f}" for t in times), f"{ratios[name]:.2f}")
     print()
