@@ -56,6 +56,17 @@ def test_float32_on_a_long_chain(float32, optimized):
     np.testing.assert_allclose(counts.sum(1), want[:-1].sum(0), rtol=1e-4)
 
 
+@pytest.mark.parametrize("mixing", [1, 1e-3])
+def test_float32_does_not_drift_in_log_space(float32, optimized, mixing):
+    rng = np.random.default_rng(0)
+    move, fit = np.log(np.eye(3) + mixing * rng.dirichlet(np.ones(3), 3)), np.zeros((100_000, 3))
+    move[0, 1], fit[5, 1:] = -np.inf, -200  # The message after this step underflows.
+    counts, marginals = jax.grad(chain_of(fit), (0, 1))(move, fit)
+    marginals = np.asarray(marginals, float)
+    np.testing.assert_allclose(marginals.sum(1), 1, rtol=2e-6)
+    np.testing.assert_allclose(counts.sum(1), marginals[:-1].sum(0), rtol=2e-6)
+
+
 def nan_behind_a_guard(z, a):
     return jnp.where(jnp.all(z * a > 0), norm.logpdf(Y, 0, z * a).sum(), -np.inf)
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from sumout._arrays import Array, Shape, along, cut, pad, reshape, transpose
 
+_MAX_FLOAT32_STEPS = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Chain:
@@ -34,6 +36,10 @@ class Chain:
     @property
     def message_shape(self) -> Shape:
         return (*self.axes[1:], self.paths)
+
+    def drifts(self, dtype: np.dtype) -> bool:
+        """Whether rounding builds up in a total that is carried from one end of a path to the other."""
+        return dtype.itemsize < 8 and self.length > _MAX_FLOAT32_STEPS
 
 
 class Potentials(NamedTuple):

@@ -119,23 +119,39 @@ def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward
     return Forward(message, offsets.sum(0), incoming)
 
 
+def _added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array | None]:
+    """With the `excess` that rounding has put in the total so far, this is Kahan's compensated sum."""
+    if excess is None:
+        return total + term, None
+    term -= excess
+    after = total + term
+    return after, (after - total) - term
+
+
 def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
     """From the last message's marginal, the marginals of both potentials."""
+    drifts = chain.drifts(marginal.dtype)
 
-    def retreat(carry: tuple[Array, Array], row: tuple[Array, Position]) -> tuple[Any, Any]:
-        (after, tally), (incoming, at) = carry, row
+    def mass(message: Array) -> Array:
+        return _over_states(lax.add, message, message.ndim - 1)
+
+    def retreat(carry: tuple[Array, ...], row: tuple[Array, Position]) -> tuple[Any, Any]:
+        (after, tally, excess), (incoming, at) = carry, row
+        if drifts:  # Every message's marginal has the same total.
+            after *= mass(marginal) / jnp.where(mass(after) == 0, 1, mass(after))
         weights, total, _ = _exponentials(_table(chain, potentials, incoming, at))
         joint = _if_active(at, weights * (after / jnp.where(total == 0, 1, total)))
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
         (before,) = pull(sum_to(joint, laid.shape))
         steady, varying = sum_to(joint, tally.shape), sum_to(joint, at.varying.shape)
         if potentials.is_timed:
-            return (before, tally), (steady, varying)
-        return (before, tally + steady), (None, varying)
+            return (before, tally, excess), (steady, varying)
+        return (before, *_added(tally, excess, steady)), (None, varying)
 
-    start = marginal, jnp.zeros_like(potentials.steady[..., 0, :])
+    nothing = jnp.zeros_like(potentials.steady[..., 0, :])
+    start = marginal, nothing, nothing if drifts else None
     rows = swept.incoming, positions(chain, potentials)
-    (_, tally), (steady, varying) = sweep(chain, retreat, start, rows, reverse=True)
+    (_, tally, _), (steady, varying) = sweep(chain, retreat, start, rows, reverse=True)
     return Potentials(*(jnp.moveaxis(x, 0, -2) for x in (tally[None] if steady is None else steady, varying)))
 
 

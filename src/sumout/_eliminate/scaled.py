@@ -22,8 +22,6 @@ from sumout._eliminate.loops import ONE, accumulated, loop, multiplier, once, re
 
 # Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
 _MAX_RUNNING_TOTAL = 49, 128
-# A running total of float32 drifts on longer paths than this.
-_MAX_FLOAT32_STEPS = 1024
 
 
 class Forward(NamedTuple):
@@ -171,10 +169,9 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     steady, varying, dtype = swept.steady, swept.varying, marginal.dtype
     back = _multiplier(steady, (1, *chain.message_shape), _weights_shape(chain, varying))
     pull = jax.linear_transpose(lambda message: spread(message, chain.link, chain.axes), swept.last)
-    accurate = dtype.itemsize >= 8 or chain.length <= _MAX_FLOAT32_STEPS
     table_shape = (*steady.shape[:-2], steady.shape[-1])
     is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL[chain.paths > 1]
-    in_loop = steady.shape[-2] == 1 and accurate and (is_small or chain.paths > 1)
+    in_loop = steady.shape[-2] == 1 and not chain.drifts(dtype) and (is_small or chain.paths > 1)
     running = (*table_shape[:-1], chain.paths) if is_small else table_shape
     own_shape, is_narrow = (*varying.shape[:-2], chain.paths), _is_narrow(chain, varying)
 
