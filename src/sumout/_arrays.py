@@ -26,6 +26,8 @@ MIN_TUNED = 2**14
 REGISTER = 4
 # Rows with more columns than this are cheaper to sort whole than to number column by column.
 _MAX_LOOPED_COLUMNS = 64
+# A scatter adds its terms one by one, which drifts in float32 if more than this many meet.
+_MAX_SCATTERED = 64
 
 
 @contextlib.contextmanager
@@ -78,13 +80,18 @@ def pad(values: Array, axis: int, before: int, after: int) -> Array:
     return lax.pad(values, np.zeros((), values.dtype), widths)
 
 
+def for_totals(dtype: np.dtype) -> np.dtype:
+    """NumPy adds most sums term by term, which drifts in float32."""
+    return np.dtype(np.float64) if dtype == np.float32 else dtype
+
+
 def sum_axes(values: Array, axes: Iterable[int]) -> Array:
-    """Sum in the array's own dtype, keeping the axes at size 1."""
+    """A sum with the array's own dtype, keeping the axes at size 1."""
     axes = tuple(axis for axis in axes if values.shape[axis] != 1)
     if not axes:
         return values
     if is_known(values):
-        return values.sum(axes, dtype=values.dtype, keepdims=True)
+        return values.sum(axes, dtype=for_totals(values.dtype), keepdims=True).astype(values.dtype)
     return lax.expand_dims(lax.reduce_sum(values, axes), axes)
 
 
@@ -234,9 +241,9 @@ def sum_into(values: Array, columns: np.ndarray, targets: np.ndarray, shape: Sha
     """Zeros of `shape`, after the leading axes, with `values[..., columns]` added at the flat `targets`."""
     lead, size = values.shape[:-1], math.prod(shape)
     if is_known(values):
-        result = np.zeros((size, *lead), values.dtype)
-        np.add.at(result, targets, np.moveaxis(values[..., columns], -1, 0))
-        return np.moveaxis(result, 0, -1).reshape(*lead, *shape)
+        result = np.zeros((size, *lead), for_totals(values.dtype))
+        np.add.at(result, targets, np.moveaxis(values[..., columns], -1, 0).astype(result.dtype, copy=False))
+        return np.moveaxis(result, 0, -1).reshape(*lead, *shape).astype(values.dtype, copy=False)
     if size == 1:
         return reshape(sum_axes(take(values, columns), [len(lead)]), (*lead, *shape))
     source = np.full(size, -1)
@@ -244,11 +251,20 @@ def sum_into(values: Array, columns: np.ndarray, targets: np.ndarray, shape: Sha
     source = source.reshape(shape)
     if np.count_nonzero(source >= 0) == len(targets) > 0:
         return _placed(values, source)
-    picked = jnp.moveaxis(take(values, columns), -1, 0)
-    sums = jax.ops.segment_sum(picked, targets.astype(index_dtype(size)), size, mode="promise_in_bounds")
+    sums = _scattered(jnp.moveaxis(take(values, columns), -1, 0), targets, size)
     if values.size >= MIN_TUNED:  # So that the transpose gathers from memory, and does not compute each time.
         sums = lax.optimization_barrier(sums.ravel()).reshape(sums.shape)
     return reshape(jnp.moveaxis(sums, 0, -1), (*lead, *shape))
+
+
+def _scattered(rows: Array, targets: np.ndarray, size: int) -> Array:
+    """For each of `size` targets, the sum of its rows. Long float32 sums go by way of subtotals."""
+    if rows.dtype == np.float32 and (counts := np.bincount(targets)).max(initial=0) > _MAX_SCATTERED:
+        rank = np.empty(len(targets), int)
+        rank[np.argsort(targets, kind="stable")] = ragged_arange(counts)
+        first, subtotal = numbered([targets, rank // _MAX_SCATTERED])
+        return _scattered(_scattered(rows, subtotal, len(first)), targets[first], size)
+    return jax.ops.segment_sum(rows, targets.astype(index_dtype(size)), size, mode="promise_in_bounds")
 
 
 def _placed(values: Array, source: np.ndarray) -> Array:

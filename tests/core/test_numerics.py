@@ -67,6 +67,29 @@ def test_float32_does_not_drift_in_log_space(float32, optimized, mixing):
     np.testing.assert_allclose(counts.sum(1), marginals[:-1].sum(0), rtol=2e-6)
 
 
+@pytest.mark.parametrize("labels", [1, 3])
+@pytest.mark.parametrize("means_are_data", [False, True])
+def test_float32_with_many_terms_on_one_label(float32, optimized, labels, means_are_data):
+    rng = np.random.default_rng(0)
+    group, y = rng.integers(labels, size=100_000), rng.integers(2, size=100_000).astype(np.float32)
+    means = np.array([0.3, 0.7], np.float32)
+
+    def logp(z, given):
+        return norm.logpdf(y, jnp.asarray(means if means_are_data else given)[z[group]]).sum()
+
+    fits = [np.bincount(group, -0.5 * ((y.astype(float) - mean) ** 2 + np.log(2 * np.pi))) for mean in means]
+    want = np.logaddexp(*fits).sum()
+    np.testing.assert_allclose(marginalize(logp, Discrete(2, labels))(means), want, rtol=2e-6)
+
+
+def test_float32_running_sum_of_data(float32):
+    cost = np.random.default_rng(0).choice(np.float32([0.1, 0.7]), 100_000)
+    marginal = marginalize(lambda z: jnp.cumsum(cost * z).mean(), Discrete(2))
+    np.testing.assert_allclose(marginal(), cost.cumsum(dtype=float).mean(), rtol=2e-6)
+    marginal = marginalize(lambda z: jnp.cumsum(cost)[99_990 + z], Discrete(2))
+    np.testing.assert_allclose(marginal(), logsumexp(cost.cumsum(dtype=float)[99_990:][:2]), rtol=2e-6)
+
+
 def nan_behind_a_guard(z, a):
     return jnp.where(jnp.all(z * a > 0), norm.logpdf(Y, 0, z * a).sum(), -np.inf)
 

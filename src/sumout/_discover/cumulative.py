@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, broadcast, is_known, ragged_arange, sum_into
+from sumout._arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into
 from sumout._discover.align import is_level, widen
 from sumout._discover.lazy import Demand, Part, Sum, require_terms, size_of
 from sumout._discover.linear import Number
@@ -33,7 +33,8 @@ def _cumsum(values: Array, axis: int, reverse: bool) -> Array:
     if not is_known(values):
         return lax.cumsum(values, axis, reverse)
     with np.errstate(all="ignore"):
-        sums = (np.flip(values, axis) if reverse else values).cumsum(axis, values.dtype)
+        sums = (np.flip(values, axis) if reverse else values).cumsum(axis, for_totals(values.dtype))
+        sums = sums.astype(values.dtype, copy=False)
     return np.flip(sums, axis) if reverse else sums
 
 
