@@ -91,7 +91,7 @@ def sum_axes(values: Array, axes: Iterable[int]) -> Array:
     if not axes:
         return values
     if is_known(values):
-        return values.sum(axes, dtype=for_totals(values.dtype), keepdims=True).astype(values.dtype)
+        return values.sum(axes, for_totals(values.dtype), keepdims=True).astype(values.dtype, copy=False)
     return lax.expand_dims(lax.reduce_sum(values, axes), axes)
 
 

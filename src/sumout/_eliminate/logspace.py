@@ -130,15 +130,14 @@ def _added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Arra
 
 def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
     """From the last message's marginal, the marginals of both potentials."""
-    drifts = chain.drifts(marginal.dtype)
-
-    def mass(message: Array) -> Array:
-        return _over_states(lax.add, message, message.ndim - 1)
+    drifts, count = chain.drifts(marginal.dtype), marginal.ndim - 1
+    mass = _over_states(lax.add, marginal, count) if drifts else None
 
     def retreat(carry: tuple[Array, ...], row: tuple[Array, Position]) -> tuple[Any, Any]:
         (after, tally, excess), (incoming, at) = carry, row
-        if drifts:  # Every message's marginal has the same total.
-            after *= mass(marginal) / jnp.where(mass(after) == 0, 1, mass(after))
+        if mass is not None:  # Every message's marginal has the same total.
+            rounded = _over_states(lax.add, after, count)
+            after *= mass / jnp.where(rounded == 0, 1, rounded)
         weights, total, _ = _exponentials(_table(chain, potentials, incoming, at))
         joint = _if_active(at, weights * (after / jnp.where(total == 0, 1, total)))
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
