@@ -1,6 +1,6 @@
 """The errors that sumout raises on purpose. Each message names the cause and the fix."""
 
-from sumout._paths import place_lines
+from sumout._base.paths import place_lines
 
 
 class SumoutError(Exception):

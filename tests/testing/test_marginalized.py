@@ -11,7 +11,7 @@ from scipy import stats
 
 import sumout
 from sumout.testing import check_transforms
-from tests.intercept.test_find_nan import blamed
+from tests.debug.intercept.test_find_nan import blamed
 
 Y = np.array([-1.2, 0.3, 2.1, 1.7, -0.4])
 MU = np.array([-1.0, 2.0])

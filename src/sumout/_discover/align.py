@@ -7,7 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, Shape, along, broadcast, concatenate, cut, reshape, shrink, take, transpose
+from sumout._base.arrays import (
+    Array,
+    Shape,
+    along,
+    broadcast,
+    concatenate,
+    cut,
+    reshape,
+    shrink,
+    take,
+    transpose,
+)
 from sumout._discover.table import (
     Runs,
     Slot,
@@ -22,8 +33,8 @@ from sumout._discover.table import (
     tidy,
     trimmed,
 )
-from sumout._factor_graph import Variables
-from sumout._jaxpr.elementwise import SELECT, Op
+from sumout._graph.factors import Variables
+from sumout._ir.elementwise import SELECT, Op
 
 # A large table that is wide, or far outgrows its operands, is left to XLA even if it is known. That need
 # not store it, and a model that is past the budget is then refused before anything is allocated.

@@ -1,6 +1,5 @@
 """From a traced log density to its factor graph, and a program for the factors' values."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,18 +9,15 @@ import jax
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Array, numbered
+from sumout._base.arrays import Array
 from sumout._discover import linear
-from sumout._discover.derivatives import run_protected
-from sumout._discover.factors import Piece, Values, factor_graph, observations
+from sumout._discover.factors import Piece, factor_graph, observations
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Value, force
-from sumout._discover.pooling import Pooled, run_pooled
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
-from sumout._discover.tuning import tuned
-from sumout._factor_graph import FactorGroup, Variables
-from sumout._jaxpr.program import Program, trace
+from sumout._graph.factors import FactorGroup, Variables
+from sumout._ir.program import Program, trace
 
 CLOSED_OVER = "a traced integer array that the log density closes over"
 
@@ -42,53 +38,6 @@ class Discovered(NamedTuple):
     alone: list[Observed]
     program: Program  # from the log density's other inputs to the leaves of `structure`
     structure: Any
-
-    def evaluate(self, *inputs: Array) -> tuple[Values, list[Array]]:
-        """The factors' values, and those of the observations that are alone."""
-        return self.structure.unflatten(tuned(self.program)(*inputs))  # type: ignore[no-any-return]
-
-    def repeats(self) -> "Repeats":
-        layouts: list[Pooled] = []
-
-        def pools(*inputs: Array) -> list[Array]:
-            found = run_pooled(self.program, *inputs)
-            found = [x.distinct if x.is_data and x.shape else x for x in found]
-            layouts.extend(replace(x, pool=None) for x in found)
-            return [x.pool for x in found]
-
-        program = trace(pools, [self.program.types[var] for var in self.program.inputs])
-        return Repeats(program, layouts, self.structure)
-
-
-class Repeats(NamedTuple):
-    """The same values from their distinct entries: the program gives the pool for each of the layouts."""
-
-    program: Program
-    layouts: list[Pooled]
-    structure: Any
-
-    def kinds(self) -> list[np.ndarray]:
-        """For each group, a number for each column. Columns with one number are equal at all parameters."""
-        values, found = self.structure.unflatten(self.layouts)[0], []
-        for parts in zip(values.tables, values.marked, strict=True):
-            present, width = [x for x in parts if x is not None], parts[0].shape[-1]
-            if any(x.index is None for x in present):
-                found.append(np.arange(width))
-            else:
-                found.append(numbered(np.concatenate([x.entries.reshape(-1, width) for x in present]))[1])
-        return found
-
-    def evaluate(self, columns: Sequence[np.ndarray], *inputs: Array) -> Values:
-        """The factors' values, with only these columns of each group's table."""
-        pools = tuned(self.program)(*inputs)
-        values = self.structure.unflatten(
-            replace(x, pool=p) for x, p in zip(self.layouts, pools, strict=True)
-        )[0]
-        constant, constant_marked = jax.tree.map(Pooled.whole, values[:2])
-        tables, marked = (
-            [x and x.columns(own) for x, own in zip(arrays, columns, strict=True)] for arrays in values[2:]
-        )
-        return Values(constant, constant_marked, tables, marked)
 
 
 def discover(program: Program, variables: Variables, lows: Sequence[int], names: Sequence[str]) -> Discovered:
@@ -119,8 +68,8 @@ def discover(program: Program, variables: Variables, lows: Sequence[int], names:
         return leaves
 
     kinds = [program.types[var] for var in program.inputs[len(lows) :]]
-    protected = trace(functools.partial(run_protected, trace(stage, kinds)), kinds)
-    return Discovered(groups, dtype, coupled, alone, protected, structure[0])
+    staged = trace(stage, kinds)
+    return Discovered(groups, dtype, coupled, alone, staged, structure[0])
 
 
 def every_state(variables: Variables, which: int, low: int) -> Table:

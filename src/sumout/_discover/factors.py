@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array, concatenate, cut, is_known, members, reshape, take, unique_rows
+from sumout._base.arrays import Array, concatenate, cut, is_known, members, reshape, take, unique_rows
 from sumout._discover.movement import by_column, columns_at, ids_at, unravel
 from sumout._discover.table import Table
 from sumout._discover.terms import Term
-from sumout._factor_graph import FactorGroup, Variables
-from sumout._jaxpr.source import describe
+from sumout._graph.factors import FactorGroup, Variables
+from sumout._ir.source import describe
 
 # Groups with fewer factors than this are pooled by shape, to keep the compiled program small.
 _FEW_FACTORS = 16

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import along
-from sumout._discover import control, custom, indexing, linear, products, scans
+from sumout._base.arrays import along
+from sumout._discover import linear
 from sumout._discover.align import apply
-from sumout._discover.cumulative import running_sum
 from sumout._discover.lazy import All, Value, force, reads_variables, size_of
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
+from sumout._discover.rules import control, custom, indexing, products, scans
+from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
-from sumout._jaxpr import axes
-from sumout._jaxpr.elementwise import ELEMENTWISE, PASSIVE, op_of
-from sumout._jaxpr.program import Program, Step, eagerly, zeros
+from sumout._ir import axes
+from sumout._ir.elementwise import ELEMENTWISE, PASSIVE, op_of
+from sumout._ir.program import Program, Step, eagerly, zeros
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Array, Shape
+from sumout._base.arrays import Array, Shape
 from sumout._discover.align import apply
 from sumout._discover.movement import pick, pick_flat
 from sumout._discover.table import Table, filled, require_trackable
-from sumout._jaxpr.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
-from sumout._jaxpr.source import current_origin
+from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
+from sumout._ir.source import current_origin
 
 _BOOL = np.dtype(bool)
 _serial = itertools.count()

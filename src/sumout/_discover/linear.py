@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Shape, along, is_known, ragged_arange
+from sumout._base.arrays import Shape, along, is_known, ragged_arange
 from sumout._discover import movement
 from sumout._discover.align import apply, choose, common_layout, level_axes
 from sumout._discover.lazy import (
@@ -27,8 +27,8 @@ from sumout._discover.lazy import (
 from sumout._discover.movement import Coordinates, unravel
 from sumout._discover.sparsity import zeros_of
 from sumout._discover.table import Table, filled, plain, tidy
-from sumout._jaxpr.axes import other_axes, reshape_coordinates
-from sumout._jaxpr.elementwise import (
+from sumout._ir.axes import other_axes, reshape_coordinates
+from sumout._ir.elementwise import (
     ADD,
     AND,
     DIVIDE,

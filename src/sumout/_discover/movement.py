@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sumout._arrays import (
+from sumout._base.arrays import (
     Shape,
     along,
     broadcast,
@@ -35,7 +35,7 @@ from sumout._discover.table import (
     trimmed,
     whole,
 )
-from sumout._jaxpr.elementwise import ADD
+from sumout._ir.elementwise import ADD
 
 type Coordinates = Sequence[np.ndarray]
 

@@ -10,9 +10,9 @@ from sumout._discover.discover import every_state
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Sum, Value, force, magnitude, size_of
 from sumout._discover.table import plain
-from sumout._factor_graph import DEFAULT_BUDGET
-from sumout._jaxpr.program import Program, zeros
-from sumout._support import Discrete, read_support
+from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.support import Discrete, read_support
+from sumout._ir.program import Program, zeros
 
 _FORCED_ENTRIES = 2**20
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import Array, Shape, is_known, reshape, shrink
+from sumout._base.arrays import Array, Shape, is_known, reshape, shrink
 from sumout._discover.align import common_layout, relaid, require_few, widen
 from sumout._discover.table import (
     Slot,
@@ -21,8 +21,8 @@ from sumout._discover.table import (
     trimmed,
     whole,
 )
-from sumout._jaxpr.axes import Axes, other_axes
-from sumout._jaxpr.program import eagerly
+from sumout._ir.axes import Axes, other_axes
+from sumout._ir.program import eagerly
 
 type Function = Callable[..., Sequence[Array]]
 

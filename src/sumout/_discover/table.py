@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumout._arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
-from sumout._factor_graph import Variables
-from sumout._jaxpr.source import current_origin, describe
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
+from sumout._graph.factors import Variables
+from sumout._ir.source import current_origin, describe
 
 # Where each stretch of equal elements starts along an axis; a range if every element has its own.
 type Runs = Sequence[int]

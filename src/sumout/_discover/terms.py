@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._arrays import concatenate, sum_into
+from sumout._base.arrays import concatenate, sum_into
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
 from sumout._discover.lazy import Demand, Sum, Use, force, in_order
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
 from sumout._discover.table import Table, filled, plain
-from sumout._jaxpr.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
-from sumout._jaxpr.source import as_from
+from sumout._ir.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
+from sumout._ir.source import as_from
 
 
 class Term(NamedTuple):

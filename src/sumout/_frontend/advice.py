@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from sumout._support import Discrete
+from sumout._graph.support import Discrete
 from sumout.errors import IntractableError
 
 

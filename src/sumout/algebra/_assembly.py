@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sumout import _semiring
-from sumout._arrays import Array, broadcast
-from sumout._semiring import Monoid, safe_log
+from sumout._base import semiring as _semiring
+from sumout._base.arrays import Array, broadcast
+from sumout._base.semiring import Monoid, safe_log
 from sumout.algebra._indexing import checked_positions, flat_positions, positions
 from sumout.algebra._names import Sizes, align, as_names, merge_sizes, require_known, without
 from sumout.algebra._pointwise import Op, expand, require_op

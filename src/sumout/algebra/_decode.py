@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Array, broadcast, usual_promotion
-from sumout._eliminate import markov
-from sumout._semiring import LOG, finite_max
+from sumout._base.arrays import Array, broadcast, usual_promotion
+from sumout._base.semiring import LOG, finite_max
+from sumout.algebra import _chain_graph as markov
 from sumout.algebra import ops
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._expression import Expression, is_native

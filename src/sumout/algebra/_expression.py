@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import usual_promotion
+from sumout._base.arrays import usual_promotion
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._indexing import Substitution

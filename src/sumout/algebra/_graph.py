@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
-from sumout._arrays import Array, usual_promotion
-from sumout._factor_graph import format_bytes
+from sumout._base.arrays import Array, usual_promotion
+from sumout._base.text import format_bytes
 from sumout.algebra._names import align, listed
 from sumout.errors import AxisError, IntractableError
 

@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._arrays import Array, Shape, cut
-from sumout._eliminate.products import matrix_product
-from sumout._jaxpr import equations
-from sumout._jaxpr.equations import COMBINES, REDUCES, resized
-from sumout._semiring import Monoid, Semiring
+from sumout._base.arrays import Array, Shape, cut
+from sumout._base.semiring import Monoid, Semiring
+from sumout.algebra import _equations as equations
+from sumout.algebra._equations import COMBINES, REDUCES, resized
 from sumout.algebra._names import Layout, lay_out
+from sumout.algebra._products import matrix_product
 
 # A contraction is a matrix product once its table has this many entries, and this many times its operands'.
 _MIN_MATRIX_WORK = 2**14

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array, is_known
+from sumout._base.arrays import Array, is_known
 from sumout.algebra._assembly import Cat
 from sumout.algebra._indexing import select
 from sumout.algebra._names import Fresh, Sizes

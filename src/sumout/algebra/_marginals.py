@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array
-from sumout._semiring import LOG, Semiring, finite_max
+from sumout._base.arrays import Array
+from sumout._base.semiring import LOG, Semiring, finite_max
 from sumout.algebra import ops
 from sumout.algebra._adjoint import Adjoints, keys_for
 from sumout.algebra._assembly import Cat, Scatter

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._arrays import Array
-from sumout._eliminate import markov, passes
-from sumout._semiring import LOG, safe_log
+from sumout._base.arrays import Array
+from sumout._base.semiring import LOG, safe_log
+from sumout.algebra import _chain_graph as markov
+from sumout.algebra import _messages as passes
 from sumout.algebra._kernels import common
 from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, merge_sizes, require_known, without
 from sumout.algebra._pointwise import Op, combine_all, split_product

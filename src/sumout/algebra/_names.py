@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import lax
 
-from sumout._arrays import Array, is_known
+from sumout._base.arrays import Array, is_known
 from sumout.errors import AxisError
 
 type Sizes = Mapping[str, int]

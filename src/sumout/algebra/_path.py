@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from opt_einsum import paths
 
-from sumout._eliminate.plan import make_plan
-from sumout._factor_graph import Block, FactorGroup, Variables
+from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
 
 type Scopes = tuple[frozenset[int], ...]
@@ -109,7 +109,7 @@ def _elimination_order(scopes: Scopes, output: frozenset[int], sizes: Sequence[i
         FactorGroup(np.array(rows), np.zeros(len(rows), int), shape, 1) for shape, rows in by_shape.items()
     ]
     try:
-        plan = make_plan(Variables(tuple(Block("", size, ()) for size in states), _UNLIMITED), groups)
+        tree = elimination_tree(Variables(tuple(Block("", size, ()) for size in states), _UNLIMITED), groups)
     except IntractableError:
         return axes  # No order fits. Evaluation refuses, and names the terms.
-    return [axes[i] for step in plan.steps for i in step.variables.ravel() if i >= 0]
+    return [axes[i] for i in tree.order]

@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sumout import _semiring, dtypes
-from sumout._arrays import Array
-from sumout._semiring import Monoid
+from sumout import dtypes
+from sumout._base import semiring as _semiring
+from sumout._base.arrays import Array
+from sumout._base.semiring import Monoid
 from sumout.algebra import _kernels
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._names import Sizes, align, layout

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 
-from sumout._arrays import Array
+from sumout._base.arrays import Array
 from sumout.algebra import _kernels
 from sumout.algebra._markov import Chain, attach_ends
 from sumout.algebra._names import Names, as_names, layout, listed, require_known, without

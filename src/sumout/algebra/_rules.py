@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._arrays import Array
+from sumout._base.arrays import Array
 from sumout.algebra._assembly import Cat, OthersInSegment, Scatter
 from sumout.algebra._indexing import Index, Substitution, index_tensor, positions, select
 from sumout.algebra._leave_two_out import leave_two_out

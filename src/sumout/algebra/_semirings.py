@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout import _semiring, dtypes
-from sumout._arrays import Array
-from sumout._semiring import Semiring
+from sumout import dtypes
+from sumout._base import semiring as _semiring
+from sumout._base.arrays import Array
+from sumout._base.semiring import Semiring
 from sumout.algebra import ops
 from sumout.algebra._names import listed
 from sumout.algebra._pointwise import Op, require_op

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sumout._arrays import Array, usual_promotion
+from sumout._base.arrays import Array, usual_promotion
 from sumout.algebra._expression import Expression
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._markov import Chain

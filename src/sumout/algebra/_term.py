@@ -18,9 +18,9 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
-from sumout._arrays import Array
-from sumout._factor_graph import DEFAULT_BUDGET
-from sumout._semiring import widen
+from sumout._base.arrays import Array
+from sumout._base.semiring import widen
+from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.algebra import _graph
 from sumout.algebra._names import Names, Sizes, abridged, align, as_names, listed, merge_sizes, require_known
 from sumout.errors import AxisError

@@ -1,6 +1,6 @@
 """Sum the discrete sites out of a NumPyro model, and get them back afterwards."""
 
-from sumout._extras import needs_extra
+from sumout._base.extras import needs_extra
 
 with needs_extra("numpyro"):
     from sumout.numpyro._model import explain, marginalize

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._marginal import Marginal
+from sumout._marginal.marginal import Marginal
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import RANDOM_KEY
 

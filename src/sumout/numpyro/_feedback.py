@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._jaxpr.program import Program, flatten
+from sumout._ir.program import Program, flatten
 from sumout.errors import SumoutError
 from sumout.numpyro._handlers import Call, Message, Visitor, run_apart
 from sumout.numpyro._summed import SummedModel

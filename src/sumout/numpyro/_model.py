@@ -12,9 +12,9 @@ import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
 
-from sumout._explain import Explanation
-from sumout._factor_graph import DEFAULT_BUDGET
 from sumout._frontend.advice import advice_on_supports
+from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._marginal.explain import Explanation
 from sumout.errors import SumoutError, TracedStructureError
 from sumout.numpyro._diagnosis import bad_gradient, bad_term
 from sumout.numpyro._handlers import Call, call_in_context

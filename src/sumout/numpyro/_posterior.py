@@ -12,7 +12,7 @@ from jax import Array
 
 from sumout import dtypes
 from sumout._frontend.batches import everywhere, map_draws
-from sumout._leave_one_out import LeaveOneOut
+from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout.errors import ImpossibleModelError, IntractableError, SumoutError
 from sumout.numpyro._diagnosis import bad_term
 from sumout.numpyro._feedback import refuse_feedback

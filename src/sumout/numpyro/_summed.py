@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sumout._marginal import Marginal
+from sumout._marginal.marginal import Marginal
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
 from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel

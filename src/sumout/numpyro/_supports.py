@@ -9,7 +9,7 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._discover.ranges import ranges
-from sumout._support import Discrete
+from sumout._graph.support import Discrete
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._tracing import Site, TracedModel
 

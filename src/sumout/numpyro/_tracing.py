@@ -14,11 +14,11 @@ import numpy as np
 from jax.extend import source_info_util
 
 from sumout import dtypes
-from sumout._jaxpr.closure import detach
-from sumout._jaxpr.compare import same_program
-from sumout._jaxpr.program import Program, flatten
-from sumout._jaxpr.source import current_origin, describe
-from sumout._paths import argument_paths
+from sumout._base.paths import argument_paths
+from sumout._ir.closure import detach
+from sumout._ir.compare import same_program
+from sumout._ir.program import Program, flatten
+from sumout._ir.source import current_origin, describe
 from sumout.numpyro._distributions import family, has_plain_bounds, limits, mask_of
 from sumout.numpyro._handlers import (
     Call,

@@ -1,6 +1,6 @@
 """Sum the discrete variables out of a PyMC model, sample it, and get them back."""
 
-from sumout._extras import needs_extra
+from sumout._base.extras import needs_extra
 
 with needs_extra("pymc"):
     from sumout.pymc._model import marginalize

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable, clone_get_equiv
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.variable import TensorVariable
 
-from sumout._jaxpr.source import is_installed, is_machinery
+from sumout._ir.source import is_installed, is_machinery
 
 ON_HOST = Mode(linker="py", optimizer="fast_compile")
 

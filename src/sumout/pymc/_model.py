@@ -9,7 +9,7 @@ from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 
-from sumout._factor_graph import DEFAULT_BUDGET
+from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers

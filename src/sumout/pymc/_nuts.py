@@ -18,7 +18,7 @@ from pymc.initial_point import StartDict, make_initial_point_fn
 from pymc.progress_bar import NutpieProgressBarManager
 from pymc.pytensorf import find_rng_nodes
 
-from sumout._extras import needs_extra
+from sumout._base.extras import needs_extra
 from sumout.errors import SumoutError
 from sumout.pymc._draws import Draws, computed
 from sumout.pymc._evaluator import join, split, value_and_gradient

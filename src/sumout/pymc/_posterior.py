@@ -16,8 +16,8 @@ from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
-from sumout._factor_graph import DEFAULT_BUDGET
 from sumout._frontend.batches import everywhere, map_draws
+from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.errors import ImpossibleModelError
 from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import refuse_feedback

@@ -33,8 +33,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from sumout._discover.ranges import ranges
-from sumout._jaxpr.program import trace
-from sumout._support import Discrete
+from sumout._graph.support import Discrete
+from sumout._ir.program import trace
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import is_discrete, plain_graph, shapes_of
 from sumout.pytensor._host import HostNode

@@ -16,9 +16,9 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from scipy.sparse import issparse
 
-from sumout._leave_one_out import LeaveOneOut
-from sumout._marginal import Marginal
-from sumout._support import Discrete
+from sumout._graph.support import Discrete
+from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.marginal import Marginal
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import has_dims, like, shapes_of
 from sumout.pymc._joint import Joint

@@ -1,6 +1,6 @@
 """Run PyTensor graphs on JAX. Importing this registers `mode="SUMOUT"`."""
 
-from sumout._extras import needs_extra
+from sumout._base.extras import needs_extra
 
 with needs_extra("pytensor"):
     import pytensor  # noqa: F401

@@ -13,10 +13,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, Primitive
 
 from sumout import dtypes
-from sumout._intercept.callback import callback_transform
-from sumout._jaxpr.source import SourceLine
-from sumout._jaxpr.trace import Params, is_traced, results_of
-from sumout._paths import argument_paths, result_paths
+from sumout._base.paths import argument_paths, result_paths
+from sumout._debug.intercept.callback import callback_transform
+from sumout._debug.replay.trace import Params, is_traced, results_of
+from sumout._ir.source import SourceLine
 from sumout.errors import TracedStructureError
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from sumout._intercept import guards
+from sumout._debug.intercept import guards
 from sumout.testing import _precision, _transforms
 from sumout.testing._case import Call, Case, Finding, Tolerance
 from sumout.testing._derivatives import derivatives

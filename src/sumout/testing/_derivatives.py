@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from sumout import dtypes
-from sumout._intercept.nan import find_nan
-from sumout._jaxpr.source import SourceLine
+from sumout._debug.intercept.nan import find_nan
+from sumout._ir.source import SourceLine
 from sumout.testing._case import Case, Finding, Outputs, Tolerance
 from sumout.testing._compare import describe
 from sumout.testing._inputs import direction, like, magnitude, on_host, random_like

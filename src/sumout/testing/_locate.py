@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Primitive
 
-from sumout._jaxpr import bodies, trace
-from sumout._jaxpr.source import SourceLine, is_installed, is_machinery, source_line
-from sumout._jaxpr.trace import Params
+from sumout._debug.replay import bodies, trace
+from sumout._debug.replay.trace import Params
+from sumout._ir.source import SourceLine, is_installed, is_machinery, source_line
 from sumout.testing._case import Case, Finding, Outputs, as_numbers
 
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._jaxpr import bodies
-from sumout._jaxpr.source import SourceLine, source_line
+from sumout._debug.replay import bodies
+from sumout._ir.source import SourceLine, source_line
 from sumout.testing._case import Call, Case, Finding, Outputs, as_numbers
 from sumout.testing._compare import Allowance, Sensitivity, differences, distance, relative_tolerance
 from sumout.testing._inputs import like, magnitude, on_host

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._intercept.callback import callback_transform
+from sumout._debug.intercept.callback import callback_transform
 from sumout.testing._case import Case, Finding, Outputs
 from sumout.testing._compare import differences, layout_findings
 from sumout.testing._derivatives import gradient, is_differentiable

@@ -1,0 +1,1 @@
+"""Interception of primitives, the search for NaNs, and `jit`."""

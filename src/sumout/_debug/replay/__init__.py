@@ -1,0 +1,1 @@
+"""Replay JAX programs with a hook at each primitive."""

@@ -1,0 +1,216 @@
+"""Which elements of a primitive's floating operands reach which elements of its results.
+
+Each floating array has an int32 array of tags of the same shape, and the others have None. A result's tag
+is the least tag among the elements that it is computed from; `NEVER` stands for no tag.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from sumout import dtypes
+from sumout._debug.replay.walk import NEVER
+from sumout._ir import views
+
+_NO_TAG = np.int32(NEVER)
+_MAX_PROBES = 64
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ELEMENTWISE = _names(
+    """abs acos acosh acospi add add_any asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh cospi digamma div erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac imag integer_pow
+    layout_constraint lgamma log log1p log2 log2p1 logistic max min mul name neg nextafter
+    one_minus_square polygamma polynomial pow pvary random_gamma_grad real reduce_precision
+    regularized_incomplete_beta rem reshard round rsqrt sharding_constraint sign sin sinh sinpi sqrt square
+    stage stop_gradient sub tan tanh tanpi zeta"""
+)
+_MOVES = _names(
+    """all_gather all_gather_invariant all_to_all broadcast_in_dim concatenate dynamic_slice
+    dynamic_update_slice freeze get new_ref optimization_barrier pad ppermute reshape rev select_n slice
+    split squeeze stack swap tile transpose unstack"""
+)
+_NEVER_NEW = _names(
+    """abs broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice exp
+    expm1 logistic max min neg pad reduce_max reduce_min reshape rev select_n slice square squeeze stack
+    stage stop_gradient tanh transpose"""
+)
+_TESTS = _names("eq ne lt le gt ge is_finite and or not")
+_MATRIX = _names("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _ELEMENTWISE or eqn.primitive.name == "select_n"
+
+
+def makes_no_nan(eqn: JaxprEqn, results: Sequence[Any]) -> bool:
+    """Whether the one result is NaN just where an operand that reaches it is."""
+    if eqn.primitive.name not in _NEVER_NEW:
+        return False
+    dtype = jax.typeof(results[0]).dtype
+    return dtypes.is_floating(dtype) and dtype.itemsize > 1  # An 8-bit float may overflow to NaN.
+
+
+def passes_on_a_test(eqn: JaxprEqn) -> bool:
+    """Whether `result_tags` can say which tagged elements decide an untagged result."""
+    name = eqn.primitive.name
+    return name in _TESTS or name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze")
+
+
+def read_by(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The operands that make the result. Those of an element-wise primitive are given at one element."""
+    return [operands[1 + int(operands[0])]] if eqn.primitive.name == "select_n" else operands
+
+
+def only_spreads_a_scalar(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
+    return eqn.primitive.name in ("broadcast_in_dim", "convert_element_type") and not jnp.ndim(operands[0])
+
+
+def result_tags(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    """One entry for each result, which broadcasts to it. Those of other than floating results are junk."""
+    name = eqn.primitive.name
+    present = [tag for tag in tags if tag is not None]
+    if not present:
+        return [_NO_TAG] * len(results)
+    if name in _ELEMENTWISE or name in _TESTS:
+        return [functools.reduce(jnp.minimum, present)]
+    if name in _MOVES:
+        return _move(eqn, operands, tags)
+    if name in _RULES:
+        return _RULES[name](eqn, operands, tags, results)
+    batch = jnp.ndim(operands[0]) - 2 if name in _MATRIX else 0
+    least = functools.reduce(jnp.minimum, (_least(tag, range(batch, tag.ndim)) for tag in present))
+    return [jnp.expand_dims(least, tuple(range(batch, jnp.ndim(result)))) for result in results]
+
+
+def _least(tags: Any, axes: Sequence[int]) -> Any:
+    return lax.reduce_min(tags[...] if isinstance(tags, jax.Ref) else tags, tuple(axes))
+
+
+def _move(eqn: JaxprEqn, operands: list[Any], tags: list[Any], *_: Any) -> list[Any]:
+    return views.bind(eqn, [x if tag is None else tag for x, tag in zip(operands, tags, strict=True)])
+
+
+def _unchanged(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    return tags
+
+
+def _gather(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    return _move(eqn.replace(params=dict(eqn.params, fill_value=NEVER)), operands, tags)
+
+
+def _scatter(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    params = eqn.params
+    if params["update_jaxpr"] is None:
+        return _move(eqn, operands, tags)
+    return [lax.scatter_min(tags[0], operands[1], tags[2], params["dimension_numbers"], mode=params["mode"])]
+
+
+def _add_to_ref(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    ref, indices, tree = tags[0], operands[2:], eqn.params["tree"]
+    old = jax.extend.core.primitives.get_p.bind(ref, *indices, tree=tree)
+    jax.extend.core.primitives.swap_p.bind(ref, jnp.minimum(old, tags[1]), *indices, tree=tree)
+    return []
+
+
+def _reduce(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    axes = eqn.params["axes" if "axes" in eqn.params else "dimensions"]
+    reduced = [_least(tag, axes if jnp.ndim(tag) else ()) for tag in tags if tag is not None]
+    return [functools.reduce(jnp.minimum, reduced)] * len(results)
+
+
+def _cumulative(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    return [lax.cummin(tags[0], eqn.params["axis"], eqn.params["reverse"])]
+
+
+def _window(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    keys = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+    return [lax.reduce_window(tags[0], _NO_TAG, lax.min, *(eqn.params[key] for key in keys))]
+
+
+def _dot(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    contracted, batch = eqn.params["dimension_numbers"]
+    shape, sides, start = jnp.shape(results[0]), [], len(batch[0])
+    for operand, tag, summed, shared in zip(operands, tags, contracted, batch, strict=True):
+        free = [axis for axis in range(jnp.ndim(operand)) if axis not in (*summed, *shared)]
+        kept = [*range(len(shared)), *range(start, start + len(free))]
+        start += len(free)
+        if tag is not None:
+            tag = jnp.transpose(tag, (*shared, *free, *summed))
+            sides.append(lax.broadcast_in_dim(_least(tag, range(len(kept), tag.ndim)), shape, kept))
+    return [functools.reduce(jnp.minimum, sides)]
+
+
+def _sort(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    axis, keys = eqn.params["dimension"], operands[: eqn.params["num_keys"]]
+    order = lax.sort([*keys, lax.broadcasted_iota(np.int32, keys[0].shape, axis)], axis, num_keys=len(keys))
+    return [None if tag is None else jnp.take_along_axis(tag, order[-1], axis) for tag in tags]
+
+
+def _top_k(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    return [jnp.take_along_axis(tags[0], results[1], eqn.params.get("axis", -1)), None]
+
+
+def _fft(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    axes = range(tags[0].ndim - len(eqn.params["fft_lengths"]), tags[0].ndim)
+    return [jnp.expand_dims(_least(tags[0], axes), tuple(axes))]
+
+
+def _across_devices(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    return [None if tag is None else lax.pmin(tag, eqn.params["axes"]) for tag in tags]
+
+
+def _by_probing(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    """For a primitive that is linear in its data: let the NaNs in tag by tag, and see where each arrives."""
+    present = [tag for tag in tags if tag is not None]
+
+    def next_above(level: Any) -> Any:
+        above = [jnp.min(jnp.where(tag > level, tag, NEVER), initial=NEVER) for tag in present]
+        return functools.reduce(jnp.minimum, above)
+
+    def nan_up_to(level: Any) -> Any:
+        inputs = [
+            x if tag is None else jnp.where((tag > level) & (tag != NEVER), jnp.ones_like(x), x)
+            for x, tag in zip(operands, tags, strict=True)
+        ]
+        return jnp.isnan(views.bind(eqn, inputs)[0])
+
+    def probe(state: Any) -> Any:
+        count, level, found = state
+        found = jnp.where((found == NEVER) & nan_up_to(level), level, found)
+        return count + 1, next_above(level), found
+
+    start = (0, next_above(-1), jnp.full(jnp.shape(results[0]), _NO_TAG))
+    _, level, found = lax.while_loop(lambda s: (s[0] < _MAX_PROBES) & (s[1] != NEVER), probe, start)
+    return [jnp.where(nan_up_to(-1), NEVER, jnp.minimum(found, level))]
+
+
+_RULES: dict[str, Callable[[JaxprEqn, list[Any], list[Any], list[Any]], list[Any]]] = {
+    name: rule
+    for names, rule in [
+        ("device_put", _unchanged),
+        ("gather", _gather),
+        ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
+        ("addupdate", _add_to_ref),
+        ("reduce reduce_sum reduce_prod reduce_max reduce_min reduce_or reduce_and", _reduce),
+        ("cumsum cumprod cummax cummin cumlogsumexp", _cumulative),
+        ("reduce_window_sum reduce_window_max reduce_window_min", _window),
+        ("dot_general", _dot),
+        ("sort", _sort),
+        ("top_k", _top_k),
+        ("fft", _fft),
+        ("psum psum_invariant pmax pmin", _across_devices),
+        ("conv_general_dilated triangular_solve tridiagonal_solve select_and_scatter_add", _by_probing),
+    ]
+    for name in names.split()
+}

@@ -1,0 +1,1 @@
+"""What each family of primitives does to tables and sums."""

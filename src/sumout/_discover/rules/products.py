@@ -1,0 +1,160 @@
+"""Dot products, convolutions and triangular solves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from sumout import dtypes
+from sumout._base.arrays import Array, Shape, along, broadcast, contract
+from sumout._discover import linear
+from sumout._discover.align import apply, choose, common_layout, level_axes, widen
+from sumout._discover.lazy import Value, force, reads_variables
+from sumout._discover.linear import Number
+from sumout._discover.rebind import Function, along_core
+from sumout._discover.rules.indexing import padded
+from sumout._discover.sparsity import zeros_of
+from sumout._discover.table import Table, filled, require_room, tidy
+from sumout._ir import axes as views
+from sumout._ir.elementwise import AND, EQUAL, MULTIPLY
+
+
+def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
+    sizes = [
+        left.shape[a] if a is not None else right.shape[b or 0]
+        for a, b in zip(view.left, view.right, strict=True)
+    ]
+    first, second = (
+        linear.rearrange(linear.number(linear.cast(value, dtype)), order, tuple(sizes))
+        for value, order in ((left, view.left), (right, view.right))
+    )
+    if dtypes.is_bool(dtype):
+        both = linear.violations(apply(AND, force(first), force(second)), negated=True)
+        return linear.flags(linear.total(both, range(len(sizes) - view.count, len(sizes))), negated=True)
+    return inner(first, second, view.count)
+
+
+def inner(left: Number, right: Number, count: int) -> Number:
+    """The product of values of one shape, summed along the last `count` axes."""
+    ndim = len(left.shape)
+    axes = list(range(ndim - count, ndim))
+    if not axes:
+        return linear.multiply(left, right)
+    lazy, other = sorted((left, right), key=lambda x: (isinstance(x, Table), -x.width))
+    factor = force(other)
+    if lazy is other:
+        lazy = factor
+    if isinstance(lazy, Table):
+        level = level_axes([lazy, factor], axes)
+        if level and (len(level) == count or reads_variables(factor)):
+            return linear.total(_contracted(lazy, factor, level), axes)
+        zeros = None if factor.slots else zeros_of(factor)
+        if zeros is not None and (lazy.known or zeros.mean() >= 0.25):
+            return _sparse(lazy, factor, ~zeros, count)
+        if factor.slots:
+            return linear.total(apply(MULTIPLY, lazy, factor), axes)
+
+    def build(table: Table) -> Table:
+        is_sparse = not factor.slots and (zeros := zeros_of(factor)) is not None and zeros.mean() >= 0.25
+        if is_sparse:
+            return force(inner(table, factor, count))
+        return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
+
+    return linear.forced_as(linear.total(linear.scaled(lazy, factor), axes), [lazy], build)
+
+
+def _contracted(left: Table, right: Table, axes: Sequence[int]) -> Table:
+    """A true dot product in each state. The contracted axes stay, at size 1."""
+    tables = [widen(left, axes), widen(right, axes)]
+    layout = common_layout(tables)
+    layout = layout._replace(
+        runs=tuple(range(n) if a in axes else layout.runs[a] for a, n in enumerate(left.shape))
+    )
+    result = layout._replace(
+        shape=tuple(1 if axis in axes else size for axis, size in enumerate(left.shape)),
+        runs=tuple(range(1) if axis in axes else runs for axis, runs in enumerate(layout.runs)),
+    )
+    require_room(result.slots, result.entries)
+    first, second = layout.values(tables)
+    lead = len(layout.slots)
+    full = [left.shape[a - lead] if a - lead in axes else size for a, size in enumerate(first.shape)]
+    return tidy(result.table(contract(broadcast(first, full), second, result.sizes)))
+
+
+def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Number:
+    """Skip the factor's zeros, so that each result reads only the variables that count for it."""
+    shape = table.shape[:-count]
+    where = np.nonzero(np.broadcast_to(nonzero, table.shape))
+    targets = np.asarray(np.ravel_multi_index(where[:-count], shape)) if shape else np.zeros_like(where[0])
+
+    def kept(*tables: Table) -> Number:
+        if not len(targets):
+            return filled(0, tables[0].dtype, shape)
+        picked = [linear.pick(x, where, targets.shape) for x in tables]
+        terms = picked[0] if len(picked) == 1 else apply(MULTIPLY, *picked)
+        return linear.route(terms, np.arange(len(targets)), targets, shape)
+
+    wild = _not_finite(table)
+    if wild.is_all(0):
+        return kept(table, factor)
+    # A skipped product of zero with an infinity or a NaN would have made its own result NaN.
+    every = force(linear.total(wild, range(len(shape), len(table.shape))))
+    nan, zero = (filled(x, table.dtype, shape) for x in (np.nan, 0))
+    return linear.add(choose(apply(EQUAL, every, force(kept(wild))), nan, zero), kept(table, factor))
+
+
+def _not_finite(table: Table) -> Table:
+    """1 for each element that is not finite in some state, and 0 for the others."""
+    if not dtypes.is_inexact(table.dtype):
+        return filled(0, np.int32, table.shape)
+    finite = (np if table.known else jnp).isfinite(table.values).all(tuple(range(len(table.slots))))
+    return Table((~finite).astype(np.int32), table.shape, (), table.runs)
+
+
+def solve(function: Function, matrix: Table, sides: Table, axis: int) -> Table:
+    """Each right-hand side along `axis` is solved apart. `vmap` puts rows there that share a matrix."""
+    last = len(sides.shape) - 1
+    order = [*range(last - 1), axis, 2 * last - 1 - axis]  # its own inverse
+    sides = linear.rearrange(sides, order)
+    shape = (*sides.shape[:-1], *matrix.shape[-2:])
+    matrix = linear.rearrange(matrix, [*range(last - 1), None, last - 1, last], shape)
+
+    def by_row(matrices: Array, rows: Array) -> list[Array]:
+        return [function(matrices[..., 0, :, :], rows.transpose(order))[0].transpose(order)]
+
+    lanes = tuple(range(last))
+    return linear.rearrange(along_core(by_row, [matrix, sides], lanes, lanes)[0], order)
+
+
+def patches(operand: Value, fill: Any, positions: Sequence[np.ndarray]) -> Value:
+    """Windows of the operand, as (*results, *window) from positions of (result, window) for each axis."""
+    count = len(positions)
+    shape = (*(p.shape[0] for p in positions), *(p.shape[1] for p in positions))
+    laid = [_laid(position, axis, count + axis, shape) for axis, position in enumerate(positions)]
+    return padded(operand, filled(fill, operand.dtype, ()), laid, shape)
+
+
+def _laid(positions: np.ndarray, first: int, second: int, shape: Shape) -> np.ndarray:
+    return positions.reshape([size if axis in (first, second) else 1 for axis, size in enumerate(shape)])
+
+
+def convolve(signal: Value, kernel: Value, view: views.Convolution, dtype: Any) -> Number:
+    """A product of windows and filters, over axes (batch, out, *space, in, *window)."""
+    signal, kernel = linear.rearrange(signal, view.signal), linear.rearrange(kernel, view.kernel)
+    (outputs, inputs, *window), count = kernel.shape, len(view.positions)
+    batch = signal.shape[0] // view.batch_groups
+    shape = (batch, outputs, *(p.shape[0] for p in view.positions), inputs, *window)
+    grid = linear.grid(shape)
+
+    def group(groups: int, size: int) -> Any:
+        return along(np.arange(outputs) // (outputs // groups) * size, 1, len(shape)) if groups > 1 else 0
+
+    where = [grid[0] + group(view.batch_groups, batch), grid[2 + count] + group(view.feature_groups, inputs)]
+    where += [_laid(position, 2 + i, 3 + count + i, shape) for i, position in enumerate(view.positions)]
+    windows = padded(linear.cast(signal, dtype), filled(0, dtype, ()), where, shape)
+    filters = linear.rearrange(
+        linear.cast(kernel, dtype), [None, 0, *[None] * count, *range(1, 2 + count)], shape
+    )
+    result = inner(linear.number(windows), linear.number(filters), 1 + count)
+    return linear.rearrange(result, np.argsort(view.result).tolist())

@@ -1,0 +1,1 @@
+"""Run an elimination tree on the values of its factors."""

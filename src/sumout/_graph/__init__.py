@@ -1,0 +1,1 @@
+"""Variables, their supports, and factors over them."""

@@ -1,0 +1,1 @@
+"""JAX's equation formats, and programs as flat lists of steps."""

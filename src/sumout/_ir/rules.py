@@ -1,0 +1,63 @@
+"""The body and the derivative of a primitive that carries its own rule, as programs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from sumout import dtypes
+from sumout._ir.calls import primal_call
+from sumout._ir.program import Program, Step, flatten, trace
+
+
+def body_of(step: Step) -> tuple[Program, Sequence[int]] | None:
+    """A program for the step's values, and the positions of the operands that it takes."""
+    found = primal_call(step.eqn, step.operand_types)
+    return None if found is None else (flatten(found[0]), found[1])
+
+
+def linear_system[T](step: Step, operands: Sequence[T]) -> tuple[Program, Sequence[T], Sequence[T]]:
+    """For a linear solve: the matrix as a function, its leading operands, and the right-hand sides."""
+    counts = step.eqn.params["const_lengths"]
+    return flatten(step.eqn.params["jaxprs"].matvec), operands[: counts.matvec], operands[sum(counts) :]
+
+
+def differentiable_operands(step: Step) -> list[int]:
+    """What a custom derivative closes over comes first, and its rule gives it no tangent."""
+    first = step.eqn.params.get("num_consts", 0)
+    return [i for i, kind in enumerate(step.operand_types) if i >= first and dtypes.is_inexact(kind.dtype)]
+
+
+def inexact_results(step: Step) -> list[int]:
+    return [i for i, kind in enumerate(step.result_types) if dtypes.is_inexact(kind.dtype)]
+
+
+def tangent_program(step: Step, active: Sequence[int]) -> Program:
+    """From all operands, then the tangents of the `active` ones, to the tangents of the inexact results."""
+    count = len(step.inputs)
+
+    def of_active(operands: Sequence[Any]) -> Callable[..., list[Any]]:
+        def call(*values: Any) -> list[Any]:
+            given = dict(zip(active, values, strict=True))
+            results = step.bind(*(given.get(i, x) for i, x in enumerate(operands)))
+            return [results[i] for i in inexact_results(step)]
+
+        return call
+
+    def forward(*values: Any) -> list[Any]:
+        return jax.jvp(of_active(values[:count]), [values[i] for i in active], list(values[count:]))[1]
+
+    def transposed_backward(*values: Any) -> list[Any]:
+        results, pull = jax.vjp(of_active(values[:count]), *(values[i] for i in active))
+        return jax.linear_transpose(pull, results)(values[count:])[0]
+
+    kinds = [*step.operand_types, *(step.operand_types[i] for i in active)]
+    return trace(transposed_backward if step.name == "custom_vjp_call" else forward, kinds)
+
+
+def tangents_if_linear(step: Step, active: Sequence[int]) -> Program | None:
+    """None for a backward rule that is not linear, and for a rule that fails."""
+    try:
+        return tangent_program(step, active)
+    except Exception:  # JAX raises it again if a derivative is ever asked for.
+        return None

@@ -1,1 +1,0 @@
-"""The only code that knows JAX's equation formats."""

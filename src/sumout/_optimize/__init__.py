@@ -1,0 +1,1 @@
+"""Passes over the program that computes the tables."""

@@ -1,0 +1,281 @@
+"""Which entries of a staged array are the same whatever the parameters, worked out in NumPy."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sumout import dtypes
+from sumout._base.arrays import Shape, contract
+from sumout._discover import linear
+from sumout._discover.interpret import Interpreter
+from sumout._discover.lazy import force
+from sumout._discover.rules import indexing
+from sumout._discover.table import plain
+from sumout._ir import axes, rules, views
+from sumout._ir.carries import moved_operands
+from sumout._ir.elementwise import ELEMENTWISE, op_of
+from sumout._ir.program import Program, Step, eagerly, flatten
+
+# An entry varies; or it has no slope; or it is some infinity or NaN; or its value is known.
+VARIES, FIXED, WILD, KNOWN = map(np.uint8, range(4))
+
+_MAX_ENTRIES = 2**26
+_MAX_ROUNDS = 64
+_KEEP_WILD = frozenset(
+    {"abs", "add", "add_any", "log", "log1p", "neg", "sqrt", "square", "stop_gradient", "sub"}
+)
+
+
+class Shadow(NamedTuple):
+    """Both broadcast to the array's shape. A value counts only where the kind is KNOWN."""
+
+    kind: np.ndarray
+    value: np.ndarray
+
+    @property
+    def fixed(self) -> np.ndarray:
+        return self.kind != VARIES
+
+    @property
+    def not_finite(self) -> np.ndarray:
+        return (self.kind == WILD) | ((self.kind == KNOWN) & ~np.isfinite(self.value))
+
+    def equals(self, value: float) -> np.ndarray:
+        return (self.kind == KNOWN) & (self.value == value)
+
+    def but(self, where: np.ndarray, kind: np.uint8, value: np.ndarray | float = 0) -> "Shadow":
+        if not where.any():
+            return self
+        return Shadow(
+            np.where(where, kind, self.kind), np.where(where, value, self.value).astype(self.value.dtype)
+        )
+
+
+def of_constant(value: object) -> Shadow | None:
+    return Shadow(np.asarray(KNOWN), value) if isinstance(value, np.ndarray) else None
+
+
+def _varying(dtype: np.dtype) -> Shadow:
+    return Shadow(np.asarray(VARIES), np.zeros((), dtype))
+
+
+def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None]:
+    """None where every entry varies, or may."""
+    kinds = [*step.operand_types, *step.result_types]
+    nothing: list[Shadow | None] = [None] * len(step.outputs)
+    if (operands and all(shadow is None for shadow in operands)) or not all(
+        dtypes.is_numpy_real(kind.dtype) and 0 < math.prod(kind.shape) <= _MAX_ENTRIES for kind in kinds
+    ):
+        return nothing
+    given = [shadow or _varying(kind.dtype) for shadow, kind in zip(operands, kinds, strict=False)]
+    with np.errstate(all="ignore"):
+        if step.name == "iota":
+            found = [Shadow(np.asarray(KNOWN), force(Interpreter().apply(step, [])[0]).spread())]
+        elif step.name == "select_n":
+            found = [_select(*given)]
+        elif step.name in ELEMENTWISE:
+            found = [_elementwise(step, given)]
+        elif (moved := moved_operands(step)) is not None:
+            return _moved(step, given, moved) or nothing
+        elif step.name == "reduce_sum":
+            found = [_sum(given[0], kinds[0].shape, axes.worked_axes(step))]
+        elif step.name in views.CUSTOM_DERIVATIVES:
+            return through(flatten(views.custom_body(step.eqn)), operands)
+        elif step.name == "dot_general":
+            found = [_dot(step, *given)]
+        elif step.name in ("reduce_prod", "cumprod", "cumsum"):
+            found = [_running_zeros(step, given[0])]
+        elif step.name == "scatter-add" and (given[1].kind == KNOWN).all():
+            found = [_untouched(step, *given)]
+        elif step.name in _WITH_BODIES:
+            found = _WITH_BODIES[step.name](step, given)
+        else:
+            return nothing
+    return [shadow if shadow.fixed.any() else None for shadow in found]
+
+
+def through(program: Program, inputs: Sequence[Shadow | None]) -> list[Shadow | None]:
+    return program.walk(inputs, of_constant, results)
+
+
+def _elementwise(step: Step, given: Sequence[Shadow]) -> Shadow:
+    name, dtype, op = step.name, step.result_types[0].dtype, op_of(step)
+    least = functools.reduce(np.minimum, [shadow.kind for shadow in given])
+    result = Shadow(np.minimum(least, FIXED), np.zeros((), dtype))
+    if op.host is not None and (least == KNOWN).any():
+        result = Shadow(np.where(least == KNOWN, KNOWN, result.kind), op.now(*(s.value for s in given)))
+    a, b, rest = given[0], given[-1], least != KNOWN
+    if name in ("and", "or") and dtypes.is_bool(dtype):
+        return result.but(a.equals(name == "or") | b.equals(name == "or"), KNOWN, name == "or")
+    if not dtypes.is_inexact(dtype):
+        return result
+    if name in _KEEP_WILD or name in ("convert_element_type", "mul") or step.eqn.params.get("y", 0) > 0:
+        if name == "mul":
+            result = result.but(_and(a.equals(0) | b.equals(0), rest), KNOWN)
+        result = result.but(_and(a.not_finite | b.not_finite, rest), WILD)
+    if name in ("add", "add_any", "sub"):
+        for own, sign, other in ((a, 1, b), (b, -1 if name == "sub" else 1, a)):
+            if (infinite := own.equals(-np.inf) | own.equals(np.inf)).any():
+                result = result.but(infinite & ~other.not_finite, KNOWN, sign * own.value)
+    elif name == "div":
+        result = result.but(_and(a.equals(0) | b.equals(np.inf) | b.equals(-np.inf), rest), KNOWN)
+        result = result.but(_and(a.not_finite | b.equals(0), rest), WILD)
+    elif name == "pow":
+        result = result.but(_and(a.equals(0), rest), FIXED).but(b.equals(0), KNOWN, 1)
+    return result
+
+
+def _and(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return first & second if first.any() else first
+
+
+def _select(which: Shadow, *cases: Shadow) -> Shadow:
+    result = Shadow(
+        np.minimum(functools.reduce(np.minimum, [case.kind for case in cases]), FIXED), cases[0].value
+    )
+    result = result.but(functools.reduce(np.logical_and, [case.not_finite for case in cases]), WILD)
+    same = functools.reduce(np.logical_and, [case.equals(cases[0].value) for case in cases])  # type: ignore[arg-type]
+    result = result.but(same, KNOWN, cases[0].value)
+    for i, case in enumerate(cases):
+        result = result.but(which.equals(i), case.kind, case.value)  # type: ignore[arg-type]
+    return result
+
+
+def _moved(step: Step, given: Sequence[Shadow], moved: range) -> list[Shadow | None] | None:
+    if any((s.kind != KNOWN).any() for i, s in enumerate(given) if i not in moved):
+        return None
+    if not any(given[i].fixed.any() for i in moved):
+        return None
+
+    def move(field: str) -> list[np.ndarray]:
+        tables = [
+            plain(np.broadcast_to(getattr(shadow, field) if i in moved else shadow.value, kind.shape))
+            for i, (shadow, kind) in enumerate(zip(given, step.operand_types, strict=True))
+        ]
+        if step.name == "gather":
+            return [
+                force(indexing.gather(tables[0], axes.indexing(step)._replace(fill=0), tables[1:])).spread()
+            ]
+        return [force(table).spread() for table in Interpreter().apply(step, list(tables))]
+
+    return [Shadow(*pair) for pair in zip(move("kind"), move("value"), strict=True)]
+
+
+def _sum(shadow: Shadow, shape: Shape, along: axes.Axes) -> Shadow:
+    def over(mask: np.ndarray, reduce: np.ufunc) -> np.ndarray:
+        return np.asarray(reduce.reduce(mask.reshape(mask.shape or (1,) * len(shape)), along))
+
+    result = Shadow(
+        np.where(over(shadow.fixed, np.logical_and), FIXED, VARIES), np.zeros((), shadow.value.dtype)
+    )
+    result = result.but(over(shadow.not_finite, np.logical_or), WILD)
+    if (known := over(shadow.kind == KNOWN, np.logical_and)).any():
+        result = result.but(known, KNOWN, np.broadcast_to(shadow.value, shape).sum(along))
+    return result
+
+
+def _running_zeros(step: Step, shadow: Shadow) -> Shadow:
+    """A product is zero from its first zero on, and a sum until its first other term."""
+    result, zero = _varying(step.result_types[0].dtype), shadow.equals(0)
+    if not zero.any():
+        return result
+    zero, along = np.broadcast_to(zero, step.operand_types[0].shape), axes.worked_axes(step)
+    if step.name == "reduce_prod":
+        return result.but(np.asarray(zero.any(along)), KNOWN)
+    flipped = along if axes.runs_backwards(step) else ()
+    combine = np.logical_or if step.name == "cumprod" else np.logical_and
+    return result.but(np.flip(combine.accumulate(np.flip(zero, flipped), along[0]), flipped), KNOWN)
+
+
+def _untouched(step: Step, operand: Shadow, indices: Shadow, updates: Shadow) -> Shadow:
+    """The entries to which a scatter adds nothing."""
+    if not operand.fixed.any():
+        return operand
+    given = zip((0, indices.value, ~updates.equals(0)), step.operand_types, strict=True)
+    (hits,) = eagerly(
+        step.bind, [np.broadcast_to(np.asarray(x, kind.dtype), kind.shape) for x, kind in given]
+    )
+    return operand.but(hits != 0, VARIES)
+
+
+def _run(program: Program, inputs: Sequence[Shadow]) -> list[Shadow]:
+    """Through a body, in which nothing confirms that a custom rule has no slope where its value has none."""
+
+    def apply(step: Step, operands: list[Shadow | None]) -> list[Shadow | None]:
+        is_custom = step.name in views.CUSTOM_DERIVATIVES
+        return results(step, [None] * len(operands) if is_custom else operands)
+
+    found = program.walk([x if x.fixed.any() else None for x in inputs], of_constant, apply)
+    return [x or _varying(program.types[var].dtype) for x, var in zip(found, program.outputs, strict=True)]
+
+
+def _settled(start: list[Shadow], advance: Callable[[list[Shadow]], Sequence[Shadow]]) -> list[Shadow]:
+    """What holds at the start and after any number of steps."""
+    either = _varying(np.dtype(np.int32))
+    for _ in range(_MAX_ROUNDS):
+        wider = [_select(either, old, new) for old, new in zip(start, advance(start), strict=True)]
+        if all((old.kind == new.kind).all() for old, new in zip(start, wider, strict=True)):
+            return start
+        start = wider
+    return [_varying(shadow.value.dtype) for shadow in start]
+
+
+def _cond(step: Step, given: list[Shadow]) -> list[Shadow]:
+    branches = [_run(body, given[1:]) for body in step.bodies]
+    return [_select(given[0], *cases) for cases in zip(*branches, strict=True)]
+
+
+def _scan(step: Step, given: list[Shadow]) -> list[Shadow]:
+    consts, start, xs = views.scan_view(step.eqn.params).split_inputs(given)
+    rows = [_any_row(x) for x in xs]
+
+    def advance(carry: list[Shadow]) -> list[Shadow]:
+        return _run(step.bodies[0], [*consts, *carry, *rows])
+
+    end = _settled(list(start), lambda carry: advance(carry)[: len(start)])
+    return [*end, *(Shadow(*(x[None] if x.ndim else x for x in y)) for y in advance(end)[len(start) :])]
+
+
+def _any_row(shadow: Shadow) -> Shadow:
+    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*shadow))
+    same = ((kind == KNOWN) & (value == value[0])).all(0)
+    return Shadow(np.where(same, KNOWN, np.minimum(kind.min(0), FIXED)), np.asarray(value[0]))
+
+
+def _linear_solve(step: Step, given: list[Shadow]) -> list[Shadow]:
+    """An inverse is a polynomial in the matrix, so the solution is zero where no power of it reaches."""
+    product, own, sides = rules.linear_system(step, given)
+    found = [_varying(kind.dtype) for kind in step.result_types]
+
+    def zeros(shadows: Sequence[Shadow]) -> list[Shadow]:
+        return [_varying(x.value.dtype).but(x.equals(0), KNOWN) for x in shadows]
+
+    found[: len(sides)] = _settled(zeros(sides), lambda x: zeros(_run(product, [*own, *x])))
+    return found
+
+
+_WITH_BODIES = {"cond": _cond, "scan": _scan, "custom_linear_solve": _linear_solve}
+
+
+def _dot(step: Step, left: Shadow, right: Shadow) -> Shadow:
+    view, result = axes.dot(step), _varying(step.result_types[0].dtype)
+    shape = step.result_types[0].shape
+
+    def meet(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Whether any product has both."""
+        if not (first.any() and second.any()):
+            return np.asarray(False)
+        laid = [
+            linear.rearrange(plain(np.broadcast_to(mask, kind.shape)), order).spread().astype(np.float32)
+            for mask, kind, order in zip((first, second), step.operand_types, view[:2], strict=True)
+        ]
+        kept = np.broadcast_shapes(*(x.shape[: len(shape)] for x in laid))
+        return contract(laid[0], laid[1], (*kept, *[1] * view.count)).reshape(kept) > 0
+
+    anywhere = np.asarray(True)
+    if left.equals(0).any() or right.equals(0).any():
+        result = result.but(~meet(~left.equals(0), ~right.equals(0)), KNOWN)
+    return result.but(meet(left.not_finite, anywhere) | meet(anywhere, right.not_finite), WILD)

@@ -1,0 +1,178 @@
+"""Keep impossible states and masked data out of derivatives.
+
+Plain autodiff meets 0 * inf at `log(z * p)` for z = 0. An entry that is the same whatever the parameters
+has no slope, so it is frozen around each non-linear primitive. So is a NaN, which is either masked later
+or makes the value NaN. A zero that the parameters cause is left alone: its slope is real.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sumout import dtypes
+from sumout._base.arrays import Array, is_known, shrink
+from sumout._ir import rules, views
+from sumout._ir.carries import moved_operands
+from sumout._ir.elementwise import ELEMENTWISE, PASSIVE, is_elementwise
+from sumout._ir.program import Program, Step, flatten
+from sumout._optimize import constants
+from sumout._optimize.constants import KNOWN, VARIES, Shadow
+
+_BOUNDED_SLOPE = PASSIVE | {"add", "add_any", "sub", "neg", "convert_element_type", "stop_gradient", "clamp"}
+_BOUNDED_SLOPE |= {
+    "max",
+    "min",
+    "abs",
+    "sign",
+    "floor",
+    "ceil",
+    "round",
+    "reduce_sum",
+    "cumsum",
+    "scatter-add",
+}
+_DROPPING = frozenset({"select_n", "gather", "slice", "dynamic_slice", "cond"})
+_PRODUCTS = frozenset({"dot_general", "triangular_solve", "custom_linear_solve"})
+_NOWHERE = np.asarray(False)
+
+
+class _Shadowed(NamedTuple):
+    value: Array
+    shadow: Shadow | None
+
+    @property
+    def fixed(self) -> np.ndarray:
+        return _NOWHERE if self.shadow is None else self.shadow.fixed
+
+    @property
+    def masked(self) -> tuple[Array, np.ndarray]:
+        return self.value, self.fixed
+
+
+def run_protected(program: Program, *inputs: Array) -> list[Array]:
+    maskable: set[int | None] = set()
+    for step in reversed(program.steps):
+        if step.name in _DROPPING or maskable.intersection(step.outputs):
+            maskable.update(var for var in step.inputs if var is not None)
+
+    from_missing: set[int | None] = {var for var, x in program.constants.items() if _has_nan(x)}
+
+    def apply(step: Step, operands: list[_Shadowed]) -> list[_Shadowed]:
+        is_maskable = bool(maskable.intersection(step.outputs))
+        missing = [x for var, x in zip(step.inputs, operands, strict=True) if var in from_missing]
+        if missing:
+            from_missing.update(var for var in step.outputs if var is not None)
+        is_static = step.name == "dot_general" and all(is_known(x.value) for x in missing)
+        if missing and is_maskable and step.name in _PRODUCTS and not is_static:
+            return _past_nan(step, operands)
+        return _protected(step, operands, is_maskable)
+
+    results = program.walk(
+        [_Shadowed(x, None) for x in inputs], lambda x: _Shadowed(x, constants.of_constant(x)), apply
+    )
+    return [result.value for result in results]
+
+
+def _has_nan(value: Array) -> bool:
+    """A lone NaN is no missing datum: it is what a function returns outside its domain."""
+    return is_known(value) and value.size > 1 and dtypes.is_inexact(value.dtype) and np.isnan(value).any()
+
+
+def _freeze(value: Array, where: Array) -> Array:
+    if is_known(value) or not dtypes.is_inexact(value.dtype):
+        return value
+    if is_known(where):
+        if not where.any():
+            return value
+        where = shrink(where)
+    shape = np.broadcast_shapes(where.shape, value.shape)
+    where, value = (x if x.shape == shape else jnp.broadcast_to(x, shape) for x in (where, value))
+    return lax.select(where, lax.stop_gradient(value), value)
+
+
+def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
+    values, found = [x.value for x in operands], constants.results(step, [x.shadow for x in operands])
+    if step.name in _BOUNDED_SLOPE or moved_operands(step) is not None or not rules.inexact_results(step):
+        return list(map(_Shadowed, step.bind(*values), found))
+    if step.name == "dot_general":
+        return [_Shadowed(_past_missing_data(step, values, found[0]), found[0])]
+    by_element = step.name in ELEMENTWISE
+    if step.name in views.CUSTOM_DERIVATIVES:
+        by_element, found = (
+            is_elementwise(flatten(views.custom_body(step.eqn))),
+            _by_rule(step, operands, found),
+        )
+        # The call was traced at its operands' shapes, so they cannot be broadcast to be frozen.
+        if by_element and any(not is_known(x) and x.shape != step.result_types[0].shape for x in values):
+            result = _Shadowed(
+                _past_missing_data(step, [_freeze(*x.masked) for x in operands], found[0]), found[0]
+            )
+            return [result._replace(value=_freeze(*result.masked))]
+    if not by_element:
+        results = step.bind(*(_freeze(*x.masked) for x in operands))
+        return [x._replace(value=_freeze(*x.masked)) for x in map(_Shadowed, results, found)]
+
+    shadow = found[0]
+    if step.name == "mul":
+        frozen = _NOWHERE if shadow is None else shadow.not_finite
+        values = [_freeze(value, frozen) for value in values]
+    else:
+        frozen = _NOWHERE if shadow is None else shadow.fixed
+        values = [_freeze(x.value, frozen | x.fixed) for x in operands]
+    if maskable and not _scales_by_data(step, values):
+        (result,) = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+        is_nan = lax.ne(result, result)
+        values = [_freeze(value, is_nan) for value in values]
+    return [_Shadowed(_freeze(step.bind(*values)[0], frozen), shadow)]
+
+
+def _scales_by_data(step: Step, values: Sequence[Array]) -> bool:
+    return (step.name == "mul" and any(map(is_known, values))) or (step.name == "div" and is_known(values[1]))
+
+
+def _past_missing_data(step: Step, values: Sequence[Array], shadow: Shadow | None) -> Array:
+    """Results that NaN in the data spoils may be masked later, and must not spoil the others' slopes."""
+    (result,) = step.bind(*values)
+    if shadow is None or not shadow.not_finite.any():
+        return result
+    (finite,) = step.bind(*(np.where(np.isnan(x), np.ones_like(x), x) if is_known(x) else x for x in values))
+    return jnp.where(shadow.not_finite, lax.stop_gradient(result), finite)
+
+
+def _past_nan(step: Step, operands: Sequence[_Shadowed]) -> list[_Shadowed]:
+    """The same for operands that were computed from such data, whose NaNs show only at run time."""
+    values, found = (
+        [_freeze(*x.masked) for x in operands],
+        constants.results(step, [x.shadow for x in operands]),
+    )
+    results = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+    finite = step.bind(*(jnp.where(jnp.isnan(x), jnp.ones_like(x), x) for x in values))
+    merged = [
+        jnp.where(jnp.isfinite(result), other, result) for result, other in zip(results, finite, strict=True)
+    ]
+    return list(map(_Shadowed, merged, found))
+
+
+def _by_rule(step: Step, operands: Sequence[_Shadowed], found: list[Shadow | None]) -> list[Shadow | None]:
+    """A custom rule may give a slope where its body has none, so it must confirm each fixed entry."""
+    if all(shadow is None for shadow in found):
+        return found
+    active = [i for i in rules.differentiable_operands(step) if not is_known(operands[i].value)]
+    slopes: dict[int, Shadow | None] = {}
+    if (rule := rules.tangents_if_linear(step, active)) is not None:
+        still = [
+            Shadow(np.where(operands[i].fixed, KNOWN, VARIES), np.zeros((), operands[i].value.dtype))
+            for i in active
+        ]
+        found_slopes = constants.through(rule, [*(x.shadow for x in operands), *still])
+        slopes = dict(zip(rules.inexact_results(step), found_slopes, strict=True))
+    confirmed: list[Shadow | None] = []
+    for i, shadow in enumerate(found):
+        flat = _NOWHERE if (slope := slopes.get(i)) is None else slope.equals(0) | slope.not_finite
+        confirmed.append(
+            shadow and shadow._replace(kind=np.where(flat | shadow.not_finite, shadow.kind, VARIES))
+        )
+    return confirmed

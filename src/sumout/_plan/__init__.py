@@ -1,0 +1,1 @@
+"""The order of elimination and its tree, from scopes and sizes alone."""

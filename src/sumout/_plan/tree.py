@@ -1,0 +1,111 @@
+"""The elimination tree, made from scopes and sizes alone.
+
+Each variable has a table over itself and its later neighbours. Summing the variable out leaves a
+message, which joins the table of the first of those neighbours: its parent in the tree.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sumout._graph.factors import FactorGroup, Variables
+from sumout._plan.order import choose_order, neighbour_matrix, refusal
+from sumout.errors import IntractableError
+
+
+@dataclass(frozen=True, eq=False)
+class EliminationTree:
+    """Node `i` sums out the variable `order[i]`, so children come before their parents.
+
+    Row `i` of `scopes`, of shape (nodes, axes), has the nodes on the axes of node `i`'s table: itself, then
+    those of its message, larger ones first, then -1. A factor joins the table of its earliest node.
+
+    With `copies`, of shape (variables,), each variable's component counts that many times, and those with
+    no copies have no nodes. Such a tree gives only the total and its derivatives.
+    """
+
+    variables: Variables
+    groups: tuple[FactorGroup, ...]
+    order: np.ndarray
+    scopes: np.ndarray
+    copies: np.ndarray | None = None
+
+    @cached_property
+    def node_of(self) -> np.ndarray:
+        """Each variable's node. The extra last entry maps -1 to itself."""
+        return _nodes(self.order, len(self.variables))
+
+    @cached_property
+    def parent(self) -> np.ndarray:
+        """Each node's parent, or -1 for the root of a component."""
+        return earliest(self.scopes[:, 1:])
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each table's shape, of (nodes, axes), padded with 1."""
+        return self.variables.sizes[np.append(self.order, -1)][self.scopes]
+
+    @cached_property
+    def links(self) -> np.ndarray:
+        """For each axis of each node's message, the axis of the parent's table; of (nodes, axes - 1)."""
+        return locate(self.scopes[:, 1:], self.scopes[self.parent])
+
+    @property
+    def components(self) -> int:
+        return int(np.count_nonzero(self.parent < 0))
+
+    @cached_property
+    def widest(self) -> np.ndarray:
+        """The variables of the largest table."""
+        nodes = self.scopes[np.log(self.sizes).sum(1).argmax()] if len(self.order) else self.order
+        return self.order[nodes[nodes >= 0]]
+
+    @property
+    def largest_table(self) -> int:
+        return math.prod(self.variables.sizes[self.widest].tolist())
+
+    def refusal(self, entries: int) -> IntractableError:
+        """The error for a way to run this tree that holds this many entries."""
+        return refusal(self.variables, self.groups, self.widest, entries)
+
+
+def elimination_tree(
+    variables: Variables, groups: Sequence[FactorGroup], copies: np.ndarray | None = None
+) -> EliminationTree:
+    """Raises IntractableError if one table would not fit the budget."""
+    ids = np.arange(len(variables)) if copies is None else np.flatnonzero(copies)
+    if not len(ids):
+        return EliminationTree(variables, tuple(groups), ids, np.zeros((0, 1), np.int32), copies)
+    chosen = choose_order(variables, groups, ids)
+    size = variables.sizes[np.append(chosen.variables, -1)]
+    around = _nodes(chosen.variables, len(variables))[neighbour_matrix(chosen)]
+    larger_first = np.where(around < 0, 0, around - size[around] * (len(ids) + 1)).argsort(1)
+    scopes = np.column_stack(
+        [np.arange(len(ids), dtype=np.int32), np.take_along_axis(around, larger_first, 1)]
+    )
+    tree = EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
+    if not variables.fits(tree.largest_table):
+        raise tree.refusal(tree.largest_table)
+    return tree
+
+
+def _nodes(order: np.ndarray, count: int) -> np.ndarray:
+    nodes = np.full(count + 1, -1, np.int32)
+    nodes[order] = np.arange(len(order))
+    return nodes
+
+
+def earliest(rows: np.ndarray) -> np.ndarray:
+    """Each row's least entry other than -1, or -1."""
+    return rows.astype(np.uint32).min(1, initial=2**32 - 1).astype(np.int32)
+
+
+def locate(rows: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Where each entry stands in the same row of `within`; -1 stays -1."""
+    place = np.full(rows.shape, -1, np.int8)
+    for axis in range(within.shape[1]):
+        place[(rows == within[:, axis, None]) & (rows >= 0)] = axis
+    return place

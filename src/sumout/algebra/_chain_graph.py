@@ -1,0 +1,77 @@
+"""One Markov chain given as dense tables: its plan, for the total, the mode and draws.
+
+A table has the axes (time, *previous states, *current states), and `start` and `end` those of one
+state. Any axis may have size 1, for a table that is constant along it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from sumout._base.arrays import Array, Shape
+from sumout._execute.xla import sweeps
+from sumout._execute.xla.batches import Plan, make_plan
+from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._plan.tree import elimination_tree
+
+
+class Markov(NamedTuple):
+    """`length` steps between states that are tuples of variables with these `sizes`."""
+
+    length: int
+    sizes: Shape
+
+
+class _Graph(NamedTuple):
+    plan: Plan
+    tables: list[Array]
+    constant: Array
+
+
+def _graph(chain: Markov, start: Array, end: Array, tables: Sequence[Array]) -> _Graph:
+    """Tables that read no variable add up to the constant."""
+    count = len(chain.sizes)
+    # Each entry is a table, with the first step and the number of steps at which it applies.
+    placed = [(start.reshape(1, *start.shape, *(1,) * count), 0, 1)]
+    placed += [(end.reshape(1, *end.shape, *(1,) * count), chain.length, 1)]
+    placed += [(table, 0, chain.length) for table in tables if chain.length]
+    constant, shapes, columns = jnp.zeros((), start.dtype), [], []
+    for table, first, steps in placed:
+        if states := [size for size in table.shape[1:] if size > 1]:
+            shapes.append((table.shape, first, steps))
+            columns.append(jnp.moveaxis(table, 0, -1).reshape(*states, len(table)))
+        else:
+            constant += table.sum() * (steps // len(table))
+    return _Graph(_plan(chain, tuple(shapes)), columns, constant)
+
+
+@functools.lru_cache(maxsize=32)
+def _plan(chain: Markov, shapes: tuple[tuple[Shape, int, int], ...]) -> Plan:
+    blocks = tuple(
+        Block(f"state {i}", size, (chain.length + 1,)) for i, size in enumerate(chain.sizes) if size > 1
+    )
+    starts = np.cumsum([0, *((chain.length + 1) * (size > 1) for size in chain.sizes)])[:-1]
+    groups = []
+    for (width, *states), first, steps in shapes:
+        read, time = np.array(states) > 1, np.arange(steps)
+        scopes = np.concatenate([starts, starts + 1])[read] + first + time[:, None]
+        groups.append(FactorGroup(scopes, time % width, tuple(size for size in states if size > 1), width))
+    return make_plan(elimination_tree(Variables(blocks), groups))
+
+
+def log_total(chain: Markov, start: Array, end: Array, *tables: Array) -> Array:
+    graph = _graph(chain, start, end, tables)
+    return graph.constant + sweeps.log_total(graph.plan, start.dtype, graph.tables)
+
+
+def path(chain: Markov, key: Array | None, start: Array, end: Array, *tables: Array) -> Array:
+    """States of (variable, length + 1) from log tables: one joint draw, or without a key the mode."""
+    graph = _graph(chain, start, end, tables)
+    if key is None:
+        found = iter(sweeps.mode(graph.plan, start.dtype, graph.tables)[1])
+    else:
+        found = (draws[0] for draws in sweeps.sample(graph.plan, start.dtype, graph.tables, key[None])[1])
+    return jnp.stack([next(found) if n > 1 else jnp.zeros(chain.length + 1, np.int32) for n in chain.sizes])
