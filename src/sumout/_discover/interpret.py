@@ -19,7 +19,8 @@ from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
 from sumout._ir import axes
-from sumout._ir.elementwise import ELEMENTWISE, PASSIVE, op_of
+from sumout._ir.elementwise import op_of
+from sumout._ir.primitives import ELEMENTWISE, MOVES, PASSIVE, READS, REARRANGING, WINDOWS, WRITES
 from sumout._ir.program import Program, Step, eagerly, zeros
 
 
@@ -59,9 +60,9 @@ class Interpreter:
         if step.name in ELEMENTWISE:
             values = [linear.stretch(x, step.result_types[0].shape) for x in values]
             return [with_zeros(step.name, values, _elementwise(step, values))]
-        if step.name in _REARRANGING and (order := axes.rearrangement(step)) is not None:
+        if step.name in REARRANGING and (order := axes.rearrangement(step)) is not None:
             return [linear.rearrange(values[0], order, step.result_types[0].shape)]
-        if step.name in axes.MOVES:
+        if step.name in MOVES:
             return [_move(step, values[0], i) for i in range(len(step.outputs))]
         if step.name in _RULES and (result := _RULES[step.name](step, *values)) is not None:
             return [result]
@@ -85,10 +86,10 @@ def _gains_from_rule(step: Step, tables: Sequence[Table]) -> bool:
     known = all(table.known for table in tables)
     if step.name in PASSIVE or step.name in ("pad", "scatter-add") or axes.scatter_sets(step):
         return known
-    if step.name in ("gather", "dynamic_slice"):
+    if step.name in READS:
         return all(table.known for table in tables[1:])
     shares = any(table.is_compact and not table.known for table in tables)
-    if step.name in _REARRANGING or step.name in axes.MOVES or step.name in _KEEP_SHARING:
+    if step.name in REARRANGING or step.name in MOVES or step.name in _KEEP_SHARING:
         return known or shares
     return shares and (step.name == "triangular_solve" or axes.lanes(step) is not None)
 
@@ -197,7 +198,6 @@ def _integer_range(dtype: Any) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-_REARRANGING = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 _KEEP_SHARING = frozenset({"concatenate", "stack", "reduce_sum", "cumsum", "dot_general", "custom_jvp_call"})
 _WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     "scan": scans.scan,
@@ -208,8 +208,8 @@ _WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
 _RULES: dict[str, Callable[..., Value | None]] = {
     **dict.fromkeys(["concatenate", "stack"], _join),
     "pad": _pad,
-    **dict.fromkeys(["gather", "dynamic_slice"], _gather),
-    **dict.fromkeys(axes.WRITES, _scatter),
+    **dict.fromkeys(READS, _gather),
+    **dict.fromkeys(WRITES, _scatter),
     "reduce_sum": lambda step, x: linear.total(number(x), axes.worked_axes(step)),
     **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max"], _reduce_flags),
     "cumsum": lambda step, x: running_sum(number(x), axes.worked_axes(step)[0], axes.runs_backwards(step)),
@@ -220,5 +220,5 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "conv_general_dilated": lambda step, x, y: products.convolve(
         x, y, axes.convolution(step), step.result_types[0].dtype
     ),
-    **dict.fromkeys(["reduce_window_sum", "reduce_window_max", "reduce_window_min"], _reduce_window),
+    **dict.fromkeys(WINDOWS, _reduce_window),
 }

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Shape, along
+from sumout._ir.primitives import CUMULATIVE, FACTORIZATIONS, READS, REDUCTIONS, WRITES
 from sumout._ir.program import Step
 
 type Axes = tuple[int, ...]
@@ -69,9 +70,6 @@ def coordinates(step: Step, result: int) -> list[np.ndarray]:
     return grid
 
 
-MOVES = frozenset({"reshape", "rev", "slice", "split", "tile", "unstack"})
-
-
 def named_axis(step: Step) -> int:
     return step.eqn.params["axis" if step.name == "stack" else "dimension"]
 
@@ -120,7 +118,7 @@ class Indexing(NamedTuple):
 
 def indexing(step: Step) -> Indexing:
     params, given = step.eqn.params, step.operand_types[0].shape
-    reads = step.name in ("gather", "dynamic_slice")
+    reads = step.name in READS
     if step.name.startswith("dynamic"):
         shape = (step.result_types[0] if reads else step.operand_types[1]).shape
         reaches = [Reach(a, along(np.arange(n), a, len(shape)), given[a] - n) for a, n in enumerate(shape)]
@@ -148,9 +146,6 @@ def scatter_sets(step: Step) -> bool:
         return step.name == "dynamic_update_slice"
     body = step.eqn.params["update_jaxpr"]
     return body is None or body.outvars[0] is body.invars[1]
-
-
-WRITES = ("dynamic_update_slice", "scatter", *(f"scatter-{op}" for op in ("add", "sub", "mul", "min", "max")))
 
 
 def is_plain_write(step: Step) -> bool:
@@ -196,24 +191,15 @@ def runs_backwards(step: Step) -> bool:
     return step.eqn.params["reverse"]
 
 
-_REDUCTIONS = {f"reduce_{op}" for op in ("sum", "prod", "max", "min", "and", "or", "xor")} | {
-    "argmax",
-    "argmin",
-}
-_CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
-_ON_MATRICES = {"cholesky", "eig", "eigh", "geqrf", "hessenberg", "householder_product", "lu", "qr", "schur"}
-_ON_MATRICES |= {"svd", "tridiagonal"}
-
-
 def lanes(step: Step) -> tuple[Axes, Axes] | None:
     """The axes of every operand, and of every result, along which the primitive is a plain map."""
     params, ndim = step.eqn.params, step.operand_types[0].ndim
-    if step.name in _REDUCTIONS:
+    if step.name in REDUCTIONS or step.name in ("reduce_xor", "argmax", "argmin"):
         kept = other_axes(ndim, params["axes"])
         return kept, tuple(range(len(kept)))
-    if step.name in _CUMULATIVE or step.name in ("sort", "top_k"):
+    if step.name in CUMULATIVE or step.name in ("sort", "top_k"):
         kept = other_axes(ndim, [params["dimension" if step.name == "sort" else "axis"] % ndim])
-    elif step.name in _ON_MATRICES:
+    elif step.name in FACTORIZATIONS:
         kept = tuple(range(ndim - 2))
     elif step.name in ("lu_pivots_to_permutation", "tridiagonal_solve"):
         kept = tuple(range(ndim - 1))

@@ -7,21 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
-# Primitives whose results are those of one body, applied to all their operands.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "remat_opt": "fwd_jaxpr",
-    "composite": "jaxpr",
-    "compute_on": "jaxpr",
-    "custom_vmap_call": "call",
-    "linear_call": "callee",
-    "program_order": "call_jaxpr",
-    "xla_metadata_call": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from sumout._ir.primitives import CALLS
 
 
 def expansion(primitive: Primitive, params: dict[str, Any]) -> Callable[..., Sequence[Any]] | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sumout._ir import axes, views
+from sumout._ir.primitives import JOINS, MOVES, READS, REARRANGING
 from sumout._ir.program import Program, Step
 
 
@@ -78,11 +79,11 @@ def moved_operands(step: Step) -> range | None:
     count = len(step.inputs)
     if step.name == "select_n":
         return range(1, count)
-    if step.name in ("concatenate", "stack", "pad"):
+    if step.name in JOINS:
         return range(count)
     if axes.scatter_sets(step):
         return range(0, 3, 2) if step.name == "scatter" else range(2)
-    moves = step.name in axes.MOVES | {"broadcast_in_dim", "squeeze", "transpose", "gather", "dynamic_slice"}
+    moves = step.name in MOVES | REARRANGING | READS
     return range(1) if moves or _only_renames(step) else None
 
 

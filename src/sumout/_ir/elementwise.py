@@ -10,22 +10,8 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._ir import views
+from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE
 from sumout._ir.program import Program, Step, eagerly, flatten
-
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
-    complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor
-    ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
-    lt_to max min mul ne neg nextafter not one_minus_square or polygamma population_count pow real
-    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
-    acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 mulhi sinpi tanpi
-    polynomial""".split()  # noqa: SIM905
-)
-# These return their operands as they are.
-PASSIVE = frozenset(
-    {"copy", "device_put", "name", "optimization_barrier", "reshard", "stage", "sharding_constraint"}
-)
 
 
 class Op(NamedTuple):
@@ -127,4 +113,4 @@ def is_elementwise(program: Program) -> bool:
 
 
 def _is_elementwise_call(step: Step) -> bool:
-    return step.name in views.CUSTOM_DERIVATIVES and is_elementwise(flatten(views.custom_body(step.eqn)))
+    return step.name in CUSTOM_DERIVATIVES and is_elementwise(flatten(views.custom_body(step.eqn)))

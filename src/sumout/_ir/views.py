@@ -7,14 +7,13 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
-_CALL_BODY = {"jit": "jaxpr", "remat2": "jaxpr", "eval_jaxpr": "call_jaxpr"}
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+from sumout._ir.primitives import CALLS, PLAIN_CALLS
 
 
 def call_body(eqn: JaxprEqn) -> Jaxpr | None:
     """The body of a call that can be inlined without changing values or derivatives."""
-    key = _CALL_BODY.get(eqn.primitive.name)
-    return None if key is None else eqn.params[key]
+    name = eqn.primitive.name
+    return eqn.params[CALLS[name]] if name in PLAIN_CALLS else None
 
 
 def custom_body(eqn: JaxprEqn) -> Jaxpr:

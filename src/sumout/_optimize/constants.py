@@ -16,7 +16,8 @@ from sumout._discover.rules import indexing
 from sumout._discover.table import plain
 from sumout._ir import axes, rules, views
 from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import ELEMENTWISE, op_of
+from sumout._ir.elementwise import op_of
+from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, KEEP_NON_FINITE
 from sumout._ir.program import Program, Step, eagerly, flatten
 
 # An entry varies; or it has no slope; or it is some infinity or NaN; or its value is known.
@@ -24,9 +25,6 @@ VARIES, FIXED, WILD, KNOWN = map(np.uint8, range(4))
 
 _MAX_ENTRIES = 2**26
 _MAX_ROUNDS = 64
-_KEEP_WILD = frozenset(
-    {"abs", "add", "add_any", "log", "log1p", "neg", "sqrt", "square", "stop_gradient", "sub"}
-)
 
 
 class Shadow(NamedTuple):
@@ -82,7 +80,7 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
             return _moved(step, given, moved) or nothing
         elif step.name == "reduce_sum":
             found = [_sum(given[0], kinds[0].shape, axes.worked_axes(step))]
-        elif step.name in views.CUSTOM_DERIVATIVES:
+        elif step.name in CUSTOM_DERIVATIVES:
             return through(flatten(views.custom_body(step.eqn)), operands)
         elif step.name == "dot_general":
             found = [_dot(step, *given)]
@@ -112,7 +110,7 @@ def _elementwise(step: Step, given: Sequence[Shadow]) -> Shadow:
         return result.but(a.equals(name == "or") | b.equals(name == "or"), KNOWN, name == "or")
     if not dtypes.is_inexact(dtype):
         return result
-    if name in _KEEP_WILD or name in ("convert_element_type", "mul") or step.eqn.params.get("y", 0) > 0:
+    if name in KEEP_NON_FINITE or name in ("convert_element_type", "mul") or step.eqn.params.get("y", 0) > 0:
         if name == "mul":
             result = result.but(_and(a.equals(0) | b.equals(0), rest), KNOWN)
         result = result.but(_and(a.not_finite | b.not_finite, rest), WILD)
@@ -205,7 +203,7 @@ def _run(program: Program, inputs: Sequence[Shadow]) -> list[Shadow]:
     """Through a body, in which nothing confirms that a custom rule has no slope where its value has none."""
 
     def apply(step: Step, operands: list[Shadow | None]) -> list[Shadow | None]:
-        is_custom = step.name in views.CUSTOM_DERIVATIVES
+        is_custom = step.name in CUSTOM_DERIVATIVES
         return results(step, [None] * len(operands) if is_custom else operands)
 
     found = program.walk([x if x.fixed.any() else None for x in inputs], of_constant, apply)

@@ -16,26 +16,18 @@ from sumout import dtypes
 from sumout._base.arrays import Array, is_known, shrink
 from sumout._ir import rules, views
 from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import ELEMENTWISE, PASSIVE, is_elementwise
+from sumout._ir.elementwise import is_elementwise
+from sumout._ir.primitives import (
+    BOUNDED_DERIVATIVE,
+    CUSTOM_DERIVATIVES,
+    DROPPING,
+    ELEMENTWISE,
+    MATRIX_PRODUCTS,
+)
 from sumout._ir.program import Program, Step, flatten
 from sumout._optimize import constants
 from sumout._optimize.constants import KNOWN, VARIES, Shadow
 
-_BOUNDED_SLOPE = PASSIVE | {"add", "add_any", "sub", "neg", "convert_element_type", "stop_gradient", "clamp"}
-_BOUNDED_SLOPE |= {
-    "max",
-    "min",
-    "abs",
-    "sign",
-    "floor",
-    "ceil",
-    "round",
-    "reduce_sum",
-    "cumsum",
-    "scatter-add",
-}
-_DROPPING = frozenset({"select_n", "gather", "slice", "dynamic_slice", "cond"})
-_PRODUCTS = frozenset({"dot_general", "triangular_solve", "custom_linear_solve"})
 _NOWHERE = np.asarray(False)
 
 
@@ -55,7 +47,7 @@ class _Shadowed(NamedTuple):
 def run_protected(program: Program, *inputs: Array) -> list[Array]:
     maskable: set[int | None] = set()
     for step in reversed(program.steps):
-        if step.name in _DROPPING or maskable.intersection(step.outputs):
+        if step.name in DROPPING or maskable.intersection(step.outputs):
             maskable.update(var for var in step.inputs if var is not None)
 
     from_missing: set[int | None] = {var for var, x in program.constants.items() if _has_nan(x)}
@@ -66,7 +58,7 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
         if missing:
             from_missing.update(var for var in step.outputs if var is not None)
         is_static = step.name == "dot_general" and all(is_known(x.value) for x in missing)
-        if missing and is_maskable and step.name in _PRODUCTS and not is_static:
+        if missing and is_maskable and step.name in MATRIX_PRODUCTS and not is_static:
             return _past_nan(step, operands)
         return _protected(step, operands, is_maskable)
 
@@ -95,12 +87,12 @@ def _freeze(value: Array, where: Array) -> Array:
 
 def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
     values, found = [x.value for x in operands], constants.results(step, [x.shadow for x in operands])
-    if step.name in _BOUNDED_SLOPE or moved_operands(step) is not None or not rules.inexact_results(step):
+    if step.name in BOUNDED_DERIVATIVE or moved_operands(step) is not None or not rules.inexact_results(step):
         return list(map(_Shadowed, step.bind(*values), found))
     if step.name == "dot_general":
         return [_Shadowed(_past_missing_data(step, values, found[0]), found[0])]
     by_element = step.name in ELEMENTWISE
-    if step.name in views.CUSTOM_DERIVATIVES:
+    if step.name in CUSTOM_DERIVATIVES:
         by_element, found = (
             is_elementwise(flatten(views.custom_body(step.eqn))),
             _by_rule(step, operands, found),

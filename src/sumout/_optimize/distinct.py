@@ -31,7 +31,8 @@ from sumout._discover.rules import indexing
 from sumout._discover.table import plain
 from sumout._ir import axes, rules
 from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import ELEMENTWISE, op_of
+from sumout._ir.elementwise import op_of
+from sumout._ir.primitives import ELEMENTWISE, REDUCTIONS
 from sumout._ir.program import Program, Step
 from sumout.errors import SumoutError
 
@@ -39,7 +40,6 @@ from sumout.errors import SumoutError
 _MIN_POOLED = 64
 # This many entries tell whether data are discrete.
 _SAMPLE = 4096
-_REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +124,7 @@ def _pooled(step: Step, operands: list[Pooled], keeps_rules: bool) -> list[Poole
         return [
             _whole(force(x).dense()) for x in Interpreter().apply(step, [plain(x.pool) for x in operands])
         ]
-    if step.name in _REDUCTIONS:
+    if step.name in REDUCTIONS:
         return _reduced(step, operands[0])
     if max((kind.size for kind in step.result_types), default=0) < _MIN_POOLED:
         return None

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sumout._base.arrays import MAX_WRITTEN_OUT, MIN_TUNED, REGISTER, Array, Shape, folded, reshape
-from sumout._ir.elementwise import ELEMENTWISE
+from sumout._ir.primitives import ELEMENTWISE
 from sumout._ir.program import Program, Step
 
 _SHORT_REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}

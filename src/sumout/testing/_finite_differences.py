@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from sumout import dtypes
+from sumout._ir.primitives import FREE_IN_SIGN
 from sumout.testing._case import Case, Finding
 from sumout.testing._compare import describe
 from sumout.testing._derivatives import Arrays, Line, all_finite, is_differentiable, quietly
 from sumout.testing._inputs import magnitude, shrunk
-from sumout.testing._precision import FREE_IN_SIGN, in_double_precision
+from sumout.testing._precision import in_double_precision
 
 _STEPS = 4.0 ** np.arange(2, -4, -1)  # In units of the cube root of eps.
 

@@ -12,15 +12,13 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._debug.replay import bodies
+from sumout._ir.primitives import BIT_LEVEL, FREE_IN_SIGN
 from sumout._ir.source import SourceLine, source_line
 from sumout.testing._case import Call, Case, Finding, Outputs, as_numbers
 from sumout.testing._compare import Allowance, Sensitivity, differences, distance, relative_tolerance
 from sumout.testing._inputs import like, magnitude, on_host
 from sumout.testing._locate import line_of_error
 
-# Their results depend on the width of a float by design.
-_BIT_LEVEL = ("random_bits", "random_gamma", "rng_bit_generator", "bitcast_convert_type", "nextafter")
-FREE_IN_SIGN = ("eig", "eigh", "svd")
 _LOSS = 1e-3  # The relative error that counts as a loss of accuracy.
 
 
@@ -113,7 +111,7 @@ def _implicit_widenings(case: Case) -> list[SourceLine | None]:
 def precision(case: Case) -> Iterator[Finding]:
     """The narrower precision against the wider, on the same numbers."""
     width = _input_width(case)
-    if width is None or case.uses(*_BIT_LEVEL):
+    if width is None or case.uses(*BIT_LEVEL):
         return
     narrow = _at_width(case, 32) if width == 64 else case
     if narrow is None:

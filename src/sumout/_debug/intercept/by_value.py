@@ -17,7 +17,7 @@ from sumout._debug.intercept.transcript import Transcript
 from sumout._debug.replay import bodies, trace, walk
 from sumout._debug.replay.trace import Params
 from sumout._debug.replay.walk import NEVER, Place, Record, Sites
-from sumout._ir import views
+from sumout._ir.primitives import CUSTOM_DERIVATIVES
 from sumout.errors import FoundValue
 
 type _Queries = tuple[int | float | complex, ...]
@@ -141,7 +141,7 @@ class _Search:
         self._pending: list[tuple[Record, Callable[[Record], NoReturn]]] = []
 
     def __call__(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
-        if primitive.name in views.CUSTOM_DERIVATIVES:
+        if primitive.name in CUSTOM_DERIVATIVES:
             return self._custom_derivative(primitive, values, params)
         if trace.has_python_bodies(params) or bodies.has_body(primitive, params):
             return self._with_body(primitive, values, params)

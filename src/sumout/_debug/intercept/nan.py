@@ -20,7 +20,7 @@ from sumout._debug.intercept.transcript import Transcript
 from sumout._debug.replay import bodies, flow, trace, walk
 from sumout._debug.replay.trace import Params
 from sumout._debug.replay.walk import NEVER
-from sumout._ir import views
+from sumout._ir.primitives import CUSTOM_DERIVATIVES
 
 
 def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
@@ -81,7 +81,7 @@ class _Tape:
         self.transcript = Transcript()
 
     def __call__(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
-        if primitive.name in views.CUSTOM_DERIVATIVES:
+        if primitive.name in CUSTOM_DERIVATIVES:
             return trace.call_with(self, trace.primal_function(params), *values)
         primitive, values, params = self.transcript.install(
             primitive, values, bodies.without_donation(params)

@@ -10,15 +10,12 @@ from jax.extend import linear_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 
 from sumout._debug.replay.trace import Handler, Params, call_with
-from sumout._ir.calls import CALLS
+from sumout._ir.primitives import CALLS, COMBINERS, PLAIN_CALLS
 from sumout._ir.source import is_stale, source_line
 
 # A new body, and the values that it takes before the old body's operands.
 type Replace = Callable[[Jaxpr], tuple[Jaxpr, list[Any]]]
 type _Call = tuple[list[Any], Params]
-
-# Array primitives that apply a scalar function of the user's.
-_COMBINERS = {"reduce": "jaxpr", "reduce_window": "jaxpr", "scatter": "update_jaxpr"}
 
 
 def evaluate(body: Jaxpr, values: Sequence[Any]) -> list[Any]:
@@ -47,7 +44,7 @@ def retrace(body: Jaxpr, handler: Handler) -> tuple[Jaxpr, list[Any]]:
 def body_to_inline(primitive: Primitive, params: Params, *, strip_calls: bool) -> Jaxpr | None:
     """The body of a call that should leave no trace, such as the `jit` around `jnp.sin`."""
     name = primitive.name
-    if name == "remat_opt" or (strip_calls and name in ("jit", "remat2", "eval_jaxpr")):
+    if name == "remat_opt" or (strip_calls and name in PLAIN_CALLS):
         return params[CALLS[name]]
     if name == "jit" and params["inline"] is jax.Inline.JAX_EARLY and not any(params["donated_invars"]):
         placed = any(s is not _unspecified() for s in (*params["in_shardings"], *params["out_shardings"]))
@@ -64,7 +61,7 @@ def without_donation(params: Params) -> Params:
 
 def is_combiner(primitive: Primitive) -> bool:
     """Whether the primitive does array work of its own, besides holding a body."""
-    return primitive.name in _COMBINERS
+    return primitive.name in COMBINERS
 
 
 def has_body(primitive: Primitive, params: Params) -> bool:
@@ -120,7 +117,7 @@ def replace_bodies(
     name = primitive.name
     if name in _REPLACERS:
         return _REPLACERS[name](values, params, replace)
-    key = CALLS.get(name) or _COMBINERS.get(name)
+    key = CALLS.get(name) or COMBINERS.get(name)
     if key is None:
         return None
     params = dict(params, **{key: _without_operands(name, *replace(params[key]))})

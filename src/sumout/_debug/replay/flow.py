@@ -16,46 +16,24 @@ from jax.extend.core import JaxprEqn
 
 from sumout import dtypes
 from sumout._debug.replay.walk import NEVER
+from sumout._ir import primitives as p
 from sumout._ir import views
 
 _NO_TAG = np.int32(NEVER)
 _MAX_PROBES = 64
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_ELEMENTWISE = _names(
-    """abs acos acosh acospi add add_any asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh cospi digamma div erf
-    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac imag integer_pow
-    layout_constraint lgamma log log1p log2 log2p1 logistic max min mul name neg nextafter
-    one_minus_square polygamma polynomial pow pvary random_gamma_grad real reduce_precision
-    regularized_incomplete_beta rem reshard round rsqrt sharding_constraint sign sin sinh sinpi sqrt square
-    stage stop_gradient sub tan tanh tanpi zeta"""
-)
-_MOVES = _names(
-    """all_gather all_gather_invariant all_to_all broadcast_in_dim concatenate dynamic_slice
-    dynamic_update_slice freeze get new_ref optimization_barrier pad ppermute reshape rev select_n slice
-    split squeeze stack swap tile transpose unstack"""
-)
-_NEVER_NEW = _names(
-    """abs broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice exp
-    expm1 logistic max min neg pad reduce_max reduce_min reshape rev select_n slice square squeeze stack
-    stage stop_gradient tanh transpose"""
-)
-_TESTS = _names("eq ne lt le gt ge is_finite and or not")
-_MATRIX = _names("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
+_BY_ELEMENT = p.ELEMENTWISE | p.PASSIVE | {"layout_constraint", "pvary"}
+# The primitive itself moves the tags, when it is given them in place of its floating operands.
+_MOVE_TAGS = p.REARRANGING | p.MOVES | p.JOINS | p.REF_MOVES | p.DEVICE_MOVES
+_MOVE_TAGS |= {"dynamic_slice", "dynamic_update_slice", "select_n"}
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _ELEMENTWISE or eqn.primitive.name == "select_n"
+    return eqn.primitive.name in _BY_ELEMENT and not eqn.primitive.multiple_results
 
 
 def makes_no_nan(eqn: JaxprEqn, results: Sequence[Any]) -> bool:
     """Whether the one result is NaN just where an operand that reaches it is."""
-    if eqn.primitive.name not in _NEVER_NEW:
+    if eqn.primitive.name not in p.MAKE_NO_NAN:
         return False
     dtype = jax.typeof(results[0]).dtype
     return dtypes.is_floating(dtype) and dtype.itemsize > 1  # An 8-bit float may overflow to NaN.
@@ -64,7 +42,7 @@ def makes_no_nan(eqn: JaxprEqn, results: Sequence[Any]) -> bool:
 def passes_on_a_test(eqn: JaxprEqn) -> bool:
     """Whether `result_tags` can say which tagged elements decide an untagged result."""
     name = eqn.primitive.name
-    return name in _TESTS or name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze")
+    return name in p.TESTS or name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze")
 
 
 def read_by(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -82,13 +60,13 @@ def result_tags(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: li
     present = [tag for tag in tags if tag is not None]
     if not present:
         return [_NO_TAG] * len(results)
-    if name in _ELEMENTWISE or name in _TESTS:
-        return [functools.reduce(jnp.minimum, present)]
-    if name in _MOVES:
+    if name in _MOVE_TAGS:
         return _move(eqn, operands, tags)
     if name in _RULES:
         return _RULES[name](eqn, operands, tags, results)
-    batch = jnp.ndim(operands[0]) - 2 if name in _MATRIX else 0
+    if name in _BY_ELEMENT:
+        return [functools.reduce(jnp.minimum, present)]
+    batch = jnp.ndim(operands[0]) - 2 if name in p.FACTORIZATIONS else 0
     least = functools.reduce(jnp.minimum, (_least(tag, range(batch, tag.ndim)) for tag in present))
     return [jnp.expand_dims(least, tuple(range(batch, jnp.ndim(result)))) for result in results]
 
@@ -196,21 +174,20 @@ def _by_probing(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: li
 
 
 _RULES: dict[str, Callable[[JaxprEqn, list[Any], list[Any], list[Any]], list[Any]]] = {
-    name: rule
-    for names, rule in [
-        ("device_put", _unchanged),
-        ("gather", _gather),
-        ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
-        ("addupdate", _add_to_ref),
-        ("reduce reduce_sum reduce_prod reduce_max reduce_min reduce_or reduce_and", _reduce),
-        ("cumsum cumprod cummax cummin cumlogsumexp", _cumulative),
-        ("reduce_window_sum reduce_window_max reduce_window_min", _window),
-        ("dot_general", _dot),
-        ("sort", _sort),
-        ("top_k", _top_k),
-        ("fft", _fft),
-        ("psum psum_invariant pmax pmin", _across_devices),
-        ("conv_general_dilated triangular_solve tridiagonal_solve select_and_scatter_add", _by_probing),
-    ]
-    for name in names.split()
+    **dict.fromkeys(["device_put", "optimization_barrier"], _unchanged),
+    "gather": _gather,
+    **dict.fromkeys(p.SCATTERS, _scatter),
+    "addupdate": _add_to_ref,
+    **dict.fromkeys(p.REDUCTIONS | {"reduce"}, _reduce),
+    **dict.fromkeys(p.CUMULATIVE, _cumulative),
+    **dict.fromkeys(p.WINDOWS, _window),
+    "dot_general": _dot,
+    "sort": _sort,
+    "top_k": _top_k,
+    "fft": _fft,
+    **dict.fromkeys(p.DEVICE_REDUCTIONS, _across_devices),
+    **dict.fromkeys(
+        ["conv_general_dilated", "select_and_scatter_add", "triangular_solve", "tridiagonal_solve"],
+        _by_probing,
+    ),
 }

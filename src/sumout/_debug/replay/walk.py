@@ -23,6 +23,7 @@ from sumout._debug.replay import bodies
 from sumout._debug.replay.trace import Params, has_python_bodies
 from sumout._ir import views
 from sumout._ir.calls import primal_call
+from sumout._ir.primitives import CALLBACKS
 from sumout._ir.source import SourceLine, is_stale, source_line
 
 NEVER = np.iinfo(np.int32).max
@@ -307,7 +308,7 @@ class Walker:
 
 def _bind(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
     name = eqn.primitive.name
-    if name in ("debug_print", "debug_callback", "io_callback") and not eqn.outvars:
+    if name in CALLBACKS and not eqn.outvars:
         return []
     # A replayed `shard_map` does not track which values vary between devices.
     if name == "pvary":
