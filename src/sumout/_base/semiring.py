@@ -22,10 +22,10 @@ type Combine = Callable[[Array, Array], Array]
 def finite_max(values: Array, axes: Axes) -> Array:
     """A shift for log-space arithmetic: the maximum where it is finite, else zero. Axes are kept."""
     axes = normalize_axis_tuple(axes, values.ndim)
-    return lax.expand_dims(_finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes)), axes)
+    return lax.expand_dims(finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes)), axes)
 
 
-def _finite_or_zero(values: Array) -> Array:
+def finite_or_zero(values: Array) -> Array:
     return lax.select(lax.is_finite(values), values, lax.full_like(values, 0))
 
 
@@ -39,7 +39,7 @@ def safe_log(values: Array) -> Array:
 def logsumexp(values: Array, axes: Axes) -> Array:
     """Derivatives of every order are zero, not NaN, where all the terms are minus infinity."""
     axes = normalize_axis_tuple(axes, values.ndim)
-    top = _finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes))
+    top = finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes))
     weights = lax.exp(lax.sub(values, lax.expand_dims(top, axes)))
     return lax.add(safe_log(_sum(weights, axes)), top)
 
@@ -52,7 +52,7 @@ def _sum(values: Array, axes: Axes) -> Array:
 
 def logaddexp(left: Array, right: Array) -> Array:
     """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
-    top = _finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))
+    top = finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))
     return safe_log(jnp.exp(left - top) + jnp.exp(right - top)) + top
 
 

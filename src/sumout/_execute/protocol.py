@@ -48,7 +48,7 @@ class Executor(Protocol):
         """Like the `wanted` tables: the log of the derivative of log Z by each entry's exponential.
 
         Adding the table gives the log of its marginals. Unlike those, an adjoint is informative where the
-        entry is minus infinity.
+        entry is minus infinity. In a component whose total is zero, each factor's is off by a constant.
         """
 
     def mode(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:

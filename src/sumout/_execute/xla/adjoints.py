@@ -1,109 +1,174 @@
 """Each factor's log adjoint: the weight that all the other factors give to the states of its variables.
 
-Marginals cannot give this where the factor is zero, so it is a backward sweep of its own, in which
-"all but one" is a sum from the left plus a sum from the right. Adjoints are known up to a constant each.
+Marginals cannot give this where the factor is zero, so it is a backward sweep of its own: the transpose of
+the forward sweep in the log semiring. "All but one" is a sum from the left plus a sum from the right.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, broadcast, sum_into, take
-from sumout._base.semiring import LOG, finite_max, logsumexp, safe_log
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, sum_into, take
+from sumout._base.semiring import LOG, finite_or_zero, logsumexp, safe_log
 from sumout._execute.xla import logspace, sweeps
-from sumout._execute.xla.batches import Inflow, Plan
-from sumout._execute.xla.chain import Chain, Potentials, flat_index, spread, spread_each, strides_for
-from sumout._execute.xla.logspace import Position, steady_at
-from sumout._execute.xla.potentials import assemble
+from sumout._execute.xla.batches import Inflow, Plan, Step
+from sumout._execute.xla.chain import Chain, Potentials, flat_index, spread
+from sumout._execute.xla.potentials import bundles, gathered, joined, laid_out
 
 
-def adjoints(plan: Plan, dtype: np.dtype, tables: Sequence[Array], count: int) -> tuple[Array, list[Array]]:
-    """The log normaliser, and the adjoints of the first `count` groups, whose factors share no column."""
-    swept, first = (
-        sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables), LOG),
-        len(plan.groups),
-    )
+def adjoints(
+    plan: Plan, dtype: np.dtype, tables: Sequence[Array], wanted: Sequence[int]
+) -> tuple[Array, list[Array]]:
+    """log Z, and the log adjoints of the `wanted` tables, in their shapes."""
+    swept = sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables), LOG)
     sources = dict(enumerate(tables)) | swept.messages
-    found = [jnp.zeros_like(source) for source in sources.values()]
+    # For each source, pairs of columns and their adjoints.
+    parts: dict[int, list[tuple[np.ndarray, Array]]] = {source: [] for source in (*wanted, *swept.messages)}
+
+    def collected(source: int, unread: float) -> Array:
+        if not parts[source]:
+            return jnp.full(sources[source].shape, unread, dtype)
+        columns, values = (concatenate(part, -1) for part in zip(*parts[source], strict=True))
+        return _log_sum_into(values, columns, sources[source].shape[-1], unread)
+
     for i, step in reversed(list(enumerate(plan.steps))):
-        wanted = [inflow for inflow in step.inflows if not count <= inflow.source < first]
-        if not wanted:
-            continue
-        base = assemble([x for x in step.inflows if x not in wanted], step.chain, sources, dtype)
-        around = _around(step.chain, swept.potentials[i], base, swept.steps[i].incoming, found[first + i])
-        own = [_laid(inflow, sources[inflow.source], step.chain.axes) for inflow in wanted]
-        rest = _all_but_each(jnp.concatenate(own, -1), np.concatenate([x.positions for x in wanted]))
-        shares = jnp.split(rest, np.cumsum([len(x.positions) for x in wanted])[:-1], -1)
-        for inflow, share in zip(wanted, shares, strict=True):
-            shape = found[inflow.source].shape
-            adjoint = _reduced(share + take(around, inflow.positions), inflow.place, shape[:-1])
-            found[inflow.source] += sum_into(
-                adjoint, np.arange(len(inflow.columns)), inflow.columns, shape[-1:]
-            )
-    return swept.total, found[:count]
+        if any(inflow.source in parts for inflow in step.inflows):
+            last = collected(len(tables) + i, 0)
+            adjoint = _of_potentials(step, swept.potentials[i], swept.steps[i].incoming, last)
+            for source, columns, values in _of_inflows(step, adjoint, sources, parts):
+                parts[source].append((columns, values))
+    return swept.total, [collected(source, -np.inf) for source in wanted]
 
 
-def _around(chain: Chain, potentials: Potentials, base: Potentials, incoming: Array, last: Array) -> Array:
-    """By table entry and flat position: the messages from both sides, plus the `base` potentials."""
+def _of_potentials(step: Step, potentials: Potentials, incoming: Array, last: Array) -> Potentials:
+    """The adjoints of both potentials, from that of the last message, which may be off by a constant."""
+    chain, axes = step.chain, tuple(range(len(step.chain.axes)))
+    log_copies = jnp.log(step.counted(jnp.ones(chain.paths, last.dtype)))
 
-    def retreat(after: Array, row: tuple[Array, Position, Position]) -> tuple[Array, Array]:
-        message, at, base_at = row
-        table = logspace.without_padding(chain, steady_at(base, base_at) + base_at.varying + after, at)
-        if chain.length == 1:
-            return after, table
-        whole = logspace.without_padding(chain, steady_at(potentials, at) + at.varying + after, at)
-        before = _reduced(whole, chain.link, chain.axes[1:], at.strides)
-        before -= finite_max(before, tuple(range(before.ndim - 1)))
-        return before, table + logspace.linked(chain, message, at)
+    def retreat(carry: tuple[Array, Any], row: tuple[Array, logspace.Position]) -> tuple[Any, Any]:
+        (after, tally), (message, at) = carry, row
+        steady = logspace.steady_at(potentials, at)
+        before = logspace.linked(chain, message, at) if chain.length > 1 else 0
+        after = logspace.without_padding(chain, after, at)
+        after = after if at.active is None else jnp.where(at.active, after, -np.inf)
+        # Normalising each table anew lets no rounding build up along a path.
+        after += log_copies - finite_or_zero(logsumexp(steady + at.varying + before + after, axes))
+        of_varying = _log_sum_to(steady + before + after, at.varying.shape)
+        of_steady = _log_sum_to(at.varying + before + after, steady.shape)
+        if chain.length > 1:
+            place = chain.link if at.strides is None else at.strides
+            after = _log_unspread(steady + at.varying + after, place, message.shape, chain.axes)
+        if potentials.is_timed:
+            return (after, tally), (of_steady, of_varying)
+        return (after, _log_added(*tally, of_steady)), (None, of_varying)
 
-    rows = (incoming, logspace.positions(chain, potentials), logspace.positions(chain, base))
-    tables = logspace.sweep(chain, retreat, last, rows, reverse=True)[1]
-    return jnp.moveaxis(tables, 0, -2).reshape(*chain.axes, -1)
+    zeros = jnp.zeros_like(potentials.steady[..., 0, :])
+    start = last, (zeros - np.inf, zeros, zeros if chain.drifts(last.dtype) else None)
+    rows = incoming, logspace.positions(chain, potentials)
+    (_, (top, total, _)), (steady, varying) = logspace.sweep(chain, retreat, start, rows, reverse=True)
+    steady = (safe_log(total) + finite_or_zero(top))[None] if steady is None else steady
+    return Potentials(jnp.moveaxis(steady, 0, -2), jnp.moveaxis(varying, 0, -2))
 
 
-def _laid(inflow: Inflow, values: Array, axes: Shape) -> Array:
-    values = take(values, inflow.columns)
+def _log_added(top: Array, total: Array, excess: Array | None, term: Array) -> tuple[Array, ...]:
+    """Add `exp(term)` to a running sum that is held as `total * exp(top)`."""
+    higher = lax.stop_gradient(jnp.maximum(top, term))
+    shrink, weight = (jnp.exp(x - finite_or_zero(higher)) for x in (top, term))
+    return higher, *logspace.added(total * shrink, None if excess is None else excess * shrink, weight)
+
+
+def _of_inflows(
+    step: Step, adjoint: Potentials, sources: Mapping[int, Array], wanted: Collection[int]
+) -> Iterator[tuple[int, np.ndarray, Array]]:
+    """The transpose of `assemble`: for each wanted inflow, its source, columns, and their adjoints."""
+    every = bundles(step.inflows, step.chain, sources)
+    for is_shared, of_sum in zip((True, False), adjoint, strict=True):
+        alike = [bundle for bundle in every if (bundle[0].shared is not None) == is_shared]
+        merged = [joined(bundle, sources) for bundle in alike]
+        terms = [laid_out(*pair, step.chain) for pair in merged]
+        left = list(itertools.accumulate(terms[:-1], initial=of_sum))
+        right = list(itertools.accumulate(terms[:0:-1], initial=0))[::-1]
+        for i, bundle in enumerate(alike):
+            if any(inflow.source in wanted for inflow in bundle):
+                of_term = _log_sum_to(left[i] + right[i], terms[i].shape)
+                columns = [x.shared.ravel() if x.shared is not None else x.columns for x in bundle]
+                stops = np.cumsum([len(own) for own in columns])[:-1]
+                values = jnp.split(_of_columns(*merged[i], of_term, step.chain), stops, -1)
+                for inflow, own, value in zip(bundle, columns, values, strict=True):
+                    if inflow.source in wanted:
+                        yield inflow.source, own, value
+
+
+def _of_columns(inflow: Inflow, values: Array, adjoint: Array, chain: Chain) -> Array:
+    """The transpose of `laid_out`: the adjoint of each column that is read, along a last axis."""
+    adjoint, shape, targets = adjoint.reshape(*adjoint.shape[:-2], -1), values.shape[:-1], inflow.positions
     if inflow.place.ndim == 1:
-        return broadcast(spread(values, inflow.place, axes), (*axes, len(inflow.columns)))
-    return spread_each(values, strides_for(inflow.place, values.shape[:-1], axes), axes)
+        adjoint = _log_unspread(adjoint, inflow.place, (*shape, adjoint.shape[-1]), chain.axes)
+    else:
+        tables, positions, strides, targets = gathered(inflow, values, chain)
+        adjoint = take(adjoint, positions) + _all_but_each(tables, positions)
+        adjoint = _log_unspread(adjoint, strides, (*shape, len(positions)), chain.axes)
+    if inflow.shared is not None:
+        return adjoint
+    return take(adjoint, targets) + _all_but_each(take(values, inflow.columns), targets)
 
 
-def _reduced(tables: Array, place: np.ndarray, shape: Shape, strides: Array | None = None) -> Array:
-    """Sum tables in log space down to the source of `shape` that `place` lays over them."""
-    axes, columns = tables.shape[:-1], tables.shape[-1]
+def _log_sum_to(values: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape`."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size < values.shape[axis])
+    return broadcast(lax.expand_dims(logsumexp(values, axes), axes) if axes else values, shape)
+
+
+def _log_unspread(tables: Array, place: Array, shape: Shape, axes: Shape) -> Array:
+    """The transpose of `spread` from `shape`; or of `spread_each`, if `place` has strides by column."""
     if place.ndim == 1:
-        unused = tuple(axis for axis in range(len(axes)) if axis not in place)
         lay = functools.partial(spread, place=place, axes=axes)
-        pull = jax.linear_transpose(lay, jax.ShapeDtypeStruct((*shape, columns), tables.dtype))
-        return pull(lax.expand_dims(logsumexp(tables, unused), unused))[0]
-    size = math.prod(shape)
-    index = flat_index(strides_for(place, shape, axes) if strides is None else strides, axes)
-    index = (index.clip(max=size - 1) * columns + np.arange(columns)).ravel()
-    top = jax.ops.segment_max(tables.ravel(), index, size * columns)
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    sums = jax.ops.segment_sum(jnp.exp(tables.ravel() - top[index]), index, size * columns)
-    return (safe_log(sums) + top).reshape(*shape, columns)
+        kept = (*(size if axis in place else 1 for axis, size in enumerate(axes)), shape[-1])
+        return jax.linear_transpose(lay, jax.ShapeDtypeStruct(shape, tables.dtype))(
+            _log_sum_to(tables, kept)
+        )[0]
+    size, columns = math.prod(shape), shape[-1]
+    index = (flat_index(place, axes).clip(max=size // columns - 1) * columns + np.arange(columns)).ravel()
+    top = finite_or_zero(jax.ops.segment_max(lax.stop_gradient(tables).ravel(), index, size))
+    sums = jax.ops.segment_sum(jnp.exp(tables.ravel() - top[index]), index, size)
+    return (safe_log(sums) + top).reshape(shape)
+
+
+def _log_sum_into(values: Array, targets: np.ndarray, size: int, unread: float) -> Array:
+    """For each of `size` targets, the log-sum of the columns that go to it, or `unread` if none does."""
+    counts = np.bincount(targets, minlength=size)
+    add = functools.partial(sum_into, columns=np.arange(len(targets)), targets=targets, shape=(size,))
+    if counts.max() == 1:
+        return add(values) if counts.all() else jnp.where(counts > 0, add(values), unread)
+    top = jax.ops.segment_max(jnp.moveaxis(lax.stop_gradient(values), -1, 0), targets, size)
+    top = finite_or_zero(jnp.moveaxis(top, 0, -1))
+    return safe_log(add(jnp.exp(values - take(top, targets)))) + top
 
 
 def _all_but_each(values: Array, groups: np.ndarray) -> Array:
     """For each column, the sum of the other columns of its group."""
+    if (most := int(np.bincount(groups).max())) == 1:
+        return 0
     order = np.argsort(groups, kind="stable")
-    values, groups, total = take(values, order), groups[order], jnp.zeros_like(values)
-    for direction in (1, -1):
-        # The sum over the `reach` nearest columns on one side, with the reach doubling.
-        sums, reach = _shifted(values, groups, direction), 1
-        while reach < np.bincount(groups).max() - 1:
-            sums, reach = sums + _shifted(sums, groups, direction * reach), 2 * reach
-        total += sums
-    return take(total, np.argsort(order))
+    values, groups = take(values, order), groups[order]
+    # How many columns of its group lie to the left of each, and to the right.
+    room = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    room = room.astype(np.int32), (np.bincount(groups)[groups] - 1 - room).astype(np.int32)
 
+    def shifted(sums: Sequence[Array], by: Array) -> list[Array]:
+        return [jnp.where(room[i] >= by, jnp.roll(sums[i], (by, -by)[i], -1), 0) for i in (0, 1)]
 
-def _shifted(values: Array, groups: np.ndarray, shift: int) -> Array:
-    source = np.arange(len(groups)) - shift
-    inside = (source == source.clip(0, len(groups) - 1)) & (np.roll(groups, shift) == groups)
-    return jnp.where(inside, jnp.roll(values, shift, -1), 0)
+    def doubled(power: Array, sums: list[Array]) -> list[Array]:
+        """From sums over the `2**power` nearest columns on each side, sums over twice as many."""
+        return list(map(jnp.add, sums, shifted(sums, 1 << power)))
+
+    sums = shifted([values, values], 1)
+    left, right = lax.fori_loop(0, (most - 2).bit_length(), doubled, sums) if most > 2 else sums
+    return take(left + right, np.argsort(order))

@@ -55,7 +55,7 @@ class XlaExecutor:
         return jax.value_and_grad(self.total)(list(tables))
 
     def adjoints(self, tables: Sequence[Array], wanted: Sequence[int]) -> tuple[Array, list[Array]]:
-        return adjoints.adjoints(self.plan, self.dtype, tables, len(wanted))
+        return adjoints.adjoints(self.plan, self.dtype, tables, wanted)
 
     def mode(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
         return sweeps.mode(self.plan, self.dtype, tables)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import MIN_TUNED, Array, along, broadcast, folded, sum_to
-from sumout._base.semiring import LOG, Semiring, finite_max, safe_log
+from sumout._base.semiring import LOG, Semiring, finite_max, finite_or_zero, safe_log
 from sumout._execute.xla.chain import Chain, Potentials, spread, spread_each, strides_for
 
 
@@ -90,13 +90,9 @@ def _over_states(combine: Callable[[Array, Array], Array], values: Array, count:
 
 def _exponentials(table: Array) -> tuple[Array, Array, Array]:
     """Weights that peak at 1 along axis 0, their sum, and the log of the factor taken out of them."""
-    top = _finite_or_zero(_over_states(lax.max, lax.stop_gradient(table)))
+    top = finite_or_zero(_over_states(lax.max, lax.stop_gradient(table)))
     weights = lax.exp(table - top)
     return weights, _over_states(lax.add, weights), top
-
-
-def _finite_or_zero(values: Array) -> Array:
-    return jnp.where(lax.is_finite(values), values, 0)
 
 
 def _summed_out(table: Array, semiring: Semiring) -> Array:
@@ -111,7 +107,7 @@ def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward
         message = _summed_out(_table(chain, potentials, incoming, at), semiring)
         # Keeping messages near zero keeps their differences accurate along a long path.
         offset = _over_states(lax.max, lax.stop_gradient(message), message.ndim - 1)
-        message = message - _finite_or_zero(offset)
+        message = message - finite_or_zero(offset)
         return _if_active(at, message), (incoming, _if_active(at, offset.ravel()))
 
     start = jnp.zeros(chain.message_shape, potentials.varying.dtype)
@@ -119,7 +115,7 @@ def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward
     return Forward(message, offsets.sum(0), incoming)
 
 
-def _added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array | None]:
+def added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array | None]:
     """With the `excess` that rounding has put in the total so far, this is Kahan's compensated sum."""
     if excess is None:
         return total + term, None
@@ -145,7 +141,7 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
         steady, varying = sum_to(joint, tally.shape), sum_to(joint, at.varying.shape)
         if potentials.is_timed:
             return (before, tally, excess), (steady, varying)
-        return (before, *_added(tally, excess, steady)), (None, varying)
+        return (before, *added(tally, excess, steady)), (None, varying)
 
     nothing = jnp.zeros_like(potentials.steady[..., 0, :])
     start = marginal, nothing, nothing if drifts else None
