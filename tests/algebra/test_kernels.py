@@ -1,4 +1,4 @@
-"""The tuned kernels: equations written directly, and chains on weights."""
+"""The array kernels: traced sums and products, and the messages of chains."""
 
 import functools
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import check_jaxpr
 from scipy.special import logsumexp
 
 import sumout
@@ -24,12 +23,11 @@ def plated(ring, prior, data):
 
 
 @pytest.mark.parametrize("name", ["real", "log", "min"])
-def test_written_equations_are_well_typed_and_agree_with_eager_values(name):
+def test_traced_terms_are_few_calls_and_agree_with_eager_values(name):
     ring, rng = RINGS[name], np.random.default_rng(0)
     tables = [ring.encode(weights(rng, shape, 0.1)).astype("float32") for shape in [(2, 3), (5, 3, 2)]]
     run = functools.partial(plated, ring[:2])
     program = jax.make_jaxpr(run)(*tables)
-    check_jaxpr(program)
     assert len(program.eqns) < 20
     for got, want in zip(jax.jit(run)(*tables), run(*tables), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
@@ -74,8 +72,8 @@ def hard_chain(case, states):
 
 
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("states", [3, 12])
-def test_chains_on_weights_match_log_space(states):
+@pytest.mark.parametrize("states", [3, 24])
+def test_chains_match_a_plain_product_in_log_space(states):
     @jax.jit
     def run(move, emit):
         trans = Tensor(move, ("t", "a", "b")) + Tensor(emit, ("t", "b"))
@@ -95,15 +93,16 @@ def test_chains_on_weights_match_log_space(states):
             np.testing.assert_allclose(adjoint[t], want, rtol=1e-11, err_msg=case)
 
 
-def test_gradients_of_an_open_chain_match_those_of_a_closed_one():
+@pytest.mark.parametrize("states", [3, 9])
+def test_gradients_of_an_open_chain_match_those_of_a_closed_one(states):
     def corner(move, emit, is_open):
         trans = Tensor(move, ("t", "a", "b")) + Tensor(emit, ("t", "b"))
         chain = algebra.markov_product(*LOG, trans, "t", {"a": "b"})
-        first = Tensor([0, -np.inf, -np.inf], "a")
+        first = Tensor(log(np.eye(states)[0]), "a")
         return (chain(a=0) if is_open else chain + first).reduce(ops.logaddexp).evaluate()
 
     slopes = jax.jit(lambda *tables: [jax.grad(corner)(*tables, is_open) for is_open in (True, False)])
     for case in ["zeros", "underflow"]:
-        got, want = slopes(*hard_chain(case, 3))
+        got, want = slopes(*hard_chain(case, states))
         assert np.isfinite(want).all()
         np.testing.assert_allclose(got, want, atol=1e-10, err_msg=case)

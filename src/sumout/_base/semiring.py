@@ -1,22 +1,16 @@
-"""Semirings, shared by elimination and the named-axis algebra."""
+"""Sums and products that elimination and the algebra share. None divides, so all are exact at zero."""
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sumout import dtypes
+from sumout._base.arrays import Array, is_known, take
 
 type Axes = int | tuple[int, ...]
 type Combine = Callable[[Array, Array], Array]
-
-
-# These are written in `lax`, which traces several times faster than `jax.numpy`.
 
 
 def finite_max(values: Array, axes: Axes) -> Array:
@@ -41,134 +35,35 @@ def logsumexp(values: Array, axes: Axes) -> Array:
     axes = normalize_axis_tuple(axes, values.ndim)
     top = finite_or_zero(lax.reduce_max(lax.stop_gradient(values), axes))
     weights = lax.exp(lax.sub(values, lax.expand_dims(top, axes)))
-    return lax.add(safe_log(_sum(weights, axes)), top)
+    return lax.add(safe_log(total(weights, axes)), top)
 
 
-def _sum(values: Array, axes: Axes) -> Array:
+def total(values: Array, axes: Axes) -> Array:
+    """`jnp.sum` of floats. Like the rest here it uses `lax`, which traces several times faster."""
     if values.dtype.itemsize < 4:  # Narrow floats need a wider accumulator.
         return jnp.sum(values, axes)
     return lax.reduce_sum(values, normalize_axis_tuple(axes, values.ndim))
 
 
-def logaddexp(left: Array, right: Array) -> Array:
-    """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
-    top = finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))
-    return safe_log(jnp.exp(left - top) + jnp.exp(right - top)) + top
+def all_but_each(combine: Combine, unit: float, values: Array, groups: Array) -> Array:
+    """For each column of `values`, of (..., n), the other columns with its label in `groups` combined."""
+    xp, count = np if is_known(groups) else jnp, len(groups)
+    most = int(np.bincount(groups).max(initial=0)) if is_known(groups) else count
+    if most < 2:
+        return jnp.full_like(values, unit)
+    order, units = xp.argsort(groups, stable=True), jnp.asarray(unit, values.dtype)
+    values, groups = take(values, order), groups[order]
+    # How many columns of its group lie to the left of each column, and to the right.
+    index = np.arange(count)
+    room = index - xp.searchsorted(groups, groups), xp.searchsorted(groups, groups, "right") - 1 - index
 
+    def shifted(sides: Sequence[Array], by: Array) -> list[Array]:
+        return [jnp.where(room[i] >= by, jnp.roll(sides[i], (by, -by)[i], -1), units) for i in (0, 1)]
 
-@dataclass(frozen=True, eq=False)
-class Monoid:
-    """An associative and commutative operation with a unit.
+    def doubled(power: Array, sides: list[Array]) -> list[Array]:
+        """From the `2**power` nearest columns on each side, combined, to twice as many."""
+        return list(map(combine, sides, shifted(sides, 1 << power)))
 
-    `cast` gives an array a dtype that holds the unit and any total. `reducer` is a faster way to
-    combine along axes than in pairs.
-    """
-
-    name: str
-    combine: Combine
-    unit: float
-    cast: Callable[[Array], Array] = dtypes.as_float
-    reducer: Callable[[Array, Axes], Array] | None = None
-
-    def reduce(self, values: Array, axes: Axes) -> Array:
-        values = self.cast(values)
-        if self.reducer is not None:
-            return self.reducer(values, axes)
-        values = flatten_first(values, axes)
-        while len(values) != 1:
-            values = self.combine(*self.halves(values))
-        return values[0]
-
-    def halves(self, values: Array) -> tuple[Array, Array]:
-        """Two equal parts of the first axis, padded with the unit."""
-        half = max(1, (len(values) + 1) // 2)
-        if missing := 2 * half - len(values):
-            units = lax.full((missing, *values.shape[1:]), self.unit, values.dtype)
-            values = lax.concatenate([values, units], 0)
-        return lax.slice_in_dim(values, 0, half), lax.slice_in_dim(values, half, 2 * half)
-
-
-def flatten_first(values: Array, axes: Axes) -> Array:
-    """Move the axes to the front, as one."""
-    axes = (axes,) if isinstance(axes, int) else axes
-    values = jnp.moveaxis(values, axes, tuple(range(len(axes))))
-    return values.reshape(math.prod(values.shape[: len(axes)]), *values.shape[len(axes) :])
-
-
-def widen(values: Array) -> Array:
-    """Bools and narrow integers as the default integer, so that arithmetic treats them as numbers."""
-    if dtypes.is_integral(values.dtype) and values.dtype != dtypes.default_int():
-        return dtypes.convert(values, dtypes.default_int())
-    return values
-
-
-def _inexact(values: Array) -> Array:
-    return values if dtypes.is_inexact(values.dtype) else dtypes.as_float(values)
-
-
-def _on_numbers(general: Combine, primitive: Combine) -> Combine:
-    def combine(left: Array, right: Array) -> Array:
-        if left.dtype == right.dtype and left.dtype.kind == "f" and left.ndim == right.ndim:
-            return primitive(left, right)
-        return general(widen(left), widen(right))
-
-    return combine
-
-
-def _truth(values: Array) -> Array:
-    return dtypes.convert(values, bool)
-
-
-ADD = Monoid("add", _on_numbers(jnp.add, lax.add), 0.0, _inexact, _sum)
-MUL = Monoid("mul", _on_numbers(jnp.multiply, lax.mul), 1.0, _inexact, jnp.prod)
-LOGADDEXP = Monoid("logaddexp", logaddexp, -math.inf, reducer=logsumexp)
-MAXIMUM = Monoid(
-    "max", _on_numbers(jnp.maximum, lax.max), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
-)
-MINIMUM = Monoid(
-    "min", _on_numbers(jnp.minimum, lax.min), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
-)
-OR = Monoid("or_", jnp.logical_or, False, _truth, jnp.any)
-AND = Monoid("and_", jnp.logical_and, True, _truth, jnp.all)
-
-
-@dataclass(frozen=True, eq=False)
-class Semiring:
-    """Two monoids, of which `times` distributes over `plus`.
-
-    `zero` is the unit of `plus` among the semiring's values, which are only those at or above it if it
-    is `nonnegative`. `to_log` turns a value into the log weight that sampling and decoding read.
-    """
-
-    plus: Monoid
-    times: Monoid
-    zero: float
-    to_log: Callable[[Array], Array] | None = None
-    nonnegative: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"({self.plus.name}, {self.times.name})"
-
-    @property
-    def one(self) -> float:
-        return self.times.unit
-
-    def cast(self, values: Array) -> Array:
-        return self.times.cast(self.plus.cast(values))
-
-    def sum(self, values: Array, axes: Axes) -> Array:
-        total = self.plus.reduce(values, axes)
-        return total if values.size or not total.size else jnp.full_like(total, self.zero)
-
-
-def _log_of_weight(values: Array) -> Array:
-    return safe_log(dtypes.as_float(values))
-
-
-REAL = Semiring(ADD, MUL, 0.0, _log_of_weight)
-LOG = Semiring(LOGADDEXP, ADD, -math.inf, dtypes.as_float)
-MAX = Semiring(MAXIMUM, ADD, -math.inf, dtypes.as_float)
-MIN = Semiring(MINIMUM, ADD, math.inf, lambda values: -dtypes.as_float(values))
-MAX_MUL = Semiring(MAXIMUM, MUL, 0.0, _log_of_weight, nonnegative=True)
-BOOLEAN = Semiring(OR, AND, False, lambda values: _log_of_weight(_truth(values)))
+    sides = shifted([values, values], 1)
+    left, right = lax.fori_loop(0, (most - 2).bit_length(), doubled, sides) if most > 2 else sides
+    return take(combine(left, right), xp.argsort(order))

@@ -7,10 +7,9 @@ from sumout.algebra._decode import argmax, sample
 from sumout.algebra._marginals import marginals
 from sumout.algebra._markov import markov_product
 from sumout.algebra._plates import sum_product
-from sumout.algebra._pointwise import Op
 from sumout.algebra._rules import register_rule
 from sumout.algebra._semirings import register_semiring
-from sumout.algebra._term import Tensor, Term
+from sumout.algebra._term import Op, Tensor, Term
 
 __all__ = [
     "AdjointTape",

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from sumout.algebra._expression import Expression
 from sumout.algebra._names import Names, as_names, listed
-from sumout.algebra._pointwise import Op, combine_all, expand
+from sumout.algebra._pointwise import combine_all, expand
 from sumout.algebra._rules import pull_back
 from sumout.algebra._semirings import ring_of
-from sumout.algebra._sweep import Graph, Messages, Step, Sweep
-from sumout.algebra._term import RECORDINGS, Tensor, Term, as_term, as_terms, on_behalf_of
+from sumout.algebra._sweep import Graph, Messages, PullBack, Sweep
+from sumout.algebra._term import RECORDINGS, Op, Tensor, Term, as_term, as_terms, on_behalf_of
 from sumout.errors import AxisError
 
 
@@ -20,7 +20,7 @@ class Adjoints(Mapping[Term, Term]):
     def __init__(
         self,
         expression: Expression,
-        step: Step,
+        pull: PullBack,
         seed: Term,
         keys: Iterable[Term],
         batch_vars: Sequence[str] = (),
@@ -31,7 +31,7 @@ class Adjoints(Mapping[Term, Term]):
         root = expression.root
         targets = {version for key in self._results for version in expression.versions(key)}
         self._wanted = _above(expression.computed, _above(expression.written, targets))
-        self._sweep = Sweep(expression.ring, step, list(dict.fromkeys([*root.names, *batch_vars])))
+        self._sweep = Sweep(expression.ring, pull, list(dict.fromkeys([*root.names, *batch_vars])))
         with on_behalf_of(seed):
             start = {root: self._sweep.start(root, seed)}
             self._messages = self._sweep.run(expression.computed, self._wanted, start)

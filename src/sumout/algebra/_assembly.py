@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sumout._base import semiring as _semiring
 from sumout._base.arrays import Array, broadcast
-from sumout._base.semiring import Monoid, safe_log
+from sumout._base.semiring import all_but_each, finite_or_zero, safe_log
+from sumout.algebra import _monoids
 from sumout.algebra._indexing import checked_positions, flat_positions, positions
+from sumout.algebra._monoids import Monoid
 from sumout.algebra._names import Sizes, align, as_names, merge_sizes, require_known, without
-from sumout.algebra._pointwise import Op, expand, require_op
-from sumout.algebra._term import Tensor, Term, as_term, as_terms, joint_sizes
+from sumout.algebra._pointwise import expand, require_op
+from sumout.algebra._term import Op, Tensor, Term, as_term, as_terms, joint_sizes
 from sumout.errors import AxisError
 
 # The time to compile one concatenation grows with the square of its parts.
@@ -151,11 +152,11 @@ def scatter(op: Op, source: Term, name: str, index_tensor: Term, size: int) -> T
 
 
 _NATIVE = {
-    _semiring.ADD: "add",
-    _semiring.MAXIMUM: "max",
-    _semiring.MINIMUM: "min",
-    _semiring.OR: "max",
-    _semiring.AND: "min",
+    _monoids.ADD: "add",
+    _monoids.MAXIMUM: "max",
+    _monoids.MINIMUM: "min",
+    _monoids.OR: "max",
+    _monoids.AND: "min",
 }
 
 
@@ -169,9 +170,8 @@ def _segment_reduce(monoid: Monoid, count: int, fill: float, values: Array, segm
         return getattr(start.at[segments], _NATIVE[monoid])(values)
     if len(values) == 1:
         return start.at[segments].set(values, unique_indices=True)
-    if monoid is _semiring.LOGADDEXP:
-        top = start.at[segments].max(lax.stop_gradient(values))
-        top = jnp.where(jnp.isfinite(top), top, 0)
+    if monoid is _monoids.LOGADDEXP:
+        top = finite_or_zero(start.at[segments].max(lax.stop_gradient(values)))
         return safe_log(jnp.zeros_like(start).at[segments].add(jnp.exp(values - top[segments]))) + top
     order = jnp.argsort(segments)
     last = jnp.full(count, -1).at[segments[order]].max(jnp.arange(len(order)))
@@ -181,19 +181,7 @@ def _segment_reduce(monoid: Monoid, count: int, fill: float, values: Array, segm
 
 @functools.partial(jax.jit, static_argnums=0)
 def _segment_others(monoid: Monoid, values: Array, segments: Array) -> Array:
-    """A prefix product times a suffix product within each segment."""
-    values, order = monoid.cast(values), jnp.argsort(segments)
-    if not values.size:
-        return values
-
-    def before(values: Array, segments: Array) -> Array:
-        follows = (segments == jnp.roll(segments, 1)).at[0].set(False)
-        return jnp.where(_as_rows(follows, values), jnp.roll(_running(monoid, values, segments), 1, 0), unit)
-
-    unit = jnp.asarray(monoid.unit, values.dtype)
-    values, segments = values[order], segments[order]
-    others = monoid.combine(before(values, segments), before(values[::-1], segments[::-1])[::-1])
-    return others[jnp.argsort(order)]
+    return all_but_each(monoid.combine, monoid.unit, monoid.cast(values).T, segments).T
 
 
 def _running(monoid: Monoid, values: Array, segments: Array) -> Array:

@@ -1,4 +1,4 @@
-"""One Markov chain given as dense tables: its plan, for the total, the mode and draws.
+"""A Markov chain of log tables: its factor graph, on which an executor finds totals and paths.
 
 A table has the axes (time, *previous states, *current states), and `start` and `end` those of one
 state. Any axis may have size 1, for a table that is constant along it.
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape
-from sumout._execute.xla import sweeps
-from sumout._execute.xla.batches import Plan, make_plan
+from sumout._execute.protocol import Executor
+from sumout._execute.xla.executor import XlaExecutor
 from sumout._graph.factors import Block, FactorGroup, Variables
 from sumout._plan.tree import elimination_tree
 
 
-class Markov(NamedTuple):
+class ChainShape(NamedTuple):
     """`length` steps between states that are tuples of variables with these `sizes`."""
 
     length: int
@@ -26,12 +26,12 @@ class Markov(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    plan: Plan
+    executor: Executor
     tables: list[Array]
     constant: Array
 
 
-def _graph(chain: Markov, start: Array, end: Array, tables: Sequence[Array]) -> _Graph:
+def _graph(chain: ChainShape, start: Array, end: Array, tables: Sequence[Array]) -> _Graph:
     """Tables that read no variable add up to the constant."""
     count = len(chain.sizes)
     # Each entry is a table, with the first step and the number of steps at which it applies.
@@ -45,11 +45,11 @@ def _graph(chain: Markov, start: Array, end: Array, tables: Sequence[Array]) -> 
             columns.append(jnp.moveaxis(table, 0, -1).reshape(*states, len(table)))
         else:
             constant += table.sum() * (steps // len(table))
-    return _Graph(_plan(chain, tuple(shapes)), columns, constant)
+    return _Graph(_executor(chain, tuple(shapes), start.dtype), columns, constant)
 
 
 @functools.lru_cache(maxsize=32)
-def _plan(chain: Markov, shapes: tuple[tuple[Shape, int, int], ...]) -> Plan:
+def _executor(chain: ChainShape, shapes: tuple[tuple[Shape, int, int], ...], dtype: np.dtype) -> Executor:
     blocks = tuple(
         Block(f"state {i}", size, (chain.length + 1,)) for i, size in enumerate(chain.sizes) if size > 1
     )
@@ -59,19 +59,19 @@ def _plan(chain: Markov, shapes: tuple[tuple[Shape, int, int], ...]) -> Plan:
         read, time = np.array(states) > 1, np.arange(steps)
         scopes = np.concatenate([starts, starts + 1])[read] + first + time[:, None]
         groups.append(FactorGroup(scopes, time % width, tuple(size for size in states if size > 1), width))
-    return make_plan(elimination_tree(Variables(blocks), groups))
+    return XlaExecutor(elimination_tree(Variables(blocks), groups), dtype)
 
 
-def log_total(chain: Markov, start: Array, end: Array, *tables: Array) -> Array:
+def log_total(chain: ChainShape, start: Array, end: Array, *tables: Array) -> Array:
     graph = _graph(chain, start, end, tables)
-    return graph.constant + sweeps.log_total(graph.plan, start.dtype, graph.tables)
+    return graph.constant + graph.executor.total(graph.tables)
 
 
-def path(chain: Markov, key: Array | None, start: Array, end: Array, *tables: Array) -> Array:
+def decoded_path(chain: ChainShape, key: Array | None, start: Array, end: Array, *tables: Array) -> Array:
     """States of (variable, length + 1) from log tables: one joint draw, or without a key the mode."""
     graph = _graph(chain, start, end, tables)
     if key is None:
-        found = iter(sweeps.mode(graph.plan, start.dtype, graph.tables)[1])
+        paths = iter(graph.executor.mode(graph.tables)[1])
     else:
-        found = (draws[0] for draws in sweeps.sample(graph.plan, start.dtype, graph.tables, key[None])[1])
-    return jnp.stack([next(found) if n > 1 else jnp.zeros(chain.length + 1, np.int32) for n in chain.sizes])
+        paths = (draws[0] for draws in graph.executor.sample(graph.tables, key[None])[1])
+    return jnp.stack([next(paths) if n > 1 else jnp.zeros(chain.length + 1, np.int32) for n in chain.sizes])

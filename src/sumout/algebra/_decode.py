@@ -17,21 +17,22 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import Array, broadcast, usual_promotion
-from sumout._base.semiring import LOG, finite_max
-from sumout.algebra import _chain_graph as markov
+from sumout._base.semiring import finite_max
 from sumout.algebra import ops
 from sumout.algebra._assembly import Cat, Scatter
+from sumout.algebra._chain_graph import ChainShape, decoded_path
 from sumout.algebra._expression import Expression, is_native
 from sumout.algebra._indexing import Substitution, index_tensor, positions, select
 from sumout.algebra._kernels import common
 from sumout.algebra._marginals import log_weight, require_possible, ring_with_weights
 from sumout.algebra._markov import Chain, for_each
+from sumout.algebra._monoids import LOG
 from sumout.algebra._names import Fresh, Sizes, align, as_names
-from sumout.algebra._pointwise import Binary, Op, combine_all
+from sumout.algebra._pointwise import Binary, combine_all
 from sumout.algebra._reduce import Contract, Reduce
 from sumout.algebra._semirings import Ring
 from sumout.algebra._states import Choice, States, pointwise
-from sumout.algebra._term import Tensor, Term, as_term, is_concrete
+from sumout.algebra._term import Op, Tensor, Term, as_term, is_concrete
 from sumout.errors import AxisError
 
 _SELECTIVE = (ops.max, ops.min, ops.or_)
@@ -272,8 +273,8 @@ def _at_least_single(values: Array) -> Array:
     return values.astype(dtypes.for_sums(values)) if dtypes.is_floating(values.dtype) else values
 
 
-def _path(shape: markov.Markov, key: Array, *tables: Array) -> Array:
-    return markov.path(shape, key if dtypes.is_key(key.dtype) else None, *common(LOG, *tables))
+def _path(shape: ChainShape, key: Array, *tables: Array) -> Array:
+    return decoded_path(shape, key if dtypes.is_key(key.dtype) else None, *common(LOG, *tables))
 
 
 def _pinned(sizes: Sizes, visit: _Visit) -> Term:

@@ -1,7 +1,7 @@
 """Walk, evaluate and print the graph beneath a term, without recursion."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -10,26 +10,37 @@ from jax.extend.core import get_opaque_trace_state
 from sumout import dtypes
 from sumout._base.arrays import Array, usual_promotion
 from sumout._base.text import format_bytes
-from sumout.algebra._names import align, listed
+from sumout.algebra._names import Sizes, align, listed
 from sumout.errors import AxisError, IntractableError
-
-if TYPE_CHECKING:
-    from sumout.algebra._term import Term
-
-type Edges = Callable[["Term"], Sequence["Term"]]
 
 _LISTED_LINES = 60
 _MOST_BYTES = 16  # The most that `bytes_for` gives for one entry.
 
 
-def operands_of(term: "Term") -> Sequence["Term"]:
-    return term.operands
+class Node(Protocol):
+    """What this module reads of a `Term`."""
+
+    sizes: Sizes
+    names: tuple[str, ...]
+    operands: Any
+    _value: Array
+    _trace: Any
+
+    @property
+    def entries(self) -> int: ...
+    def compute(self, *arrays: Array) -> Array: ...
+    def show(self, operands: Sequence[str]) -> str: ...
+    def show_sizes(self) -> str: ...
+    def _inputs(self) -> Sequence["Node"]: ...
+    def _rewritten(self) -> Any: ...
 
 
-def bottom_up(roots: Iterable["Term"], edges: Edges = operands_of) -> dict["Term", Sequence["Term"]]:
+def bottom_up[T: Node](
+    roots: Iterable[T], edges: Callable[[T], Sequence[T]] = lambda term: term.operands
+) -> dict[T, Sequence[T]]:
     """Every term that the roots reach, with its edges, each after the terms it points to."""
-    done: dict[Term, Sequence[Term]] = {}
-    stack: list[tuple[Term, Sequence[Term] | None]] = [(root, None) for root in roots]
+    done: dict[T, Sequence[T]] = {}
+    stack: list[tuple[T, Sequence[T] | None]] = [(root, None) for root in roots]
     while stack:
         term, below = stack.pop()
         if below is not None:
@@ -41,7 +52,7 @@ def bottom_up(roots: Iterable["Term"], edges: Edges = operands_of) -> dict["Term
     return done
 
 
-def value_of(root: "Term", budget: int) -> Array:
+def value_of(root: Node, budget: int) -> Array:
     """The array, with axes in the order of the term's names. Nothing is allocated past the budget."""
     if root._value is not None:
         return root._value
@@ -51,8 +62,8 @@ def value_of(root: "Term", budget: int) -> Array:
 
 
 @usual_promotion()
-def _values(order: dict["Term", Sequence["Term"]]) -> dict["Term", Array]:
-    values: dict[Term, Array] = {}
+def _values(order: dict[Node, Sequence[Node]]) -> dict[Node, Array]:
+    values: dict[Node, Array] = {}
     trace = get_opaque_trace_state()
     for term, inputs in order.items():
         value = term._value
@@ -65,18 +76,18 @@ def _values(order: dict["Term", Sequence["Term"]]) -> dict["Term", Array]:
     return values
 
 
-def require_tractable(root: "Term", budget: int) -> None:
+def require_tractable(root: Node, budget: int) -> None:
     require_within_budget(bottom_up([root], _needs), budget)
 
 
-def _needs(term: "Term") -> Sequence["Term"]:
+def _needs(term: Node) -> Sequence[Node]:
     if term._value is not None:
         return ()
     rewrite = term._rewritten()
     return term._inputs() if rewrite is None else (rewrite.term,)
 
 
-def _computed(term: "Term", inputs: Sequence["Term"], arrays: Sequence[Array]) -> Array:
+def _computed(term: Node, inputs: Sequence[Node], arrays: Sequence[Array]) -> Array:
     if term._rewritten() is not None:
         return align(arrays[0], inputs[0].names, term.names)
     value = term.compute(*arrays)
@@ -96,7 +107,7 @@ def bytes_for(entries: int) -> int:
     return 2 * dtypes.default_float().itemsize * entries
 
 
-def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) -> None:
+def require_within_budget(order: dict[Node, Sequence[Node]], budget: int) -> None:
     """A term that is no larger than an array which already exists is always allowed."""
     large = [term for term in order if term._value is None and term.entries * _MOST_BYTES > budget]
     existing = max((term.entries for term in order if term._value is not None), default=0) if large else 0
@@ -110,14 +121,14 @@ def require_within_budget(order: dict["Term", Sequence["Term"]], budget: int) ->
             )
 
 
-def nested(term: "Term", depth: int = 2) -> str:
+def nested(term: Node, depth: int = 2) -> str:
     """One line, with the terms below `depth` cut short."""
     if depth == 0 and term.operands:
         return f"<{term.show_sizes()}>"
     return term.show([nested(operand, depth - 1) for operand in term.operands])
 
 
-def listing(root: "Term") -> str:
+def listing(root: Node) -> str:
     """One numbered line for each term, the root last."""
     if not root.operands:
         return root.show(())

@@ -15,7 +15,7 @@ from sumout._base.arrays import Array, take
 from sumout._base.batching import all_in_batch
 from sumout.algebra._names import Layout, Sizes, align, lay_out, layout, merge_sizes, require_known
 from sumout.algebra._pointwise import in_integers
-from sumout.algebra._term import Tensor, Term, is_concrete
+from sumout.algebra._term import BUILDERS, Tensor, Term, is_concrete
 from sumout.errors import AxisError
 
 # A new name, one position, evenly spaced positions under the same name, or positions that are in range.
@@ -141,6 +141,9 @@ def _gather(axes: Layout, places: Layout, values: Array, flat: Array) -> Array:
 def substitute(source: Term, indices: Mapping[str, Any]) -> Term:
     require_known(indices, source.sizes, "substitute for", source.brief)
     return select(source, {name: _checked(source, name, index) for name, index in indices.items()})
+
+
+BUILDERS.update(substitute=substitute)
 
 
 def select(source: Term, indices: Mapping[str, Index]) -> Term:

@@ -28,12 +28,12 @@ def leave_two_out(ring: Ring, source: Term, weights: Term, grid: Sizes, segments
     entries = [expand(select(term, at), {row: count}) for term in (source, weights)]
     labels, units = segments[order], (as_term(ring.semiring.one), as_term(ring.semiring.zero))
 
-    def shifted(value: Term, slope: Term, distance: int) -> Dual:
+    def shifted(value: Term, derivative: Term, distance: int) -> Dual:
         """What lies at this distance within the segment. The units stand past its ends."""
         wanted = np.arange(count) + distance
         inside = (wanted >= 0) & (wanted < count) & (labels[wanted % count] == labels)
         index: dict[str, Tensor] = {row: Tensor._of(xp.where(inside, wanted, count), [row])}
-        return select(Cat(row, [value, units[0]]), index), select(Cat(row, [slope, units[1]]), index)
+        return select(Cat(row, [value, units[0]]), index), select(Cat(row, [derivative, units[1]]), index)
 
     def times(left: Dual, right: Dual) -> Dual:
         plus, by = ring.sum_op, ring.prod_op

@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array
-from sumout._base.semiring import LOG, Semiring, finite_max
+from sumout._base.semiring import finite_max
 from sumout.algebra import ops
 from sumout.algebra._adjoint import Adjoints, keys_for
 from sumout.algebra._assembly import Cat, Scatter
 from sumout.algebra._expression import Expression
 from sumout.algebra._indexing import Substitution, select
 from sumout.algebra._markov import Chain, StepMarginals
+from sumout.algebra._monoids import LOG, Semiring
 from sumout.algebra._names import Layout, layout, listed
-from sumout.algebra._pointwise import Binary, Expand, Op, combine_all, expand
+from sumout.algebra._pointwise import Binary, Expand, combine_all, expand
 from sumout.algebra._reduce import Contract, Reduce, sum_over
 from sumout.algebra._rules import pull_back, repeated_for
 from sumout.algebra._semirings import Ring, admitted, ring_of
-from sumout.algebra._term import Tensor, Term, as_term, is_concrete
+from sumout.algebra._term import Op, Tensor, Term, as_term, is_concrete
 from sumout.errors import ImpossibleModelError
 
 # A contraction's joint table is built, and normalised on its own, up to this size.
@@ -98,7 +99,7 @@ def _shares(ring: Ring, term: Term, share: Term) -> Sequence[Term]:
         if isinstance(term, Binary):
             return [repeated_for(operand, term, share) for operand in term.operands]
         return [select(share, term.indices) if isinstance(term, Scatter) else share]
-    if isinstance(term, Chain) and term.suits_engine:
+    if isinstance(term, Chain) and term.suits_executor:
         return _chain_shares(term, share)
     if isinstance(term, Reduce | Contract):
         joint = combine_all(ops.add, term.operands)

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array
-from sumout._base.semiring import LOG, safe_log
-from sumout.algebra import _chain_graph as markov
-from sumout.algebra import _messages as passes
+from sumout._base.semiring import safe_log
+from sumout.algebra._chain_graph import ChainShape, log_total
 from sumout.algebra._kernels import common
+from sumout.algebra._messages import Pass, accumulated, messages
+from sumout.algebra._monoids import LOG
 from sumout.algebra._names import Fresh, Sizes, align, as_names, listed, merge_sizes, require_known, without
-from sumout.algebra._pointwise import Op, combine_all, split_product
+from sumout.algebra._pointwise import combine_all, split_product
 from sumout.algebra._semirings import Ring, admitted, ring_of
-from sumout.algebra._term import Tensor, Term, as_term, derived, joint_sizes
+from sumout.algebra._term import Op, Tensor, Term, as_term, derived, joint_sizes
 from sumout.errors import AxisError
 
 
@@ -27,7 +28,7 @@ class Steps(NamedTuple):
     time: str
     previous: tuple[str, ...]
     current: tuple[str, ...]
-    shape: markov.Markov
+    shape: ChainShape
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,11 +90,11 @@ class Chain(Term):
         return [admitted(self.ring, factor) for factor in split_product(self.trans, self.ring.prod_op)[0]]
 
     @property
-    def runs_on_engine(self) -> bool:
-        return self.has_start and self.has_end and self.suits_engine
+    def runs_on_executor(self) -> bool:
+        return self.has_start and self.has_end and self.suits_executor
 
     @property
-    def suits_engine(self) -> bool:
+    def suits_executor(self) -> bool:
         shape = self.steps.shape
         return self.ring.semiring is LOG and shape.length > 0 and math.prod(shape.sizes) > 1
 
@@ -103,7 +104,7 @@ class Chain(Term):
     def compute(self, *arrays: Array) -> Array:
         steps = self.steps
         cores = [steps.previous, *[steps.current] * self.has_end, *[steps.names] * len(self.factors)]
-        kernel: Any = _log_total if self.runs_on_engine else _total if self.has_end else _messages
+        kernel: Any = _log_total if self.runs_on_executor else _total if self.has_end else _messages
         batch = [*self.batch, *self.origin.values()]
         return for_each(batch, kernel, _pass(self, self.start, every=False), self._inputs(), cores, arrays)
 
@@ -146,7 +147,7 @@ class Messages(Term):
 
 
 class StepMarginals(Term):
-    """The log probability of each pair of successive states, for a chain that runs on the engine."""
+    """The log probability of each pair of successive states, for a chain that runs on an executor."""
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
@@ -159,30 +160,30 @@ class StepMarginals(Term):
         return for_each(list(self.chain.batch), _step_marginals, steps.shape, self.operands, cores, arrays)
 
 
-def _pass(chain: Chain, seed: Term, reverse: bool = False, every: bool = True) -> passes.Pass:
+def _pass(chain: Chain, seed: Term, reverse: bool = False, every: bool = True) -> Pass:
     starts = math.prod(without(seed.sizes, chain.trans.names).values())
-    return passes.Pass(chain.steps.shape, chain.ring.semiring, reverse, starts, every)
+    return Pass(chain.steps.shape, chain.ring.semiring, reverse, starts, every)
 
 
-def _log_total(run: passes.Pass, *arrays: Array) -> Array:
-    return markov.log_total(run.chain, *common(LOG, *arrays))
+def _log_total(run: Pass, *arrays: Array) -> Array:
+    return log_total(run.chain, *common(LOG, *arrays))
 
 
-def _step_marginals(shape: markov.Markov, *arrays: Array) -> Array:
-    return safe_log(jax.grad(functools.partial(markov.log_total, shape), 2)(*common(LOG, *arrays)))
+def _step_marginals(shape: ChainShape, *arrays: Array) -> Array:
+    return safe_log(jax.grad(functools.partial(log_total, shape), 2)(*common(LOG, *arrays)))
 
 
-def _messages(run: passes.Pass, *arrays: Array) -> Array:
-    return passes.messages(run, *common(run.semiring, *arrays))
+def _messages(run: Pass, *arrays: Array) -> Array:
+    return messages(run, *common(run.semiring, *arrays))
 
 
-def _accumulated(run: passes.Pass, *arrays: Array) -> Array:
-    return passes.accumulated(run, *common(run.semiring, *arrays))
+def _accumulated(run: Pass, *arrays: Array) -> Array:
+    return accumulated(run, *common(run.semiring, *arrays))
 
 
-def _total(run: passes.Pass, *arrays: Array) -> Array:
+def _total(run: Pass, *arrays: Array) -> Array:
     start, end, *tables = common(run.semiring, *arrays)
-    last = run.semiring.times.combine(passes.messages(run, start, *tables), end)
+    last = run.semiring.times.combine(messages(run, start, *tables), end)
     return run.semiring.sum(last, tuple(range(last.ndim)))
 
 
@@ -251,7 +252,7 @@ def markov_product(sum_op: Op, prod_op: Op, trans: Term, time: str, step: Mappin
             )
     if not step:
         return trans.reduce(prod_op, time)
-    shape = markov.Markov(trans.sizes[time], tuple(trans.sizes[name] for name in step))
+    shape = ChainShape(trans.sizes[time], tuple(trans.sizes[name] for name in step))
     return Chain(ring, trans, Steps(time, tuple(step), tuple(step.values()), shape))
 
 

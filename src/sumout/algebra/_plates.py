@@ -10,10 +10,10 @@ from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.algebra._graph import bytes_for, checked_budget, require_tractable
 from sumout.algebra._indexing import Substitution
 from sumout.algebra._names import Fresh, Names, abridged, as_names, listed, require_known
-from sumout.algebra._pointwise import Op, combine_all
+from sumout.algebra._pointwise import combine_all
 from sumout.algebra._reduce import reduce, sum_over
 from sumout.algebra._semirings import Ring, admitted, ring_of
-from sumout.algebra._term import Tensor, Term, as_terms, joint_sizes
+from sumout.algebra._term import Op, Tensor, Term, as_terms, joint_sizes
 from sumout.errors import IntractableError
 
 type Plates = frozenset[str]

@@ -7,46 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from sumout import dtypes
-from sumout._base import semiring as _semiring
 from sumout._base.arrays import Array
-from sumout._base.semiring import Monoid
-from sumout.algebra import _kernels
+from sumout.algebra import _kernels, _monoids
 from sumout.algebra._graph import bottom_up
 from sumout.algebra._names import Sizes, align, layout
-from sumout.algebra._term import Term, as_term, exceeds_signed, joint_sizes
+from sumout.algebra._term import BUILDERS, Op, Term, as_term, exceeds_signed, joint_sizes
 
 # A product that shares its operands can stand for exponentially many factors.
 _MAX_FACTORS = 10**6
-
-
-class Op:
-    """An associative and commutative operation. `function` combines two JAX arrays that broadcast."""
-
-    def __init__(self, name: str, function: Callable[[Array, Array], Array], unit: float) -> None:
-        if not callable(function):
-            raise TypeError(f"Op(name, function, unit) needs a function of two arrays, but got {function!r}.")
-        self.monoid = Monoid(name, function, unit, lambda values: values.astype(dtypes.common(values, unit)))
-
-    @classmethod
-    def _of(cls, monoid: Monoid) -> "Op":
-        op = object.__new__(cls)
-        op.monoid = monoid
-        return op
-
-    @property
-    def name(self) -> str:
-        return self.monoid.name
-
-    @property
-    def unit(self) -> float:
-        return self.monoid.unit
-
-    def __call__(self, left: Any, right: Any) -> Term:
-        """Combine two terms, or a term and a scalar. Axes match by name."""
-        return Binary(self, as_term(left), as_term(right))
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 def require_op(op: Any) -> Op:
@@ -55,13 +23,13 @@ def require_op(op: Any) -> Op:
     return op
 
 
-add = Op._of(_semiring.ADD)
-mul = Op._of(_semiring.MUL)
-logaddexp = Op._of(_semiring.LOGADDEXP)
-maximum = Op._of(_semiring.MAXIMUM)
-minimum = Op._of(_semiring.MINIMUM)
-or_ = Op._of(_semiring.OR)
-and_ = Op._of(_semiring.AND)
+add = Op._of(_monoids.ADD)
+mul = Op._of(_monoids.MUL)
+logaddexp = Op._of(_monoids.LOGADDEXP)
+maximum = Op._of(_monoids.MAXIMUM)
+minimum = Op._of(_monoids.MINIMUM)
+or_ = Op._of(_monoids.OR)
+and_ = Op._of(_monoids.AND)
 
 
 class Binary(Term):
@@ -210,11 +178,5 @@ def _folded(term: Term, source: Any) -> Term:
     return term if isinstance(source, Term) else as_term(term.evaluate())
 
 
-OPERATORS: dict[str, Callable[[Any, Any], Term]] = {
-    "+": add,
-    "-": _subtract,
-    "*": mul,
-    "/": _Quotient,
-    "|": or_,
-    "&": and_,
-}
+BUILDERS.update({"+": add, "-": _subtract, "*": mul, "/": _Quotient, "|": or_, "&": and_})
+BUILDERS.update(call=Binary, map=Map)

@@ -1,22 +1,31 @@
 """Matrix products in a semiring, exact however far apart the entries are."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sumout._base.arrays import Array
 from sumout._base.batching import all_in_batch
-from sumout._base.semiring import LOG, REAL, Semiring, finite_max, safe_log
+from sumout._base.semiring import finite_max, safe_log
+from sumout.algebra._monoids import LOG, REAL, Semiring
 
 # No more than about this many products of entries exist at once.
 _CHUNK = 2**22
 
 
-def matrix_product(semiring: Semiring, left: Array, right: Array) -> Array:
-    """(batch, row, inner) times (batch, column, inner) gives (batch, row, column)."""
-    if semiring is REAL:
-        return _dot(left, right)
-    return _log_dot(left, right) if semiring is LOG else _in_chunks(semiring, left, right)
+def multiplier(semiring: Semiring, right: Array) -> Callable[[Array], Array]:
+    """From `left` of (batch, row, inner), its product with `right` of (batch, column, inner).
+
+    The result has the shape (batch, row, column). The work on `right` alone is done once.
+    """
+    if semiring is LOG:
+        return _log_multiplier(right)
+    return functools.partial(
+        _dot if semiring is REAL else functools.partial(_in_chunks, semiring), right=right
+    )
 
 
 def _dot(left: Array, right: Array) -> Array:
@@ -32,19 +41,25 @@ def _in_chunks(semiring: Semiring, left: Array, right: Array) -> Array:
     return rows.swapaxes(0, 1)
 
 
-def _log_dot(left: Array, right: Array) -> Array:
+def _log_multiplier(right: Array) -> Callable[[Array], Array]:
     """A matrix product of weights, unless an entry that is possible comes near underflow."""
-    left_top, right_top = finite_max(left, 2), finite_max(right, 2)
-    weights = _dot(jnp.exp(left - left_top), jnp.exp(right - right_top))
-    # The margin keeps second derivatives, which divide by the square, in range too.
-    large = jnp.isfinite(weights) & (weights >= float(jnp.finfo(weights.dtype).tiny) ** 0.4)
+    right_top = finite_max(right, 2)
+    right_weights = jnp.exp(right - right_top)
 
-    def zeros_are_true() -> Array:
-        routes = _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))
-        return (large | ((routes == 0) & (weights == 0))).all()
+    def multiply(left: Array) -> Array:
+        left_top = finite_max(left, 2)
+        weights = _dot(jnp.exp(left - left_top), right_weights)
+        # The margin keeps second derivatives, which divide by the square, in range too.
+        large = jnp.isfinite(weights) & (weights >= float(jnp.finfo(weights.dtype).tiny) ** 0.4)
 
-    def scaled() -> Array:
-        return safe_log(weights) + left_top + right_top.swapaxes(1, 2)
+        def zeros_are_true() -> Array:
+            routes = _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))
+            return (large | ((routes == 0) & (weights == 0))).all()
 
-    exact = lax.cond(all_in_batch(large.all()), lambda: True, zeros_are_true)
-    return lax.cond(all_in_batch(exact), scaled, lambda: _in_chunks(LOG, left, right))
+        def scaled() -> Array:
+            return safe_log(weights) + left_top + right_top.swapaxes(1, 2)
+
+        exact = lax.cond(all_in_batch(large.all()), lambda: True, zeros_are_true)
+        return lax.cond(all_in_batch(exact), scaled, lambda: _in_chunks(LOG, left, right))
+
+    return multiply

@@ -9,9 +9,9 @@ from sumout.algebra import _kernels
 from sumout.algebra._markov import Chain, attach_ends
 from sumout.algebra._names import Names, as_names, layout, listed, require_known, without
 from sumout.algebra._path import pairings
-from sumout.algebra._pointwise import Binary, Op, require_op, split_product
+from sumout.algebra._pointwise import Binary, require_op, split_product
 from sumout.algebra._semirings import RINGS, Ring, admitted
-from sumout.algebra._term import Rewrite, Term, derived, joint_sizes
+from sumout.algebra._term import BUILDERS, Op, Rewrite, Term, derived, joint_sizes
 
 # An inner sum with a larger result than this is merged with the sum around it.
 _MAX_INNER_SUM = 2**16
@@ -48,6 +48,9 @@ def reduce(term: Term, op: Op, names: Names) -> Term:
     over = tuple(dict.fromkeys(as_names(names)))
     require_known(over, term.sizes, "reduce over", term.brief)
     return Reduce(op, term, over) if over else term
+
+
+BUILDERS.update(reduce=reduce)
 
 
 def sum_over(ring: Ring, term: Term, names: Iterable[str]) -> Term:

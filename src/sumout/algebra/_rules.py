@@ -16,10 +16,10 @@ from sumout.algebra._indexing import Index, Substitution, index_tensor, position
 from sumout.algebra._leave_two_out import leave_two_out
 from sumout.algebra._markov import Chain, Messages
 from sumout.algebra._names import Sizes, listed, without
-from sumout.algebra._pointwise import Binary, Expand, Map, Op, expand
+from sumout.algebra._pointwise import Binary, Expand, Map, expand
 from sumout.algebra._reduce import Contract, LeaveOneOut, Reduce
 from sumout.algebra._semirings import REAL, Nonnegative, Ring
-from sumout.algebra._term import Tensor, Term, as_term, joint_sizes
+from sumout.algebra._term import Op, Tensor, Term, as_term, joint_sizes
 from sumout.errors import MissingRuleError
 
 type Rule = Callable[[Op, Op, Any, Term], Sequence[Term]]
@@ -137,11 +137,11 @@ def _nonnegative(term: Nonnegative, ring: Ring, adjoint: Term) -> Sequence[Term]
 
 @_built_in.register
 def _map(term: Map, ring: Ring, adjoint: Term) -> Sequence[Term]:
-    def slope(values: Array) -> Array:
+    def derivative(values: Array) -> Array:
         values = dtypes.as_float(values)
         return jax.jvp(lambda x: dtypes.as_float(term.function(x)), (values,), (jnp.ones_like(values),))[1]
 
-    return [adjoint * term.operands[0].map(slope)] if ring is REAL else NotImplemented
+    return [adjoint * term.operands[0].map(derivative)] if ring is REAL else NotImplemented
 
 
 @_built_in.register

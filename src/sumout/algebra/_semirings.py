@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base import semiring as _semiring
 from sumout._base.arrays import Array
-from sumout._base.semiring import Semiring
-from sumout.algebra import ops
+from sumout.algebra import _monoids, ops
+from sumout.algebra._monoids import Semiring
 from sumout.algebra._names import listed
-from sumout.algebra._pointwise import Op, require_op
-from sumout.algebra._term import Tensor, Term, is_concrete
+from sumout.algebra._pointwise import require_op
+from sumout.algebra._term import Op, Tensor, Term, is_concrete
 
 
 class Ring(NamedTuple):
@@ -35,12 +34,12 @@ class Ring(NamedTuple):
 RINGS: dict[tuple[Op, Op], Ring] = {
     (ring.sum_op, ring.prod_op): ring
     for ring in (
-        Ring(ops.add, ops.mul, _semiring.REAL),
-        Ring(ops.logaddexp, ops.add, _semiring.LOG),
-        Ring(ops.max, ops.add, _semiring.MAX),
-        Ring(ops.min, ops.add, _semiring.MIN),
-        Ring(ops.max, ops.mul, _semiring.MAX_MUL, universal=False),
-        Ring(ops.or_, ops.and_, _semiring.BOOLEAN),
+        Ring(ops.add, ops.mul, _monoids.REAL),
+        Ring(ops.logaddexp, ops.add, _monoids.LOG),
+        Ring(ops.max, ops.add, _monoids.MAX),
+        Ring(ops.min, ops.add, _monoids.MIN),
+        Ring(ops.max, ops.mul, _monoids.MAX_MUL, universal=False),
+        Ring(ops.or_, ops.and_, _monoids.BOOLEAN),
     )
 }
 REAL = RINGS[ops.add, ops.mul]

@@ -21,7 +21,7 @@ from sumout.algebra._term import Tensor, Term
 from sumout.errors import AxisError
 
 type Graph = Mapping[Term, Sequence[Term]]
-type Step = Callable[[Ring, Term, Term], Sequence[Term]]
+type PullBack = Callable[[Ring, Term, Term], Sequence[Term]]
 
 
 class Kept(NamedTuple):
@@ -43,10 +43,10 @@ type Messages = dict[Scope, Term]
 
 
 class Sweep:
-    """`step` takes a term's message to its operands; `names` are those to keep."""
+    """`pull` takes a term's message to its operands; `names` are those to keep."""
 
-    def __init__(self, ring: Ring, step: Step, names: Sequence[str]) -> None:
-        self.ring, self.step, self.names = ring, step, names
+    def __init__(self, ring: Ring, pull: PullBack, names: Sequence[str]) -> None:
+        self.ring, self.pull, self.names = ring, pull, names
         self._kept: dict[tuple[str, int], Kept] = {}
 
     def start(self, root: Term, seed: Term) -> Messages:
@@ -69,7 +69,7 @@ class Sweep:
             for scope, message in found[term].items() if any(followed) else ():
                 if below is term.operands:
                     scope, message = self._untied(term, scope, message, everywhere[term])
-                    results = self.step(self.ring, term, message)
+                    results = self.pull(self.ring, term, message)
                 else:
                     results = [message]
                 for other, result, follow in zip(below, results, followed, strict=True):

@@ -1,6 +1,7 @@
 """Terms: lazy, immutable arrays with named axes.
 
-The kinds of term are subclasses, so the methods that build them import them late.
+A term's operators and methods build its subclasses, whose modules import this one. So each of those modules
+enters what it builds in `BUILDERS`.
 """
 
 import functools
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +20,13 @@ from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._base.semiring import widen
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.algebra import _graph
+from sumout.algebra._monoids import Monoid, widen
 from sumout.algebra._names import Names, Sizes, abridged, align, as_names, listed, merge_sizes, require_known
 from sumout.errors import AxisError
 
-if TYPE_CHECKING:
-    from sumout.algebra._pointwise import Op
-
+BUILDERS: dict[str, Callable[..., "Term"]] = {}
 # One list for each open tape.
 RECORDINGS: ContextVar[tuple[list["Term"], ...]] = ContextVar("recordings", default=())
 _OWNER: ContextVar["Term | None"] = ContextVar("owner", default=None)
@@ -64,9 +63,7 @@ class Rewrite(NamedTuple):
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
     def method(self: "Term", other: Any) -> "Term":
-        from sumout.algebra._pointwise import OPERATORS
-
-        return OPERATORS[name](other, self) if reflected else OPERATORS[name](self, other)
+        return BUILDERS[name](other, self) if reflected else BUILDERS[name](self, other)
 
     return method
 
@@ -140,21 +137,15 @@ class Term:
 
     def reduce(self, op: "Op", names: Names | None = None) -> "Term":
         """Combine the entries along `names`, or along all axes. A sum eliminates; a product is a plate."""
-        from sumout.algebra._reduce import reduce
-
-        return reduce(self, op, self.names if names is None else names)
+        return BUILDERS["reduce"](self, op, self.names if names is None else names)
 
     def __call__(self, /, **indices: Any) -> "Term":
         """Replace axes, all at once, each by a name, an integer, a slice or a term of integers."""
-        from sumout.algebra._indexing import substitute
-
-        return substitute(self, indices)
+        return BUILDERS["substitute"](self, indices)
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> "Term":
         """Apply an element-wise JAX function, such as `jnp.exp`."""
-        from sumout.algebra._pointwise import Map
-
-        return Map(function, self)
+        return BUILDERS["map"](function, self)
 
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
@@ -224,6 +215,36 @@ class Term:
                 vars(copy)[name] = value
         vars(copy).update(operands=tuple(operands), _trace=get_opaque_trace_state())
         return copy
+
+
+class Op:
+    """An associative and commutative operation. `function` combines two JAX arrays that broadcast."""
+
+    def __init__(self, name: str, function: Callable[[Array, Array], Array], unit: float) -> None:
+        if not callable(function):
+            raise TypeError(f"Op(name, function, unit) needs a function of two arrays, but got {function!r}.")
+        self.monoid = Monoid(name, function, unit, lambda values: values.astype(dtypes.common(values, unit)))
+
+    @classmethod
+    def _of(cls, monoid: Monoid) -> "Op":
+        op = object.__new__(cls)
+        op.monoid = monoid
+        return op
+
+    @property
+    def name(self) -> str:
+        return self.monoid.name
+
+    @property
+    def unit(self) -> float:
+        return self.monoid.unit
+
+    def __call__(self, left: Any, right: Any) -> Term:
+        """Combine two terms, or a term and a scalar. Axes match by name."""
+        return BUILDERS["call"](self, as_term(left), as_term(right))
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class _Brief(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, Shape, broadcast, concatenate, sum_into, take
-from sumout._base.semiring import LOG, finite_or_zero, logsumexp, safe_log
+from sumout._base.semiring import all_but_each, finite_or_zero, logsumexp, safe_log
 from sumout._execute.xla import logspace, sweeps
 from sumout._execute.xla.batches import Inflow, Plan, Step
 from sumout._execute.xla.chain import Chain, Potentials, flat_index, spread
@@ -27,7 +27,7 @@ def adjoints(
     plan: Plan, dtype: np.dtype, tables: Sequence[Array], wanted: Sequence[int]
 ) -> tuple[Array, list[Array]]:
     """log Z, and the log adjoints of the `wanted` tables, in their shapes."""
-    swept = sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables), LOG)
+    swept = sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables))
     sources = dict(enumerate(tables)) | swept.messages
     # For each source, pairs of columns and their adjoints.
     parts: dict[int, list[tuple[np.ndarray, Array]]] = {source: [] for source in (*wanted, *swept.messages)}
@@ -153,22 +153,4 @@ def _log_sum_into(values: Array, targets: np.ndarray, size: int, unread: float) 
 
 
 def _all_but_each(values: Array, groups: np.ndarray) -> Array:
-    """For each column, the sum of the other columns of its group."""
-    if (most := int(np.bincount(groups).max())) == 1:
-        return 0
-    order = np.argsort(groups, kind="stable")
-    values, groups = take(values, order), groups[order]
-    # How many columns of its group lie to the left of each, and to the right.
-    room = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    room = room.astype(np.int32), (np.bincount(groups)[groups] - 1 - room).astype(np.int32)
-
-    def shifted(sums: Sequence[Array], by: Array) -> list[Array]:
-        return [jnp.where(room[i] >= by, jnp.roll(sums[i], (by, -by)[i], -1), 0) for i in (0, 1)]
-
-    def doubled(power: Array, sums: list[Array]) -> list[Array]:
-        """From sums over the `2**power` nearest columns on each side, sums over twice as many."""
-        return list(map(jnp.add, sums, shifted(sums, 1 << power)))
-
-    sums = shifted([values, values], 1)
-    left, right = lax.fori_loop(0, (most - 2).bit_length(), doubled, sums) if most > 2 else sums
-    return take(left + right, np.argsort(order))
+    return all_but_each(jnp.add, 0, values, groups)

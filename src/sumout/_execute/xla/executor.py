@@ -10,7 +10,6 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from sumout._base.semiring import MAX
 from sumout._base.text import counted, format_shape
 from sumout._execute.protocol import Cost
 from sumout._execute.xla import adjoints, sweeps
@@ -46,7 +45,7 @@ class XlaExecutor:
 
     def maximum(self, tables: Sequence[Array]) -> Array:
         factors = sweeps.from_factors(self.plan, self.dtype, tables)
-        return sweeps.forward(self.plan, self.dtype, factors, MAX).total
+        return sweeps.forward(self.plan, self.dtype, factors, maximize=True).total
 
     def marginals(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
         return sweeps.marginals(self.plan, self.dtype, tables)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import MIN_TUNED, Array, along, broadcast, folded, sum_to
-from sumout._base.semiring import LOG, Semiring, finite_max, finite_or_zero, safe_log
+from sumout._base.semiring import finite_max, finite_or_zero, safe_log
 from sumout._execute.xla.chain import Chain, Potentials, spread, spread_each, strides_for
 
 
@@ -95,16 +95,16 @@ def _exponentials(table: Array) -> tuple[Array, Array, Array]:
     return weights, _over_states(lax.add, weights), top
 
 
-def _summed_out(table: Array, semiring: Semiring) -> Array:
-    if semiring is not LOG:
-        return semiring.sum(table, 0)
+def _summed_out(table: Array, maximize: bool) -> Array:
+    if maximize:
+        return table.max(0)
     _, total, top = _exponentials(table)
     return (safe_log(total) + top)[0]
 
 
-def forward(chain: Chain, potentials: Potentials, semiring: Semiring) -> Forward:
+def forward(chain: Chain, potentials: Potentials, maximize: bool) -> Forward:
     def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
-        message = _summed_out(_table(chain, potentials, incoming, at), semiring)
+        message = _summed_out(_table(chain, potentials, incoming, at), maximize)
         # Keeping messages near zero keeps their differences accurate along a long path.
         offset = _over_states(lax.max, lax.stop_gradient(message), message.ndim - 1)
         message = message - finite_or_zero(offset)

@@ -14,7 +14,6 @@ from jax.custom_derivatives import SymbolicZero
 
 from sumout._base.arrays import Array, take, usual_promotion
 from sumout._base.batching import all_in_batch
-from sumout._base.semiring import LOG, MAX, Semiring
 from sumout._execute.xla import logspace, scaled
 from sumout._execute.xla.batches import Plan, Step
 from sumout._execute.xla.chain import Potentials
@@ -62,7 +61,9 @@ def _received(step: Step, messages: Mapping[int, Array]) -> dict[int, Array]:
     return {inflow.source: messages[inflow.source] for inflow in step.inflows if inflow.source in messages}
 
 
-def forward(plan: Plan, dtype: np.dtype, factors: Factors, semiring: Semiring, fast: bool = False) -> Swept:
+def forward(
+    plan: Plan, dtype: np.dtype, factors: Factors, maximize: bool = False, fast: bool = False
+) -> Swept:
     result = Swept(jnp.zeros((), dtype), {}, [], [])
     for source, (step, own) in enumerate(zip(plan.steps, factors, strict=True), len(plan.groups)):
         potentials = _joined(step, own, _received(step, result.messages))
@@ -70,7 +71,7 @@ def forward(plan: Plan, dtype: np.dtype, factors: Factors, semiring: Semiring, f
         if fast and step.scaled:
             swept = scaled.forward(step.chain, potentials)
         else:
-            swept = logspace.forward(step.chain, potentials, semiring)
+            swept = logspace.forward(step.chain, potentials, maximize)
         result = result._replace(total=result.total + step.counted(swept.offset).sum())
         result.messages[source] = swept.message
         result.potentials.append(potentials)
@@ -114,9 +115,9 @@ def _scaled_if_exact[T](
 ) -> T:
     """`finish` of the scaled sweep, or of the one in log space. Its result has the shapes of `like`."""
     if not any(step.scaled for step in plan.steps):
-        return finish(factors, forward(plan, dtype, factors, LOG))
+        return finish(factors, forward(plan, dtype, factors))
     factors = lax.optimization_barrier(factors)  # exp vectorises only when it reads its logs in order.
-    swept = forward(plan, dtype, factors, LOG, fast=True)
+    swept = forward(plan, dtype, factors, fast=True)
     exact = [
         scaled.is_exact(step.chain, potentials, result)
         for step, potentials, result in zip(plan.steps, swept.potentials, swept.steps, strict=True)
@@ -127,7 +128,7 @@ def _scaled_if_exact[T](
         # The barrier keeps XLA from moving this work out of the loop.
         source = lax.optimization_barrier((state[0], again or factors))[1]
         own = from_factors(plan, dtype, source()) if again else source
-        return True, _flat(finish(own, forward(plan, dtype, own, LOG)))
+        return True, _flat(finish(own, forward(plan, dtype, own)))
 
     # A loop that runs at most once leaves the usual result in place, where a cond would copy it.
     usual = all_in_batch(jnp.stack(exact).all()), _flat(finish(factors, swept))
@@ -155,7 +156,7 @@ def _posterior(plan: Plan, dtype: np.dtype, factors: Factors, again: Again) -> t
 def _posterior_jvp(plan: Plan, dtype: np.dtype, primals: Any, tangents: Any) -> Any:
     # Second derivatives come from log space, where they cannot overflow.
     def in_log_space(factors: Factors) -> list[Potentials]:
-        return _backward(plan, factors, forward(plan, dtype, factors, LOG))[1]
+        return _backward(plan, factors, forward(plan, dtype, factors))[1]
 
     found, slopes = jax.jvp(in_log_space, primals[:1], tangents[:1])
     total = _log_total(plan, dtype, *primals)
@@ -233,11 +234,11 @@ def _decode(plan: Plan, swept: Swept, key: Array | None) -> list[Array]:
 
 def mode(plan: Plan, dtype: np.dtype, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The highest log value, and states that reach it together."""
-    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)), MAX)
+    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)), maximize=True)
     return swept.total, _decode(plan, swept, None)
 
 
 def sample(plan: Plan, dtype: np.dtype, tables: Sequence[Array], keys: Array) -> tuple[Array, list[Array]]:
     """The log normaliser, and one joint draw for each of a vector of keys."""
-    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)), LOG)
+    swept = forward(plan, dtype, from_factors(plan, dtype, lax.stop_gradient(tables)))
     return swept.total, jax.vmap(functools.partial(_decode, plan, swept))(keys)

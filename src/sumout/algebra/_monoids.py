@@ -1,0 +1,144 @@
+"""Monoids and semirings on arrays, and the built-in ones."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sumout import dtypes
+from sumout._base.arrays import cut
+from sumout._base.semiring import Axes, Combine, finite_or_zero, logsumexp, safe_log, total
+
+
+def logaddexp(left: Array, right: Array) -> Array:
+    """`logsumexp` of two arrays that broadcast, with the same derivatives at minus infinity."""
+    top = finite_or_zero(lax.stop_gradient(dtypes.as_float(jnp.maximum(left, right))))
+    return safe_log(jnp.exp(left - top) + jnp.exp(right - top)) + top
+
+
+@dataclass(frozen=True, eq=False)
+class Monoid:
+    """An associative and commutative operation with a unit.
+
+    `cast` gives an array a dtype that holds the unit and any total. `reducer` is a faster way to
+    combine along axes than in pairs.
+    """
+
+    name: str
+    combine: Combine
+    unit: float
+    cast: Callable[[Array], Array] = dtypes.as_float
+    reducer: Callable[[Array, Axes], Array] | None = None
+
+    def reduce(self, values: Array, axes: Axes) -> Array:
+        values = self.cast(values)
+        if self.reducer is not None:
+            return self.reducer(values, axes)
+        values = _flatten_first(values, axes)
+        while len(values) != 1:
+            values = self.combine(*self.halves(values))
+        return values[0]
+
+    def halves(self, values: Array, axis: int = 0) -> tuple[Array, Array]:
+        """Two equal parts of an axis, padded with the unit."""
+        length = values.shape[axis]
+        half = max(1, (length + 1) // 2)
+        first, second = cut(values, axis, 0, min(half, length)), cut(values, axis, min(half, length), length)
+
+        def padded(part: Array) -> Array:
+            widths = [(0, (half - part.shape[axis]) * (a == axis), 0) for a in range(values.ndim)]
+            return (
+                part if part.shape[axis] == half else lax.pad(part, np.asarray(self.unit, part.dtype), widths)
+            )
+
+        return padded(first), padded(second)
+
+
+def _flatten_first(values: Array, axes: Axes) -> Array:
+    """Move the axes to the front, as one."""
+    axes = (axes,) if isinstance(axes, int) else axes
+    values = jnp.moveaxis(values, axes, tuple(range(len(axes))))
+    return values.reshape(math.prod(values.shape[: len(axes)]), *values.shape[len(axes) :])
+
+
+def widen(values: Array) -> Array:
+    """Bools and narrow integers as the default integer, so that arithmetic treats them as numbers."""
+    if dtypes.is_integral(values.dtype) and values.dtype != dtypes.default_int():
+        return dtypes.convert(values, dtypes.default_int())
+    return values
+
+
+def _inexact(values: Array) -> Array:
+    return values if dtypes.is_inexact(values.dtype) else dtypes.as_float(values)
+
+
+def _on_numbers(general: Combine, primitive: Combine) -> Combine:
+    def combine(left: Array, right: Array) -> Array:
+        if left.dtype == right.dtype and left.dtype.kind == "f" and left.ndim == right.ndim:
+            return primitive(left, right)
+        return general(widen(left), widen(right))
+
+    return combine
+
+
+def _truth(values: Array) -> Array:
+    return dtypes.convert(values, bool)
+
+
+ADD = Monoid("add", _on_numbers(jnp.add, lax.add), 0.0, _inexact, total)
+MUL = Monoid("mul", _on_numbers(jnp.multiply, lax.mul), 1.0, _inexact, jnp.prod)
+LOGADDEXP = Monoid("logaddexp", logaddexp, -math.inf, reducer=logsumexp)
+MAXIMUM = Monoid(
+    "max", _on_numbers(jnp.maximum, lax.max), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
+)
+MINIMUM = Monoid(
+    "min", _on_numbers(jnp.minimum, lax.min), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
+)
+OR = Monoid("or_", jnp.logical_or, False, _truth, jnp.any)
+AND = Monoid("and_", jnp.logical_and, True, _truth, jnp.all)
+
+
+@dataclass(frozen=True, eq=False)
+class Semiring:
+    """Two monoids, of which `times` distributes over `plus`.
+
+    `zero` is the unit of `plus` among the semiring's values, which are only those at or above it if it
+    is `nonnegative`. `to_log` turns a value into the log weight that sampling and decoding read.
+    """
+
+    plus: Monoid
+    times: Monoid
+    zero: float
+    to_log: Callable[[Array], Array] | None = None
+    nonnegative: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"({self.plus.name}, {self.times.name})"
+
+    @property
+    def one(self) -> float:
+        return self.times.unit
+
+    def cast(self, values: Array) -> Array:
+        return self.times.cast(self.plus.cast(values))
+
+    def sum(self, values: Array, axes: Axes) -> Array:
+        result = self.plus.reduce(values, axes)
+        return result if values.size or not result.size else jnp.full_like(result, self.zero)
+
+
+def _log_of_weight(values: Array) -> Array:
+    return safe_log(dtypes.as_float(values))
+
+
+REAL = Semiring(ADD, MUL, 0.0, _log_of_weight)
+LOG = Semiring(LOGADDEXP, ADD, -math.inf, dtypes.as_float)
+MAX = Semiring(MAXIMUM, ADD, -math.inf, dtypes.as_float)
+MIN = Semiring(MINIMUM, ADD, math.inf, lambda values: -dtypes.as_float(values))
+MAX_MUL = Semiring(MAXIMUM, MUL, 0.0, _log_of_weight, nonnegative=True)
+BOOLEAN = Semiring(OR, AND, False, lambda values: _log_of_weight(_truth(values)))
