@@ -9,7 +9,7 @@ import os, signal, threading
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 import cloudpickle, numpy as np, pymc as pm, sumout.pymc
-from sumout.pymc._nuts import Target
+from sumout.pymc._sampling.nuts import Callback as Target
 
 with pm.Model() as model:
     pm.Normal("y", pm.Normal("shift") * pm.Bernoulli("z", 0.4, shape=3), observed=[0.2, 2.5, 3.1])

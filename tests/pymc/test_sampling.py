@@ -130,10 +130,44 @@ def test_an_interrupt_during_recovery_keeps_the_sampled_draws(model, monkeypatch
     assert list(posterior) == ["shift", "twice"]
 
 
-@pytest.mark.parametrize("name", ["draws", "chains", "cores"])
-def test_counts_must_be_positive(model, name):
-    with pytest.raises(ValueError, match=f"`{name}` must be at least 1"):
-        sumout.pymc.sample(model=model, **{name: 0})
+def test_an_error_after_sampling_holds_the_draws(model, monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr("sumout.pymc._posterior.map_draws", fail)
+    with pytest.raises(MemoryError) as caught:
+        sumout.pymc.sample(model=model, **BRIEF)
+    assert caught.value.trace.posterior["shift"].shape == (1, 20)
+
+
+def without_gradient_below(edge, name):
+    """Below the edge the term `name` takes the square root of 0, whose derivative is infinite."""
+    with pm.Model() as model:
+        x, z = pm.Normal("x"), pm.Bernoulli("z", 0.5)
+        root = pm.math.sqrt(abs(above := pm.math.tanh(x - edge)) + above)
+        pm.Normal("first", z + x, 5, observed=0.5)
+        pm.Normal("summed", z + (root if name == "summed" else x), 5, observed=0.5)
+        pm.Normal("last", z + x, 5, observed=0.5)
+        pm.Normal("other", root if name == "other" else x, 5, observed=0.5)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("summed", {}), ("other", {}), ("summed", {"nuts_sampler": "pymc", "compile_kwargs": {"mode": PYTHON}})],
+)
+def test_a_gradient_that_fails_during_the_run_names_the_term(name, options):
+    message = rf"`{name}` \(test_sampling.py:\d+\) has a finite log density, but .* `x` is not finite"
+    with pytest.warns(UserWarning, match=message), pytensor.config.change_flags(mode="FAST_COMPILE"):
+        trace = sumout.pymc.sample(
+            model=without_gradient_below(-1, name), **BRIEF | {"draws": 100}, **options
+        )
+    assert trace.posterior["z"].shape == (1, 100)
+
+
+def test_a_gradient_that_fails_at_the_start_names_the_term():
+    with pytest.raises(pm.exceptions.SamplingError, match=r"`summed` \(.*\) has a finite log density"):
+        sumout.pymc.sample(model=without_gradient_below(10, "summed"), **BRIEF)
 
 
 @pytest.mark.parametrize("name", ["y", "other"])

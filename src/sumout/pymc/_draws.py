@@ -113,9 +113,13 @@ def with_group(trace: xr.DataTree | xr.Dataset, group: str, dataset: xr.Dataset)
 
 
 def computed(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], draws: Sequence[np.ndarray], count: int
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    draws: Sequence[np.ndarray],
+    count: int,
+    rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """The outputs at each of `count` draws of the inputs."""
+    """The outputs at each of `count` draws of the inputs. `rng` seeds any that draw random numbers."""
     if not outputs:
         return []
     inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
@@ -127,6 +131,7 @@ def computed(
                 lambda draw: function(*draw[0]), batch, memory=0, description="", progress_bar=False
             )
     # Where a shape depends on a draw, as in `x[z == 1].mean()`, only the host will do.
-    on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore", random_seed=0)
+    seed = int(rng.integers(2**63))
+    on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore", random_seed=seed)
     rows = [on_host(*(x[i] for x in draws)) for i in range(count)]
     return [np.stack(column) for column in zip(*rows, strict=True)]

@@ -60,6 +60,23 @@ def value_and_gradient(function: Callable[[Array], Array], mesh: Mesh | None) ->
     return on_host(packed, mesh)
 
 
+class NonFiniteGradients:
+    """Of the points with a finite value and a gradient that is not, the one with the highest value."""
+
+    def __init__(self, size: int) -> None:
+        self.highest = np.full(1 + size, -np.inf)
+        """The value, and then the point."""
+        self.typical_value = -np.inf
+        """A value where the gradient is finite, by which to judge whether that point matters."""
+
+    def note(self, point: np.ndarray, value_and_gradient: np.ndarray) -> None:
+        value = value_and_gradient[0]
+        if np.isfinite(value_and_gradient).all():
+            self.typical_value = value
+        elif self.highest[0] < value < np.inf:
+            self.highest = np.append(value, point)
+
+
 class Evaluator(Remote):
     """The parameters travel as one float64 vector, which holds any discrete ones too."""
 
@@ -67,8 +84,9 @@ class Evaluator(Remote):
         super().__init__()
         self.summation = summation
         self._value_and_gradient = value_and_gradient(self._total, summation.joint.mesh)
-        self._curvature = on_host(self._slope_of_gradient, summation.joint.mesh)
+        self._curvature = on_host(self._hessian_times, summation.joint.mesh)
         self._has_started = False
+        self.non_finite_gradients = NonFiniteGradients(sum(map(math.prod, summation.shapes)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.summation,)
@@ -80,7 +98,7 @@ class Evaluator(Remote):
     def _total(self, flat: Array) -> Array:
         return self.summation.marginal(self._parameters(flat))
 
-    def _slope_of_gradient(self, flat: Array, direction: Array) -> Array:
+    def _hessian_times(self, flat: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self._total), [flat], [direction])[1]
 
     @in_parent
@@ -99,6 +117,7 @@ class Evaluator(Remote):
         if self.summation.may_fail:
             self.verify(flat)
         result = self._value_and_gradient(flat)
+        self.non_finite_gradients.note(flat, result)
         if not self._has_started:
             self._has_started = True
             if not np.isfinite(result[0]):

@@ -1,6 +1,6 @@
 """The discrete variables given a trace of the others: draws, probabilities, modes, and leave-one-out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -140,14 +140,16 @@ class Posterior:
     summation: Summation
     progressbar: bool
 
-    def drawn(self, random_seed: RandomState) -> xr.Dataset:
-        """The posterior group with the discrete variables and their Deterministics."""
+    def drawn(self, random_seed: RandomState, names: Collection[str] | None = None) -> xr.Dataset:
+        """The posterior group with the discrete variables and their Deterministics, or those in `names`."""
 
         def draw(parameters: list[Array], key: Array) -> tuple[States, Array]:
             return self._decoded(self.summation.marginal.sample(key, parameters))
 
         found = self._at_each_draw(draw, "Recovering", random_seed)
-        added = self.draws.as_dataset(found | _deterministics(self.draws, found))
+        names = self.draws.model.named_vars if names is None else names
+        found |= _deterministics(self.draws, found, names, get_random_generator(random_seed).spawn(1)[0])
+        added = self.draws.as_dataset({name: x for name, x in found.items() if name in names})
         # A dimension that only the replaced variables had may have changed its length with the data.
         kept = self.draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
         unused = set(added.dims) & set(kept.dims) - {dim for x in kept.data_vars.values() for dim in x.dims}
@@ -222,10 +224,12 @@ def _if_finite(found: States) -> tuple[States, Array]:
     return found, everywhere(jnp.isfinite(x) for x in found.values())
 
 
-def _deterministics(draws: Draws, found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _deterministics(
+    draws: Draws, found: dict[str, np.ndarray], names: Collection[str], rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     model = draws.model
     reading = readers(model.deterministics, [model[name] for name in found], opaque=set(model.basic_RVs))
-    wanted = [x for x in model.deterministics if x in reading]
+    wanted = [x for x in model.deterministics if x in reading and x.name in names]
     if not wanted:
         return {}
     values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
@@ -233,4 +237,6 @@ def _deterministics(draws: Draws, found: dict[str, np.ndarray]) -> dict[str, np.
     outputs = replace_rvs_by_values(wanted, rvs_to_values=values | observed)
     inputs = [x for x in graph_inputs(outputs) if x in set(values.values())]
     arrays = [found[x.name] if x.name in found else draws.read(x.name) for x in inputs]
-    return dict(zip([x.name for x in wanted], computed(inputs, outputs, arrays, draws.count), strict=True))
+    return dict(
+        zip([x.name for x in wanted], computed(inputs, outputs, arrays, draws.count, rng), strict=True)
+    )

@@ -1,26 +1,32 @@
 """`sample`: sum the discrete variables out, run NUTS on the rest, and draw them again."""
 
-import operator
+import logging
 import warnings
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import xarray as xr
 from jax.sharding import Mesh
-from pymc.initial_point import StartDict
 from pymc.stats.convergence import log_warnings, run_convergence_checks
-from pymc.util import RandomState, get_random_generator, get_var_name
-from pytensor.graph.basic import Variable
+from pymc.util import RandomState, get_random_generator
 
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
+from sumout.pymc._evaluator import NonFiniteGradients
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._model import marginal_model
-from sumout.pymc._nuts import NUTS_OPTIONS, run_nuts, without_sampling
 from sumout.pymc._op import Evaluators
-from sumout.pymc._posterior import Posterior, left_out, log_likelihood
+from sumout.pymc._posterior import Posterior
+from sumout.pymc._sampling import results
+from sumout.pymc._sampling.diagnosis import warn_of_gradients
+from sumout.pymc._sampling.extras import Extras
+from sumout.pymc._sampling.nuts import can_honour, run_nuts
+from sumout.pymc._sampling.options import check_counts, refuse_unknown, restated
+from sumout.pymc._sampling.target import Target
 
 _TUNE, _CHAINS = 1000, 4
+_FEW_DRAWS = 100  # where `pm.sample` warns
 
 
 def sample(
@@ -29,7 +35,7 @@ def sample(
     tune: int | None = _TUNE,
     chains: int | None = _CHAINS,
     random_seed: RandomState = None,
-    progressbar: bool = True,
+    progressbar: bool | str = True,
     model: pm.Model | None = None,
     var_names: Names | None = None,
     summed_out: Names | None = None,
@@ -45,101 +51,97 @@ def sample(
         tune: the steps of adaptation before them.
         chains: they run in threads.
         random_seed: an integer or a NumPy `Generator`.
-        progressbar: whether to show progress.
+        progressbar: whether to show progress, or one of PyMC's styles, such as `"combined"`.
         model: by default the one of the enclosing `with` block.
         var_names: the variables to keep in the trace; by default all.
         summed_out: the variables to sum out; by default every discrete one. `pm.sample` steps any others.
         support, memory_budget, mesh: as for `marginalize`.
-        **options: those of `pm.sample`. With `target_accept`, `nuts`, `cores`, `initvals`, `quiet`,
-            `discard_tuned_samples` and `compute_convergence_checks`, nutpie runs on the JAX density. With any
-            other, such as `nuts_sampler`, `pm.sample` itself runs on the marginal model.
+        **options: those of `pm.sample`. Each does what it does there, or is refused before sampling starts.
+            Where they need more than nutpie on the JAX density, `pm.sample` runs on the marginal model.
     """
     model = as_model(model)
-    counts = {
-        "draws": draws,
-        "tune": _TUNE if tune is None else tune,
-        "chains": _CHAINS if chains is None else chains,
-    }
-    _check_arguments(model, counts, options)
-    kept = []
+    tune, chains = _TUNE if tune is None else tune, _CHAINS if chains is None else chains
+    check_counts(draws=draws, tune=tune, chains=chains, cores=options.get("cores"))
+    if not model.free_RVs:
+        raise pm.exceptions.SamplingError("The model has no unobserved variable to sample.")
+    summed = discrete_variables(model, summed_out)
+    options = restated(options, model, summed)
+    extras = Extras(model, options)
+    kept = model.unobserved_RVs
     if var_names is not None:
-        kept = variables_named(model, var_names, model.unobserved_RVs, "an unobserved variable")
-    observed = _take_log_likelihood(model, options)
-    joint = read_joint(model, discrete_variables(model, summed_out), support, memory_budget, mesh)
+        kept = variables_named(model, var_names, kept, "an unobserved variable")
+    kept_names = {x.name for x in kept}
+    progressbar = False if options.get("quiet") else progressbar
+    for_sampler, for_deterministics, *for_states = _generator(random_seed).spawn(4)
+
+    joint = read_joint(model, summed, support, memory_budget, mesh)
     evaluators = Evaluators(joint)
-    marginal, rng = marginal_model(model, evaluators), get_random_generator(random_seed)
-    progressbar = progressbar and not options.get("quiet")
-    if "initvals" in options:
-        options["initvals"] = _without_summed(options["initvals"], joint.summed)
-
-    settings: dict[str, Any] = counts | {"progressbar": progressbar, "random_seed": rng}
-    needs_pymc = marginal.discrete_value_vars or isinstance(options.get("initvals"), list)
+    marginal = marginal_model(model, evaluators)
+    summation = evaluators.current().summation
+    # The free variables stay until the end, as the summed ones are drawn given them.
+    stored = [x.name for x in marginal.unobserved_RVs if x.name in kept_names or x in marginal.free_RVs]
+    settings: dict[str, Any] = dict(
+        draws=draws, tune=tune, chains=chains, progressbar=progressbar, random_seed=for_sampler
+    )
+    target, seen = None, evaluators.current().non_finite_gradients
     if not marginal.free_RVs:
-        trace = without_sampling(marginal, counts["draws"], counts["chains"])
-    elif set(options) <= NUTS_OPTIONS and not needs_pymc:
-        check, quiet = options.pop("compute_convergence_checks", True), options.pop("quiet", False)
-        trace = run_nuts(marginal, evaluators, **settings, **options)
-        if check and not quiet:
-            log_warnings(run_convergence_checks(trace, marginal))
+        refuse_unknown(options)
+        if unused := [f"`{name}`" for name in ("step", "trace", "callback") if name in options]:
+            warnings.warn(f"Every variable is summed out, so {unused[0]} is not used.", stacklevel=2)
+        groups = results.without_positions(draws, chains)
+        trace = results.as_trace(groups, marginal, [], stored, for_deterministics)
+    elif can_honour(options) and not marginal.discrete_value_vars:
+        target = Target(marginal, options.get("initvals"))
+        seen = NonFiniteGradients(target.size)
+        groups = run_nuts(target, summation, seen, options, **settings)
+        trace = results.as_trace(groups, marginal, target.shapes, stored, for_deterministics)
+        if not options.get("quiet"):
+            _log_warnings(trace, marginal, options.get("compute_convergence_checks", True))
     else:
-        trace = pm.sample(model=marginal, **settings, **options)
+        trace = pm.sample(
+            model=marginal, var_names=None if var_names is None else stored, **settings, **options
+        )
 
-    groups = [name for name in ("posterior", "warmup_posterior") if name in trace.children]
+    posteriors = [name for name in results.POSTERIORS if name in trace.children]
+    drawn = (kept_names | extras.reads) - {x.name for x in marginal.unobserved_RVs}
     try:
-        for group in groups:
-            if joint.summed and trace[group].sizes["draw"]:
-                given = Draws(trace[group].to_dataset(), model)
-                posterior = Posterior(given, evaluators.current().summation, bool(progressbar))
-                trace[group] = xr.DataTree(posterior.drawn(rng))
-        if observed:
-            trace = log_likelihood(
-                trace,
-                model,
-                var_names=observed,
-                summed_out=joint.summed,
-                support=support,
-                memory_budget=memory_budget,
-                progressbar=bool(progressbar),
-            )
+        warn_of_gradients(trace, seen, summation, target)
+        for name, rng in zip(posteriors, for_states, strict=False):
+            if drawn and trace[name].sizes["draw"]:
+                posterior = Posterior(Draws(trace[name].to_dataset(), model), summation, bool(progressbar))
+                trace[name] = xr.DataTree(posterior.drawn(rng, drawn))
+        trace = extras.added_to(trace, joint.summed, support, memory_budget, bool(progressbar))
+        for name in posteriors:
+            group = trace[name].to_dataset()
+            if var_names is not None:
+                trace[name] = xr.DataTree(group := group[[x.name for x in kept if x.name in group]])
+            if hasattr(options.get("trace"), "root") and marginal.free_RVs:
+                results.add_to_store(options["trace"], name, group)
     except KeyboardInterrupt:
         warnings.warn(
             "Interrupted after sampling, so the trace is not complete. Pass it to `sumout.pymc.recover`.",
             stacklevel=2,
         )
-        return trace
-    for group in groups if kept else ():
-        trace[group] = xr.DataTree(
-            trace[group].to_dataset()[[x.name for x in kept if x.name in trace[group]]]
-        )
+    except Exception as error:
+        error.trace = trace  # type: ignore[attr-defined]
+        error.add_note("Sampling had finished. The draws are in this error's attribute `trace`.")
+        raise
     return trace
 
 
-def _check_arguments(model: pm.Model, counts: dict[str, int], options: dict[str, Any]) -> None:
-    cores = {} if options.get("cores") is None else {"cores": options["cores"]}
-    for name, count in (counts | cores).items():
-        if operator.index(count) < (least := int(name != "tune")):
-            raise ValueError(f"`{name}` must be at least {least}, not {count}.")
-    if not model.free_RVs:
-        raise pm.exceptions.SamplingError("The model has no unobserved variable to sample.")
-    if not options.pop("return_inferencedata", True):
-        raise ValueError(
-            "`return_inferencedata=False` is not supported: the discrete variables join a DataTree."
+def _generator(random_seed: RandomState) -> np.random.Generator:
+    try:
+        return get_random_generator(random_seed)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"`random_seed` must be an integer from 0, a list of them or a Generator, not {random_seed!r}."
+        ) from error
+
+
+def _log_warnings(trace: xr.DataTree, marginal: pm.Model, checks_convergence: bool) -> None:
+    if (draws := trace["posterior"].sizes["draw"]) < _FEW_DRAWS:
+        logging.getLogger("pymc").warning(
+            f"Only {draws} draws per chain: too few for reliable r-hat and ESS."
         )
-
-
-def _take_log_likelihood(model: pm.Model, options: dict[str, Any]) -> list[Variable]:
-    """The variables whose log likelihood `idata_kwargs` asks for, which PyMC would find to be empty."""
-    others = dict(options.pop("idata_kwargs", None) or {})
-    wanted = others.pop("log_likelihood", False)
-    if others:
-        options["idata_kwargs"] = others
-    return left_out(model, None if wanted is True else wanted) if wanted else []
-
-
-def _without_summed(initvals: Any, summed: list[str]) -> StartDict | list[Any] | None:
-    """Starts by name, for the variables that still need one."""
-    if isinstance(initvals, list | tuple):
-        return [_without_summed(own, summed) for own in initvals]
-    return initvals and {
-        get_var_name(x): value for x, value in initvals.items() if get_var_name(x) not in summed
-    }
+    if checks_convergence:
+        log_warnings(run_convergence_checks(trace, marginal))

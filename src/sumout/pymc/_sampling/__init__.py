@@ -1,0 +1,1 @@
+"""The stages of `sample`: its options, the density for NUTS, the run, and the trace."""
