@@ -25,7 +25,7 @@ for extra in ("pymc", "numpyro", "pytensor"):
 def test_the_core_needs_no_extra_and_a_missing_one_is_named():
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_EXTRAS], text=True)
     for extra in ("pymc", "numpyro", "pytensor"):
-        assert f"sumout[{extra}]" in output
+        assert f'pip install ".[{extra}]"' in output
 
 
 @pytest.mark.parametrize("module", ["", ".pymc", ".numpyro", ".pytensor", ".algebra", ".testing", ".dtypes"])

@@ -138,7 +138,7 @@ def test_errors_name_the_cause(model, options, error, message):
 def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['numpyro'] = None; import sumout.numpyro"
     assert (
-        "sumout[numpyro]"
+        'pip install ".[numpyro]"'
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
 

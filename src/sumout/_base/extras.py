@@ -11,5 +11,6 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         package = (error.name or extra).partition(".")[0]
         raise ModuleNotFoundError(
-            f"sumout.{extra} needs {package}. Install it with: pip install 'sumout[{extra}]'", name=package
+            f'sumout.{extra} needs {package}. In a clone of sumout, run: pip install ".[{extra}]"',
+            name=package,
         ) from error
