@@ -1,5 +1,7 @@
 """The marginal density against brute force, for each kind of site and handler."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from numpyro import handlers
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.infer.reparam import LocScaleReparam
-from numpyro.infer.util import log_density
+from numpyro.infer.util import log_density, potential_energy
 from numpyro.ops.indexing import Vindex
 from scipy import stats
 from scipy.special import logsumexp
@@ -131,7 +133,29 @@ def moving_support():
     numpyro.sample("x", dist.Uniform(-1.0 - z, slope() + z))
 
 
+def censored():
+    z, b = numpyro.sample("z", dist.Bernoulli(0.3).expand([3])), slope()
+    numpyro.sample(
+        "left", dist.LeftCensoredDistribution(dist.Uniform(0.0, 3 * b + z), 1), obs=jnp.full(3, 3.0)
+    )
+    numpyro.sample("right", dist.RightCensoredDistribution(dist.Uniform(b + z, 5.0), 1), obs=jnp.full(3, 1.5))
+
+
+def mixed_supports():
+    weights, b = dist.Categorical(jnp.array([0.4, 0.6])), slope()
+    counts = [dist.DiscreteUniform(1, 2), dist.DiscreteUniform(0, 4)]
+    k = numpyro.sample("k", dist.MixtureGeneral(weights, counts, validate_args=False))
+    wide = dist.MixtureGeneral(weights, counts, support=dist.constraints.nonnegative_integer)
+    n = numpyro.sample("n", wide)
+    m = numpyro.sample("m", dist.ZeroInflatedDistribution(counts[0], gate=0.3, validate_args=False))
+    widths = [dist.Uniform(-2.0, b + k - 1.45), dist.Uniform(-2.0, 3.0 + n + m)]
+    numpyro.sample("y", dist.MixtureGeneral(weights, widths, validate_args=False), obs=Y)
+    numpyro.sample("x", dist.MixtureGeneral(weights, widths, validate_args=False).expand([3]))
+
+
 CASES = {
+    "censored": (censored, BINARY),
+    "mixed_supports": (mixed_supports, dict.fromkeys("knm", (range(5), ()))),
     "bounds_by_element": (bounds_by_element, {"z": (range(-2, 3), (3,))}),
     "nested_bounds": (nested_bounds, {"n": (range(2, 5), ()), "k": (range(5), ()), "last": (range(9), ())}),
     "bound_is_a_count": (bound_is_a_count, BINARY | {"k": (range(4), ())}),
@@ -205,6 +229,71 @@ def test_bounds_that_follow_the_previous_step(kind):
     for y in Y:
         forward = forward @ move * stats.norm.pdf(y, values, 2)
     np.testing.assert_allclose(summed(lambda: scan(step, 3, Y), (), {}), np.log(forward.sum()))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_that_starts_from_none(reverse):
+    def step(last, y, b, draw):
+        z = draw("z", dist.Bernoulli(0.3) if last is None else dist.Categorical(MOVE[last]))
+        x = draw("x", dist.LogNormal(b * z, 1))
+        draw("y", dist.Normal(x + z, 1).mask(y < 1), obs=y)
+        return z, z
+
+    def scanned():
+        b = slope()
+        return scan(lambda last, y: step(last, y, b, numpyro.sample), None, Y, reverse=reverse)[1]
+
+    def unrolled():
+        b, z = slope(), None
+        for t, y in enumerate(Y[::-1] if reverse else Y):
+            z, _ = step(
+                z, y, b, lambda name, *args, t=t, **kwargs: numpyro.sample(f"{name}{t}", *args, **kwargs)
+            )
+
+    x, states = jnp.array([0.5, 1.2, 2.0]), {f"z{t}": (range(2), ()) for t in range(3)}
+    exact = brute_force(unrolled, (), {"b": 0.8} | {f"x{t}": x[t] for t in range(3)}, states)
+    marginal = sumout.numpyro.marginalize(scanned)
+    np.testing.assert_allclose(density(marginal, (), {"b": 0.8, "x": x}), exact)
+    energy = jax.jit(lambda x: potential_energy(marginal, (), {}, {"b": 0.8, "x": x}))(jnp.log(x))
+    np.testing.assert_allclose(-energy, exact + jnp.log(x).sum())
+    assert sumout.numpyro.mode(marginal, {"b": 0.8, "x": x}, progress_bar=False)["z"].shape == (3,)
+
+
+def test_a_second_order_scan_with_sites_that_its_first_steps_lack():
+    def step(last, y):
+        name, p = ("start", jnp.array([0.6, 0.4])) if last[0] is None else ("z", MOVE[last[0] ^ last[1]])
+        z = numpyro.sample(name, dist.Categorical(p))
+        numpyro.sample("y", dist.Normal(z, 1), obs=y)
+        return (last[1], z), None
+
+    y, z = np.r_[Y, Y], all_states({"z": (range(2), (6,))})["z"]
+    prior = np.array([0.6, 0.4])[z[:, :2]].prod(1) * np.array(MOVE)[z[:, :-2] ^ z[:, 1:-1], z[:, 2:]].prod(1)
+    exact = np.log(prior @ stats.norm.pdf(y, z).prod(1))
+    np.testing.assert_allclose(summed(lambda: scan(step, (None, None), y, history=2), (), {}), exact)
+
+
+@pytest.mark.filterwarnings("ignore:Out-of-support")
+def test_the_terms_that_are_left_keep_their_validation():
+    def model(late, y):
+        n = numpyro.sample("n", dist.DiscreteUniform(0, 2))
+        numpyro.factor("positive", jnp.where(n > 0, dist.Exponential(n * 1.0).log_prob(n - 0.5), -jnp.inf))
+        numpyro.factor("wait", dist.Exponential(1.0).log_prob(jnp.asarray(1.0 - late)))
+        numpyro.sample("y", dist.Exponential(1.0), obs=y)
+
+    marginal = sumout.numpyro.marginalize(model)
+    with warnings.catch_warnings(action="error"):
+        assert np.isfinite(log_density(marginal, (0.0, 1.0), {}, {})[0])
+    assert density(marginal, (2.0, 1.0), {}) == density(marginal, (0.0, -1.0), {}) == -np.inf
+
+
+def test_an_observation_is_held_to_its_bounds_in_a_scan_where_numpyro_does_not_validate():
+    def step(_, y):
+        return None, numpyro.sample(
+            "y", dist.Uniform(-1.0, 1.0 + numpyro.sample("z", dist.Bernoulli(0.5))), obs=y
+        )
+
+    exact = np.log((stats.uniform.pdf(Y, -1, 2) + stats.uniform.pdf(Y, -1, 3)) / 2).sum()
+    np.testing.assert_allclose(summed(lambda: scan(step, None, Y), (), {}), exact)
 
 
 def test_a_scan_under_a_scope():

@@ -12,6 +12,7 @@ import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive
+from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import sumout.numpyro
@@ -104,13 +105,51 @@ def mediated(y):
     numpyro.sample("y", dist.Normal(z + y, 1), obs=jnp.ones(4))
 
 
+def closed_over(_):
+    y = np.array([0, 1, 1, 0, 0, 0, 1, 0, 0, 1])
+    z = numpyro.sample("z", dist.Bernoulli(0.5))
+    numpyro.sample("y", dist.Bernoulli(logits=z * y[:-1]), obs=y[1:])
+
+
 @pytest.mark.parametrize(
     ("model", "y"),
-    [(lagged, np.array([1, 0, 3, 2])), (lagged, np.array([1.0, 0, 3, 2])), (carried, Y), (mediated, Y)],
+    [
+        (closed_over, None),
+        (lagged, np.array([1, 0, 3, 2])),
+        (lagged, np.array([1.0, 0, 3, 2])),
+        (carried, Y),
+        (mediated, Y),
+    ],
 )
 def test_an_observation_that_feeds_another_term_is_refused(model, y):
     with pytest.raises(sumout.SumoutError, match=r"observations of `[xy]` \(.*also feed"):
         sumout.numpyro.log_likelihood(model, {}, y, **QUIET)
+
+
+def test_observations_that_feed_nothing_can_still_be_left_out():
+    found = sumout.numpyro.log_likelihood(mediated, {}, Y, var_names="y", **QUIET)
+    weights, density = softmax(stats.norm.logpdf(Y, [[0], [1]]), 0), stats.norm.pdf(1 - Y, [[0], [1]])
+    np.testing.assert_allclose(found["y"], np.log((weights * density).sum(0)))
+
+
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_a_subsampled_model_is_recovered_on_the_full_data(in_scan):
+    def rows(b, y):
+        with numpyro.plate("rows", 4, subsample_size=2) as index:
+            numpyro.sample("y", dist.Normal(b * numpyro.sample("z", dist.Bernoulli(0.5))), obs=y[index])
+        return b, None
+
+    def model(y):
+        b = numpyro.sample("b", dist.Normal())
+        scan(rows, b, y[None]) if in_scan else rows(b, y)
+
+    table, samples = stats.norm.logpdf(Y[:, None], [0, 2]), {"b": 2.0}
+    found = [
+        own(model, samples, Y, **QUIET) for own in (sumout.numpyro.marginals, sumout.numpyro.log_likelihood)
+    ]
+    np.testing.assert_allclose(found[0]["z"].squeeze(), softmax(table, 1))
+    np.testing.assert_allclose(found[1]["y"].squeeze(), logsumexp(table, 1) - np.log(2))
+    assert sumout.numpyro.recover(model, KEY, samples, Y, **QUIET)["z"].size == 4
 
 
 @pytest.mark.parametrize("dtype", [int, float])

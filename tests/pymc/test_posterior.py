@@ -113,6 +113,16 @@ def _from_lagged_array(series, mean):
     pm.Normal("y", mean * series[:-1], observed=series[1:])
 
 
+def _from_binary_array(series, mean):
+    flags = (series > 0).astype(int)
+    pm.Bernoulli("y", logit_p=pt.stack([-mean, mean])[flags[:-1]], observed=flags[1:])
+
+
+def _from_centred_slice(series, mean):
+    flags = (series > 0).astype(int)
+    pm.Bernoulli("y", logit_p=mean * pm.Data("centred", flags - 0.5)[:-1], observed=flags[1:])
+
+
 def _from_ar(series, mean):
     pm.AR("y", [mean], init_dist=pm.Normal.dist(), observed=series)
 
@@ -128,7 +138,9 @@ def _from_scan(series, mean):
     pm.CustomDist("y", mean, dist=walk, observed=series)
 
 
-@pytest.mark.parametrize("observe", [_from_data, _from_lagged_array, _from_ar, _from_scan])
+@pytest.mark.parametrize(
+    "observe", [_from_data, _from_lagged_array, _from_binary_array, _from_centred_slice, _from_ar, _from_scan]
+)
 def test_autoregressions_are_not_leave_one_out(observe):
     with pm.Model() as model:
         observe(np.random.default_rng(0).normal(size=12), pm.Normal("rho") * pm.Bernoulli("z", 0.5))

@@ -1,14 +1,43 @@
 """What sumout reads from a NumPyro distribution: its bounds and its mask, aligned with its values."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
+from numpyro.distributions.discrete import HurdleProbs, ZeroInflatedProbs
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+class Steps(dist.Distribution):
+    """Distributions for consecutive rows along the first axis: `counts[i]` rows follow `parts[i]`."""
+
+    pytree_data_fields, pytree_aux_fields = ("parts",), ("counts",)
+
+    def __init__(self, parts: Sequence[Any], counts: tuple[int, ...]) -> None:
+        self.parts, self.counts = parts, counts
+        rest = np.broadcast_shapes(*(part.batch_shape[1:] for part in parts))
+        super().__init__((sum(counts), *rest), parts[-1].event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.parts[np.argmax(self.counts)].support
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        values = jnp.split(value, np.cumsum(self.counts)[:-1])
+        return jnp.concatenate([part.log_prob(x) for part, x in zip(self.parts, values, strict=True)])
+
+
+def stacked(parts: Sequence[Any]) -> Any:
+    """Arrays joined along their first axis, and broadcast along the others."""
+    rest = np.broadcast_shapes(*(x.shape[1:] for x in parts))
+    rows = jax.vmap(lambda row: jnp.broadcast_to(row, rest))
+    return jnp.concatenate([rows(x) for x in parts])
 
 
 def _layers(fn: Any) -> Iterator[Any]:
@@ -17,8 +46,13 @@ def _layers(fn: Any) -> Iterator[Any]:
         yield from _layers(fn.base_dist)
 
 
+def _innermost(fn: Any) -> Any:
+    return list(_layers(fn))[-1]
+
+
 def family(fn: Any) -> str:
-    return type(list(_layers(fn))[-1]).__name__
+    fn = _innermost(fn)
+    return family(fn.parts[-1]) if isinstance(fn, Steps) else type(fn).__name__
 
 
 def base_constraint(fn: Any) -> Any:
@@ -32,6 +66,17 @@ def has_plain_bounds(fn: Any) -> bool:
     return isinstance(base_constraint(fn), plain)
 
 
+def is_zero_beyond_limits(fn: Any) -> bool:
+    """False for a censored distribution, which takes points outside its support, and for a user's own."""
+
+    def may_reach_beyond(part: Any) -> bool:
+        module = type(part).__module__
+        is_known = module.startswith("numpyro.") and not module.endswith(".censored")
+        return isinstance(part, dist.Distribution) and not is_known
+
+    return not any(map(may_reach_beyond, jax.tree.leaves(fn, is_leaf=may_reach_beyond)))
+
+
 def limits(fn: Any, ndim: int) -> dict[str, Any]:
     """The support's bounds `low` and `high`, with `ndim` axes; or if it has none, its `other` arrays."""
     support = base_constraint(fn)
@@ -42,9 +87,26 @@ def limits(fn: Any, ndim: int) -> dict[str, Any]:
     else:
         sides = {"low": "lower_bound", "high": "upper_bound"}
         found = {side: getattr(support, name) for side, name in sides.items() if hasattr(support, name)}
+    found |= _covering_components(_innermost(fn), ndim)
     if not found:
         return {"other": [x for x in jax.tree.leaves(support) if isinstance(x, jax.Array)]}
     return {side: np.reshape(x, (1,) * (ndim - np.ndim(x)) + np.shape(x)) for side, x in found.items()}
+
+
+def _covering_components(fn: Any, ndim: int) -> dict[str, Any]:
+    """The bounds of a distribution with several components, whose `support` is only its first one's."""
+    if isinstance(fn, dist.MixtureGeneral):
+        parts = [limits(component, ndim) for component in fn.component_distributions]
+    elif isinstance(fn, ZeroInflatedProbs | HurdleProbs):
+        parts = [limits(fn.base_dist, ndim), {"low": 0, "high": 0}]
+    else:
+        return {}
+    xp = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(parts)) else np
+    return {
+        side: functools.reduce(widest, [part[side] for part in parts])
+        for side, widest in {"low": xp.minimum, "high": xp.maximum}.items()
+        if all(side in part for part in parts)
+    }
 
 
 def mask_of(fn: Any) -> Any:
@@ -55,6 +117,9 @@ def mask_of(fn: Any) -> Any:
             if mask is False:
                 return False
             found = found & _with_trailing_axes(mask, layer.event_dim)
+        elif isinstance(layer, Steps) and any(mask_of(part) is not True for part in layer.parts):
+            shapes = [(count, *layer.shape()[1:]) for count in layer.counts]
+            found = found & stacked(list(map(jnp.broadcast_to, map(mask_of, layer.parts), shapes)))
     return found
 
 

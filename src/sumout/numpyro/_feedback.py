@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
+from sumout._frontend.feedback import fed_by_copy, refuse_feedback
 from sumout._ir.program import Program, flatten
-from sumout.errors import SumoutError
 from sumout.numpyro._handlers import Call, Message, Visitor, run_apart
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import RANDOM_KEY, numbered
@@ -18,24 +18,25 @@ from sumout.numpyro._tracing import RANDOM_KEY, numbered
 _PROBED_STATES = 4
 
 
-def refuse_feedback(
+def check_leave_one_out(
     call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
 ) -> None:
-    """An observation shows that it feeds a term through the result of its `sample`, or through its array."""
+    """An observation may feed a term through the result of its `sample`, its array, or a copy of that."""
     try:
         # NumPy would slice an argument unseen.
         flow = _Flow(call.with_jax_arrays(), summed, draw, observed)
     except (TypeError, AttributeError):
         flow = _Flow(call, summed, draw, observed)
-    for source in observed:
-        for target in flow.fed_by(source):
-            sites = summed.traced.sites
-            fed = "other elements of its own term" if source == target else f"the term of {sites[target]}"
-            raise SumoutError(
-                f"The observations of {sites[source]} also feed {fed}, as in an autoregression. Dropping an "
-                "observation's own term would not leave it out, so there is no leave-one-out density here. "
-                "Compare such models by refitting without the later observations."
-            )
+    places = {name: str(site) for name, site in summed.traced.sites.items()}
+    predictors = {name: flow.data_read_by(name) for name in places}
+    series = summed.traced.evaluate(summed.traced.fields(observed, ["value"]), {**draw, **flow.states[0]})
+
+    def reason(name: str) -> str | None:
+        if fed := next(flow.fed_by(name), None):
+            return "other elements of their own term" if fed == name else f"the term of {places[fed]}"
+        return fed_by_copy(name, np.asarray(series[name]["value"]), predictors, places)
+
+    refuse_feedback({name: reason(name) for name in observed}, places)
 
 
 class _Flow:
@@ -66,6 +67,15 @@ class _Flow:
         jaxpr, results = jax.make_jaxpr(run, return_shape=True)(self.shifts, self.states[0])
         self.values, self.parameters = numbered(results)
         self.program = flatten(jaxpr)
+
+    def data_read_by(self, name: str) -> list[np.ndarray]:
+        """The arrays of data behind a site's parameters, and the slices that are taken of them."""
+        program = self.program.keeping(self.parameters[name])
+        data = {var: x for var, x in program.constants.items() if isinstance(x, np.ndarray) and x.size > 1}
+        for step in program.steps:
+            if step.name in ("slice", "convert_element_type") and step.inputs[0] in data:
+                data[step.outputs[0]] = np.asarray(step.bind(data[step.inputs[0]])[0])
+        return list(data.values())
 
     def fed_by(self, source: str) -> Iterator[str]:
         """The sites whose parameters read this one's observations."""

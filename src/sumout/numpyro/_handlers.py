@@ -1,19 +1,21 @@
-"""Effect handlers that run a model apart from its caller, and read what the caller has fixed."""
+"""Effect handlers that run a model apart from its caller, and give values to its sites."""
 
+import contextlib
 import functools
-import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.primitives import Messenger, apply_stack
+from numpyro.primitives import Messenger, apply_stack, plate
 
 from sumout import dtypes
 from sumout.errors import SumoutError
+from sumout.numpyro._first_steps import STEP, scan_from_any_start
 
 type Message = dict[str, Any]
 type Visit = Callable[[str, Message], Any]
@@ -22,12 +24,11 @@ _running = threading.RLock()  # NumPyro has one stack of handlers for all thread
 
 
 class Call(NamedTuple):
-    """A model with its arguments, and the values that a `substitute` handler around it gives."""
+    """A model with its arguments."""
 
     model: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    substituted: Mapping[str, Any] = {}
 
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
@@ -40,56 +41,16 @@ class Call(NamedTuple):
         return self._replace(args=args, kwargs=kwargs)
 
 
-class _Answers(list[tuple[str, Any, str]]):
-    """What each handler around a call fixes, and the prefix that `scope` handlers have added by then."""
-
-    def __init__(self, question: Message) -> None:
-        super().__init__()
-        self.question = question
-
-    def append(self, answer: Any) -> None:
-        super().append((*answer, self.question["name"].removesuffix("?")))
-
-
-def _without_prefix(given: Any, prefix: str) -> Any:
-    if callable(given):
-        return lambda msg: given(msg | {"name": prefix + msg["name"]})
-    return {name.removeprefix(prefix): x for name, x in given.items() if name.startswith(prefix)}
-
-
-def call_in_context(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    """Handlers around the call cannot see the sites that are summed out, so ask them as `scan` does."""
-    question: Message = {"type": "control_flow", "name": "?", "args": (), "value": None}
-    answers = _Answers(question)
-    # Without its name, the answered question stays out of any trace.
-    question["fn"] = lambda **_: question.pop("name")
-    question["kwargs"] = {"substitute_stack": answers, "rng_key": None}
-    try:
-        apply_stack(question)
-    except NotImplementedError:
-        raise SumoutError(
-            "A marginalized model cannot be called under a `plate`. Marginalize the model that has it."
-        ) from None
-    substituted = {}
-    for kind, given, prefix in answers:
-        if kind == "condition":
-            keyword = "condition_fn" if callable(given) else "data"
-            model = handlers.condition(model, **{keyword: _without_prefix(given, prefix)})
-        elif kind == "substitute" and not callable(given):
-            substituted.update(_without_prefix(given, prefix))
-    return Call(model, args, kwargs, substituted)
-
-
 def is_scan(msg: Message) -> bool:
     return msg["type"] == "control_flow" and "history" in msg["kwargs"]
 
 
 def is_reverse_scan(msg: Message) -> bool:
-    return is_scan(msg) and inspect.signature(msg["fn"]).bind(*msg["args"]).arguments["reverse"]
+    return is_scan(msg) and msg["args"][-1]
 
 
 def is_in_scan(msg: Message) -> bool:
-    return "_scan_current_index" in msg["infer"]
+    return STEP in msg["infer"]
 
 
 def is_replayed(msg: Message) -> bool:
@@ -103,6 +64,22 @@ def is_subsample(msg: Message) -> bool:
 
 def latent_shape(msg: Message) -> tuple[int, ...]:
     return tuple(msg["fn"].shape(msg["kwargs"]["sample_shape"]))
+
+
+def _wrap_bodies(msg: Message, wrap: Callable[[Any], Any]) -> None:
+    """A `scan` or `cond` hides its bodies from the handlers around it, so these are wrapped directly."""
+    bodies = (0,) if is_scan(msg) else (1, 2)
+    msg["args"] = tuple(wrap(x) if i in bodies else x for i, x in enumerate(msg["args"]))
+
+
+class FullData(Messenger):
+    """Makes each plate that subsamples take all its rows, in order."""
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            _wrap_bodies(msg, FullData)
+        elif is_subsample(msg):
+            msg["args"], msg["value"] = (msg["args"][0], None), jnp.arange(msg["args"][0])
 
 
 class Visitor(Messenger):
@@ -120,9 +97,9 @@ class Visitor(Messenger):
         if msg["type"] == "control_flow":
             prefix = self._prefix()
             msg["kwargs"]["substitute_stack"].append(("substitute", functools.partial(self._value, prefix)))
-            bodies = (0,) if is_scan(msg) else (1, 2)
-            watched = lambda body: _Plates(body, prefix, self.full_sizes)  # noqa: E731
-            msg["args"] = tuple(watched(x) if i in bodies else x for i, x in enumerate(msg["args"]))
+            _wrap_bodies(msg, lambda body: _Plates(body, prefix, self.full_sizes))
+            if is_scan(msg):
+                msg["fn"] = functools.partial(scan_from_any_start, msg["fn"])
         elif msg.get("asked_by") is self:
             msg["stop"] = True
         elif not is_replayed(msg) and (value := self._value("", msg)) is not None:
@@ -156,6 +133,8 @@ class Visitor(Messenger):
 
 
 class _Plates(Messenger):
+    """Adds the plates of a body to a `Visitor`'s `full_sizes`."""
+
     def __init__(self, body: Callable[..., Any], prefix: str, full_sizes: dict[str, int]) -> None:
         super().__init__(body)
         self.prefix, self.full_sizes = prefix, full_sizes
@@ -165,10 +144,35 @@ class _Plates(Messenger):
             self.full_sizes[self.prefix + msg["name"]] = msg["args"][0]
 
 
+@contextlib.contextmanager
+def plain_plates(but: Collection[str] = ()) -> Iterator[None]:
+    """While NumPyro enumerates, it swaps each plate for one that needs a dimension set aside for it.
+
+    It counts those from the sites that it can see, so only the plates `but` may be swapped.
+    """
+    if (swap := vars(plate).get("__new__")) is None:
+        yield
+        return
+
+    def new(kind: type, name: str, *args: Any, **kwargs: Any) -> Any:
+        is_seen = any(scoped.endswith(name) for scoped in but)
+        return swap(kind, name, *args, **kwargs) if is_seen else object.__new__(kind)
+
+    with mock.patch.object(plate, "__new__", new):
+        yield
+
+
 def run_apart(call: Call, key: jax.Array, visitor: Visitor) -> dict[str, Message]:
     """The trace of a call that no outer handler sees."""
     try:
-        with _running, handlers.block(), handlers.seed(rng_seed=key), handlers.trace() as trace, visitor:
+        with (
+            _running,
+            plain_plates(),
+            handlers.block(),
+            handlers.seed(rng_seed=key),
+            handlers.trace() as trace,
+            visitor,
+        ):
             call()
     except jax.errors.TracerArrayConversionError as error:
         error.add_note("NumPy cannot take a site's value: write `jnp.asarray(x)[z]`, and use `jax.numpy`.")

@@ -16,8 +16,9 @@ from sumout._frontend.advice import advice_on_supports
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
 from sumout.errors import SumoutError, TracedStructureError
+from sumout.numpyro._context import Context
 from sumout.numpyro._diagnosis import bad_gradient, bad_term
-from sumout.numpyro._handlers import Call, call_in_context
+from sumout.numpyro._handlers import Call
 from sumout.numpyro._outer import run_for_caller
 from sumout.numpyro._summed import Options, SummedModel
 from sumout.numpyro._supports import read_given_supports
@@ -46,7 +47,12 @@ def marginalize(
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
     names = None if var_names is None else (var_names,) if isinstance(var_names, str) else tuple(var_names)
-    return MarginalModel(model, Options(names, read_given_supports(support), memory_budget, mesh))
+    supports = read_given_supports(support)
+    if isinstance(model, MarginalModel):  # One sum over the sites of both calls keeps their structure.
+        model, earlier = model.model, model.options
+        names = None if names is None or earlier.var_names is None else (*earlier.var_names, *names)
+        supports = {**earlier.support, **supports}
+    return MarginalModel(model, Options(names, supports, memory_budget, mesh))
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -102,11 +108,12 @@ class MarginalModel:
         return found, held
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, inputs = survey(call_in_context(self.model, args, kwargs))
+        context = Context()
+        call, inputs = survey(Call(context.applied_to(self.model), args, kwargs))
         if not self.summed_names(inputs):
             return self.model(*args, **kwargs)
         summed, held = self.summed(call, inputs)
-        values = run_for_caller(call, summed, inputs)
+        values = run_for_caller(call, context, summed, inputs)
         if changed := {name: x for name, x in values.items() if kind_of(x) != inputs[name].kind}:
             retyped = {name: inputs[name]._replace(kind=kind_of(x)) for name, x in changed.items()}
             summed, held = self.summed(call, inputs | retyped)

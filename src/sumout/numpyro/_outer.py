@@ -1,8 +1,11 @@
 """Run a model for the handlers around it, showing them only what is left once its discrete sites are gone."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,7 @@ from numpyro.primitives import Messenger
 
 from sumout import dtypes
 from sumout.errors import SumoutError
+from sumout.numpyro._context import Context
 from sumout.numpyro._distributions import interval, limits
 from sumout.numpyro._handlers import (
     Call,
@@ -21,29 +25,48 @@ from sumout.numpyro._handlers import (
     is_reverse_scan,
     is_subsample,
     latent_shape,
+    plain_plates,
 )
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import Input
 
 
-def run_for_caller(call: Call, summed: SummedModel, inputs: Mapping[str, Input]) -> dict[str, Any]:
+def run_for_caller(
+    call: Call, context: Context, summed: SummedModel, inputs: Mapping[str, Input]
+) -> dict[str, Any]:
     """The values that the caller's handlers give to the inputs, the summed sites aside."""
-    shown = _Remainder(summed, inputs)
-    # A stand-in for a summed site may be a state that the model rules out, which must not raise.
-    with numpyro.validation_enabled(False), shown, Visitor(shown.stand_in):
+    context.check_sum(summed)
+    shown = _Remainder(context, summed, inputs)
+    sites = summed.traced.sites.values()
+    plates = {plate for site in sites if site.name not in shown.hidden for plate in site.plates}
+    with _without_complaints(), plain_plates(but=plates), shown, Visitor(shown.stand_in):
         call()
     return shown.values
+
+
+@contextlib.contextmanager
+def _without_complaints() -> Iterator[None]:
+    """A stand-in for a summed site may be a state that the model rules out, which must not raise or warn.
+
+    Validation itself stays on: it is also what makes a density minus infinity outside its support.
+    """
+    with (
+        mock.patch.object(dist.Distribution, "validate_args", lambda *_, **__: None),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Out-of-support values")
+        yield
 
 
 class _Remainder(Messenger):
     """Hides the terms that the marginal holds. A sampled site among them is shown without its density."""
 
-    def __init__(self, summed: SummedModel, inputs: Mapping[str, Input]) -> None:
+    def __init__(self, context: Context, summed: SummedModel, inputs: Mapping[str, Input]) -> None:
         super().__init__()
-        self.summed, self.inputs = summed, inputs
+        self.context, self.summed, self.inputs = context, summed, inputs
         self.values: dict[str, Any] = {}
         self._masked = {name for name in summed.coupled if name in inputs} - summed.names
-        self._hidden = {*summed.coupled, *summed.dependent} - self._masked
+        self.hidden = {*summed.coupled, *summed.dependent} - self._masked
         self._names: dict[int, str] = {}  # of messages on their way out, where they may be renamed
         self._reversed: set[str] = set()
 
@@ -73,8 +96,12 @@ class _Remainder(Messenger):
         )
 
     def process_message(self, msg: Message) -> None:
-        name = msg.get("name", "")
-        if msg["type"] in ("sample", "deterministic") and name in self._hidden:
+        name, sites = msg.get("name", ""), self.summed.traced.sites
+        if msg["type"] == "control_flow" and any(sites[coupled].in_body for coupled in self.summed.coupled):
+            msg["fn"] = functools.partial(self._without_enumeration, msg, msg["fn"])
+        if msg["type"] == "sample":
+            self.context.check_site(self.summed, msg)
+        if msg["type"] in ("sample", "deterministic") and name in self.hidden:
             msg["stop"] = True
             return
         if msg["type"] == "sample" and name in self._masked:
@@ -89,8 +116,29 @@ class _Remainder(Messenger):
         else:
             self._record(name, msg["value"])
 
+    def _without_enumeration(self, msg: Message, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a `scan` or `cond` plainly. Enumeration would rename its sites, and so show the hidden ones."""
+        if msg["kwargs"].pop("enum", False):
+            for name, site in self.summed.traced.sites.items():
+                if (
+                    site.in_body
+                    and name not in self.summed.names
+                    and self.inputs.get(name, Input(None)).is_discrete
+                ):
+                    raise self._cannot_enumerate(name)
+        return run(*args, **msg["kwargs"])
+
+    def _cannot_enumerate(self, name: str) -> SumoutError:
+        return SumoutError(
+            f"NumPyro enumerates the site {self.summed.traced.sites[name]}, as NUTS and TraceEnum_ELBO do "
+            "with discrete sites that are left, but the sum over the others takes one value of it. Add it to "
+            "`var_names` and remove it from any guide, or use DiscreteHMCGibbs or TraceGraph_ELBO."
+        )
+
     def postprocess_message(self, msg: Message) -> None:
         if (name := self._names.pop(id(msg), None)) is not None and msg["value"] is not None:
+            if msg.get("done") and name in self.summed.inputs:  # the mark that enumeration leaves
+                raise self._cannot_enumerate(name)
             self._record(name, msg["value"])
         elif is_reverse_scan(msg):
             self._reversed.update(msg["value"][1][0].trace)

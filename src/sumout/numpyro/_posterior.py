@@ -15,8 +15,8 @@ from sumout._frontend.batches import everywhere, map_draws
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout.errors import ImpossibleModelError, IntractableError, SumoutError
 from sumout.numpyro._diagnosis import bad_term
-from sumout.numpyro._feedback import refuse_feedback
-from sumout.numpyro._handlers import Call
+from sumout.numpyro._feedback import check_leave_one_out
+from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._model import MarginalModel, as_marginal
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
 
@@ -88,22 +88,27 @@ def log_likelihood(
     model: Callable[..., Any],
     samples: Mapping[str, Any],
     *args: Any,
+    var_names: str | Iterable[str] | None = None,
     support: Mapping[str, Any] | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
     """For each observed site, log p(y_i | the other observations, the draw), for `arviz.loo`.
 
-    The arguments are `recover`'s. A model that shows an observation feeding another term is refused.
+    `var_names` are the observed sites, by default all. The other arguments are `recover`'s. An observation
+    that the model shows to feed another term is refused.
     """
     draws = _Draws(as_marginal(model, support), samples, args, kwargs)
     summed = draws.summed
     observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
-    if not observed:
-        raise ValueError("The model has no observed site at these arguments. Pass its data.")
+    if var_names is not None:
+        wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+        if unknown := sorted(set(wanted).difference(observed)):
+            raise ValueError(f"`var_names` names {unknown}, but the observed sites are {observed}.")
+        observed = [name for name in observed if name in wanted]
     sites = list(dict.fromkeys([*summed.coupled, *observed]))
     read = draws.require(summed.read_by(sites))
-    refuse_feedback(draws.call, summed, draws.one(0), observed)
+    check_leave_one_out(draws.call, summed, draws.one(0), observed)
 
     def log_density(z: dict[str, Array], /, **inputs: Any) -> tuple[Array, dict[str, Array]]:
         terms = summed.terms(sites, inputs | z)
@@ -140,18 +145,13 @@ class _Draws:
     ) -> None:
         if not isinstance(samples, Mapping):
             raise TypeError(f"`samples` must be a dict such as `mcmc.get_samples()`, not {samples!r:.60}.")
-        self.call, inputs = survey(Call(model.model, args, kwargs))
+        self.call, inputs = survey(Call(FullData(model.model), args, kwargs))
         names = model.summed_names(inputs)
         inputs = {name: own for name, own in inputs.items() if own.is_required or name in samples}
         self.summed, held = model.summed(self.call, inputs)
         if held:
             raise SumoutError(
                 "This works through the draws in batches, so it cannot run under `jit` or `vmap`."
-            )
-        if plates := sorted({p for site in self.summed.traced.sites.values() for p in site.subsamples}):
-            raise SumoutError(
-                f"The plate `{plates[0]}` subsamples, so there is no posterior for all its rows. Call this "
-                "with arguments that give the full data."
             )
         given = {
             name: jax.tree.map(_as_array, own.kind, samples[name])

@@ -19,12 +19,13 @@ from sumout._ir.closure import detach
 from sumout._ir.compare import same_program
 from sumout._ir.program import Program, flatten
 from sumout._ir.source import current_origin, describe
-from sumout.numpyro._distributions import family, has_plain_bounds, limits, mask_of
+from sumout.numpyro._distributions import family, has_plain_bounds, is_zero_beyond_limits, limits, mask_of
 from sumout.numpyro._handlers import (
     Call,
     Message,
     Visitor,
     is_in_scan,
+    is_replayed,
     is_subsample,
     latent_shape,
     run_apart,
@@ -52,7 +53,9 @@ class Site:
     is_factor: bool
     is_flat: bool  # under `mask(False)`
     steps: int  # of the scan that draws it, or 1
-    subsamples: frozenset[str]  # the plates around it that subsample
+    in_body: bool  # of a `scan` or a `cond`
+    plates: frozenset[str]  # around it
+    subsamples: frozenset[str]  # those of them that subsample
     weight: float  # their full sizes over their subsamples' sizes
     origin: Any = field(compare=False)
 
@@ -93,8 +96,6 @@ def _inputs(call: Call) -> dict[str, Input]:
     found: dict[str, Input] = {}
 
     def visit(name: str, msg: Message) -> Any:
-        if msg["type"] in ("param", "mutable"):
-            return call.substituted.get(name)
         if msg["type"] != "sample" or msg["value"] is not None:
             return None
         is_discrete = msg["fn"].support.is_discrete
@@ -170,10 +171,13 @@ def trace_model(call: Call, kinds: Mapping[str, Any]) -> tuple[TracedModel, dict
             if msg["type"] != "sample":
                 return None if msg["type"] == "plate" and not is_subsample(msg) else values.get(name)
             origins[name] = current_origin()
-            # A scan stacks this field with the steps, which it cannot do for a support's bounds.
-            msg["intermediates"] = limits(msg["fn"], max(len(latent_shape(msg)), np.ndim(msg["value"])))
-            seen.setdefault(name, []).append(msg["intermediates"])
-            return call.substituted.get(name) if msg["is_observed"] else values.get(name)
+            is_bounded = not msg["is_observed"] or is_zero_beyond_limits(msg["fn"])
+            bounds = (
+                limits(msg["fn"], max(len(latent_shape(msg)), np.ndim(msg["value"]))) if is_bounded else {}
+            )
+            msg["intermediates"] = bounds  # A scan stacks this field with the steps, unlike a support.
+            seen.setdefault(name, []).append(bounds)
+            return None if msg["is_observed"] else values.get(name)
 
         results, visitor = {}, Visitor(visit)
         for name, site in run_apart(call, inputs[-1], visitor).items():
@@ -225,6 +229,8 @@ def _describe(site: Message, origin: Any, full_sizes: Mapping[str, int]) -> Site
         is_factor=bool(site["infer"].get("is_auxiliary")) and site["is_observed"],
         is_flat=mask_of(site["fn"]) is False,
         steps=len(site["value"]) if is_in_scan(site) else 1,
+        in_body=is_replayed(site),
+        plates=frozenset(frame.name for frame in site["cond_indep_stack"]),
         subsamples=frozenset(frame.name for frame in frames),
         weight=math.prod(full_sizes[frame.name] / frame.size for frame in frames),
         origin=origin,
@@ -240,4 +246,4 @@ def _sample_results(site: Message, static: Site) -> dict[str, Any]:
         counts = jnp.broadcast_to(mask, np.shape(value)).any(tuple(range(-fn.event_dim, 0)))
         log_prob = jnp.where(fn.support(value) | ~counts, log_prob, -np.inf)
     masked = {} if mask is True else {"mask": np.asarray(False) if mask is False else mask}
-    return {"value": value, "log_prob": log_prob, **site["intermediates"], **masked}
+    return {"value": value, "log_prob": log_prob, **dict(site["intermediates"]), **masked}

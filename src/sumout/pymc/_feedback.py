@@ -1,12 +1,10 @@
-"""Refuse leave-one-out for an observation that also feeds another term.
+"""Find in a model's graph the observations that feed another term, which leave-one-out refuses."""
 
-Taking such an observation's own term away does not leave it out: its value still informs the rest.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pymc as pm
+import pytensor
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
@@ -15,32 +13,37 @@ from pytensor.graph.traversal import graph_inputs, walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import DenseTensorType
 
-from sumout.errors import SumoutError
-from sumout.pymc._graphs import ON_HOST, described
-
-_MAX_LAG = 12
-_DISTINCT_VALUES = 8  # With this many, two series do not agree by chance.
+from sumout._frontend.feedback import fed_by_copy, refuse_feedback
+from sumout.pymc._graphs import ON_HOST, as_plain, described
 
 
-def refuse_feedback(model: pm.Model, observed: Sequence[Variable]) -> None:
+def check_leave_one_out(model: pm.Model, observed: Sequence[Variable]) -> None:
+    """An observation may feed a term through its variable, its `pm.Data`, a recurrence, or a copy."""
     named = set(model.basic_RVs)
-    reads = {rv: _read_by(rv.owner.inputs, named) for rv in model.basic_RVs}
-    reads |= {x: _read_by([x], named) for x in model.potentials}
-    reasons = {rv: reason for rv in observed if (reason := _feedback(model, rv, reads))}
-    if reasons:
-        (rv, reason), others = next(iter(reasons.items())), [rv.name for rv in observed if rv not in reasons]
-        raise SumoutError(
-            f"The observations of {described(rv)} {reason}, so taking away one's own term does not "
-            "leave it out. "
-            + (
-                f"Pass `var_names={others}` for the others."
-                if others
-                else "Refit without each, or leave the future out."
-            )
-        )
+    reads = {rv.name: _read_by(rv.owner.inputs, named) for rv in model.basic_RVs}
+    reads |= {x.name: _read_by([x], named) for x in model.potentials}
+    places = {name: described(model[name]) for name in reads}
+    arrays = _data_among(set().union(*reads.values(), map(model.rvs_to_values.get, observed)))
+    predictors = {name: [arrays[x] for x in read if x in arrays] for name, read in reads.items()}
+
+    def reason(rv: Variable) -> str | None:
+        value = model.rvs_to_values[rv]
+        sources = {rv, value, *(x for x in _read_by([value], set()) if isinstance(x, SharedVariable))}
+        if fed := next((name for name, read in reads.items() if not sources.isdisjoint(read)), None):
+            return f"the term of {places[fed]}"
+        if _is_recurrent(rv, named):
+            return "the terms of the next"
+        if not _is_data(value):
+            return None
+        series = arrays[value] if value in arrays else as_plain(value).eval(mode=ON_HOST)
+        return fed_by_copy(rv.name, series, predictors, places)
+
+    refuse_feedback({rv.name: reason(rv) for rv in observed}, places)
 
 
 def _read_by(variables: Iterable[Variable], named: set[Variable]) -> set[Variable]:
@@ -50,22 +53,6 @@ def _read_by(variables: Iterable[Variable], named: set[Variable]) -> set[Variabl
         return [] if x in named or not x.owner or isinstance(x.owner.op, Shape | Shape_i) else x.owner.inputs
 
     return set(walk(variables, inputs))
-
-
-def _feedback(model: pm.Model, rv: Variable, reads: dict[Variable, set[Variable]]) -> str | None:
-    value = model.rvs_to_values[rv]
-    sources = {rv, value, *(x for x in _read_by([value], set()) if isinstance(x, SharedVariable))}
-    for reader, read in reads.items():
-        if not sources.isdisjoint(read):
-            return f"also feed the term of {described(reader)}"
-    if _is_recurrent(rv, set(model.basic_RVs)):
-        return "each feed the terms of the next"
-    series = _data_of(value)
-    if series is not None:
-        for reader, read in reads.items():
-            if any(_is_lagged(x, series) for x in _arrays(read)):
-                return f"also feed the term of {described(reader)}, as a lagged predictor"
-    return None
 
 
 def _is_recurrent(rv: Variable, named: set[Variable]) -> bool:
@@ -90,33 +77,15 @@ def _is_recurrent(rv: Variable, named: set[Variable]) -> bool:
     return False
 
 
-def _data_of(value: Variable) -> np.ndarray | None:
-    if not all(isinstance(x, Constant | SharedVariable) for x in graph_inputs([value])):
-        return None
-    return np.asarray(value.data if isinstance(value, Constant) else value.eval(mode=ON_HOST))
+def _is_data(variable: Variable) -> bool:
+    roots = graph_inputs([variable])
+    return all(isinstance(x, Constant | SharedVariable) and not isinstance(x.type, RandomType) for x in roots)
 
 
-def _arrays(variables: Iterable[Variable]) -> Iterator[np.ndarray]:
-    for x in variables:
-        if isinstance(x.type, DenseTensorType) and isinstance(x, Constant | SharedVariable) and x.type.ndim:
-            yield x.data if isinstance(x, Constant) else x.get_value(borrow=True)
-
-
-def _is_lagged(predictor: np.ndarray, series: np.ndarray) -> bool:
-    """Whether the predictor, or a column of it, repeats the series some steps later."""
-    predictor, series = predictor.squeeze(), series.squeeze()
-    if series.size < _DISTINCT_VALUES or not series.ndim:
-        return False
-    if predictor.shape[:-1] == series.shape:
-        return any(_is_lagged(column, series) for column in np.moveaxis(predictor, -1, 0))
-    if predictor.shape != series.shape:
-        return False
-    for axis in range(series.ndim):
-        later, earlier = np.moveaxis(predictor, axis, 0), np.moveaxis(series, axis, 0)
-        for lag in range(1, min(_MAX_LAG + 1, len(later))):
-            if (
-                np.array_equal(later[lag:], earlier[:-lag])
-                and len(np.unique(later[lag:])) >= _DISTINCT_VALUES
-            ):
-                return True
-    return False
+def _data_among(variables: Iterable[Variable]) -> dict[Variable, np.ndarray]:
+    """The values of the dense arrays of data, and of the slices that are taken of them."""
+    dense = [x for x in variables if isinstance(x.type, DenseTensorType) and x.type.ndim]
+    slices = [x for x in dense if x.owner and isinstance(x.owner.op, Subtensor) and _is_data(x)]
+    values = dict(zip(slices, pytensor.function([], slices, mode=ON_HOST)(), strict=True)) if slices else {}
+    values |= {x: x.data for x in dense if isinstance(x, Constant)}
+    return values | {x: x.get_value(borrow=True) for x in dense if isinstance(x, SharedVariable)}

@@ -2,27 +2,30 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from jax.sharding import Mesh
 from pymc.data import MinibatchOp
-from pymc.distributions.distribution import PartialObservedRV
-from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from sumout.errors import SumoutError
-from sumout.pymc._graphs import as_plain, described, is_discrete, listed, plain_graph, readers
+from sumout.pymc._discreteness import Values, values_of
+from sumout.pymc._graphs import as_plain, described, like, listed, plain_graph, readers
 from sumout.pytensor._rewrites import rewrite_for_tracing
 
 type Names = str | Variable | Iterable[str | Variable]
@@ -62,6 +65,19 @@ class Joint:
         return vars(self) | {"mesh": None}  # Devices belong to their process.
 
 
+class JointOp(Op):
+    """An Op that sums a `Joint`. Its first inputs are the parameters, and then the data."""
+
+    joint: Joint
+
+
+def sum_in(potential: Variable) -> Apply | None:
+    """The node that sums variables out, if this is the Potential of a marginal model."""
+    return next(
+        (x.owner for x in ancestors([potential]) if x.owner and isinstance(x.owner.op, JointOp)), None
+    )
+
+
 def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], kind: str) -> list[Variable]:
     """Those of `among` that are named, in the model's order."""
     wanted = set()
@@ -78,17 +94,9 @@ def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], ki
     return [x for x in among if x in wanted]
 
 
-def _is_drawn_discrete(rv: Variable) -> bool:
-    """PyMC gives some truncations of a discrete distribution, such as a Geometric, a floating dtype."""
-    if isinstance(rv.owner.op, PartialObservedRV):
-        return _is_drawn_discrete(rv.owner.inputs[0])
-    if isinstance(rv.owner.op, TruncatedRV):
-        return is_discrete(rv.owner.op.base_rv_op.make_node(*rv.owner.inputs[:-2]).default_output())
-    return is_discrete(rv)
-
-
 def discrete_variables(model: pm.Model, names: Names | None = None) -> list[Variable]:
-    found = [rv for rv in model.free_RVs if _is_drawn_discrete(rv)]
+    parents = set(model.basic_RVs)
+    found = [rv for rv in model.free_RVs if values_of(rv, parents) < Values.CONTINUUM]
     return found if names is None else variables_named(model, names, found, "a discrete, unobserved variable")
 
 
@@ -139,6 +147,66 @@ def _refuse_subsampling(variable: Variable, term: Variable) -> None:
         )
 
 
+def _require_integers(model: pm.Model, summed: Iterable[Variable]) -> None:
+    parents = set(model.basic_RVs)
+    for rv in summed:
+        if values_of(rv, parents) != Values.INTEGERS:
+            raise SumoutError(
+                f"{described(rv)} is discrete, but its values need not be whole numbers, so it can be "
+                "neither summed out nor sampled by NUTS. Give it whole bounds, or draw an integer and "
+                "compute it from that in a Deterministic."
+            )
+
+
+def _opened(node: Apply) -> Joint:
+    """The `Joint` that a node sums, with new inputs for its states and the node's own for the rest."""
+    joint, count = node.op.joint, len(node.op.joint.summed)
+    given = [x.type(name=x.name) for x in joint.inputs[:count]] + node.inputs
+    copies = clone_get_equiv(
+        joint.inputs, joint.outputs, copy_orphans=False, memo=dict(zip(joint.inputs, given, strict=True))
+    )
+    data = {
+        old: like(old, new) for old, new in zip(joint.data, node.inputs[len(joint.parameters) :], strict=True)
+    }
+    draws = graph_replace([joint.draws[name] for name in joint.summed], data, strict=False)
+    return replace(
+        joint,
+        inputs=given[:count],
+        outputs=[copies[x] for x in joint.outputs],
+        draws=dict(zip(joint.summed, draws, strict=True)),
+    )
+
+
+def _select_among_candidates(
+    graph: FunctionGraph, states: Sequence[Variable], parameters: Sequence[Variable]
+) -> None:
+    """Write `x[rows, k]`, where `k` reads a parameter, as a choice among `x[rows, 0]`, `x[rows, 1]`, ...
+
+    JAX joins the two indices in one array, which would hide that `rows` is known.
+    """
+
+    def selected(x: Variable, indices: list[Variable]) -> Variable:
+        axis = next((i for i, index in enumerate(indices) if index in free), None)
+        if axis is None:
+            return x[tuple(indices)]
+        places, index = pt.arange(x.shape[axis]), indices[axis]
+        options = pt.shape_padright(places, max(own.ndim for own in indices))
+        hit = pt.shape_padright(pt.eq(options, places[index]), x.ndim - len(indices))
+        return pt.where(hit, selected(x, [*indices[:axis], options, *indices[axis + 1 :]]), 0).sum(0)
+
+    summed, free = readers(graph.outputs, states), readers(graph.outputs, parameters)
+    for node in reversed(graph.toposort()):
+        if isinstance(node.op, AdvancedSubtensor) and node.inputs[0] in summed:
+            (x, *indices), (old,) = node.inputs, node.outputs
+            are_arrays = len(indices) == len(node.op.idx_list) > 1 and all(i.dtype != "bool" for i in indices)
+            if (
+                are_arrays
+                and not free.isdisjoint(indices)
+                and not any(isinstance(i, slice) for i in node.op.idx_list)
+            ):
+                graph.replace(old, like(old, selected(x, indices).astype(old.dtype)))
+
+
 def _shared(graphs: Iterable[Variable]) -> list[SharedVariable]:
     found = graph_inputs(graphs)
     return [x for x in found if isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)]
@@ -153,6 +221,7 @@ def read_joint(
     also: Sequence[Variable] = (),
 ) -> Joint:
     """The terms that read the `summed` variables, and those of the variables in `also`."""
+    _require_integers(model, summed)
     supports = _read_supports(model, support, summed)
     values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
@@ -176,22 +245,43 @@ def read_joint(
     for variable, term in terms.items():
         _refuse_subsampling(variable, term)
 
-    read = set(graph_inputs(terms.values()))
+    states, places = {rv.name: values[rv] for rv in summed}, {x.name: described(x) for x in terms}
+    outputs, draws = {x.name: term for x, term in terms.items()}, {}
+    # The model may be a marginal one. An earlier sum that reads these variables joins this one.
+    for potential in model.potentials:
+        if potential in terms and (node := sum_in(terms[potential])):
+            earlier = _opened(node)
+            outputs[potential.name] = graph_replace(
+                terms[potential], {node.out: pt.zeros((), node.out.dtype)}
+            )
+            outputs.update(zip(earlier.terms, earlier.outputs, strict=True))
+            states.update(zip(earlier.summed, earlier.inputs, strict=True))
+            places, supports, draws = (
+                places | earlier.places,
+                supports | earlier.supports,
+                draws | earlier.draws,
+            )
+
+    read = set(graph_inputs(outputs.values()))
     parameters = [rv for rv in model.free_RVs if values[rv] in read and rv not in wanted]
-    draws = replace_rvs_by_values([*summed, *parameters], rvs_to_values=observed)
-    data = list(dict.fromkeys([*_shared(terms.values()), *_shared(draws)]))
-    inputs = [values[rv] for rv in (*summed, *parameters)] + data
-    graph = FunctionGraph(*plain_graph(inputs, list(terms.values())), clone=False)
+    drawn = replace_rvs_by_values([*summed, *parameters], rvs_to_values=observed)
+    draws |= {rv.name: as_plain(draw) for rv, draw in zip([*summed, *parameters], drawn, strict=True)}
+    data = _shared([*outputs.values(), *draws.values()])
+    inputs = [*states.values(), *(values[rv] for rv in parameters), *data]
+    graph = FunctionGraph(*plain_graph(inputs, list(outputs.values())), clone=False)
     rewrite_for_tracing(graph, _REWRITES)
+    _select_among_candidates(
+        graph, graph.inputs[: len(states)], graph.inputs[len(states) :][: len(parameters)]
+    )
     return Joint(
-        summed=[rv.name for rv in summed],
+        summed=list(states),
         parameters=[rv.name for rv in parameters],
         data=data,
-        terms=[x.name for x in terms],
-        places={x.name: described(x) for x in terms},
+        terms=list(outputs),
+        places=places,
         inputs=graph.inputs,
         outputs=graph.outputs,
-        draws={rv.name: as_plain(draw) for rv, draw in zip([*summed, *parameters], draws, strict=True)},
+        draws=draws,
         supports=supports,
         check_bounds=model.check_bounds,
         memory_budget=memory_budget,

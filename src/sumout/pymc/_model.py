@@ -13,7 +13,7 @@ from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
-from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint
+from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint, sum_in
 from sumout.pymc._op import Evaluators, Sum
 from sumout.pymc._unscored import Unscored, mark_summed_out
 
@@ -42,7 +42,7 @@ def marginalize(
 
 def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
     joint = evaluators.joint
-    summed = [model[name] for name in joint.summed]
+    summed = [rv for rv in model.free_RVs if rv.name in joint.summed]
     _refuse_moving_transforms(model, summed, joint)
     copies = _copied_graph(model, joint)
     for rv in summed:
@@ -60,7 +60,8 @@ def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
     if summed:
         total = Sum(evaluators)(*(marginal[name] for name in joint.parameters), *joint.data)
         total = _if_intact(total, model, joint, copies, gone)
-        names = listed([model.name_of(name) for name in joint.terms], 6)
+        earlier = [x.name for x in model.potentials if sum_in(x)]
+        names = listed([model.name_of(name) for name in joint.terms if name not in earlier], 6)
         pm.Potential(f"summed_out({names})", total, model=marginal)
         _refuse_early(marginal, evaluators)
     return marginal
@@ -85,7 +86,7 @@ def _if_intact(
 
     So each is compared with a twin. PyTensor merges the two when it compiles, unless one was replaced.
     """
-    terms = [model[name] for name in joint.terms]
+    terms = [x for x in model.basic_RVs + model.potentials if x.name in joint.places]
     read = set(ancestors([x for term in terms for x in term.owner.inputs], blockers=model.basic_RVs))
     watched = [x for x in model.deterministics if x in read and x not in gone]
     memo = {rv: copies[rv] for rv in model.basic_RVs}

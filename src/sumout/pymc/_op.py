@@ -11,7 +11,6 @@ from pytensor import config
 from pytensor.gradient import DisconnectedType, grad_undefined
 from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -21,7 +20,7 @@ from pytensor.xtensor.basic import XOp
 
 from sumout.pymc._evaluator import Evaluator, join, split
 from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
-from sumout.pymc._joint import Joint
+from sumout.pymc._joint import Joint, JointOp, sum_in
 from sumout.pymc._summation import Summation
 
 _KEPT_DATA_SETS = 4
@@ -57,7 +56,7 @@ def _is_same(old: Any, new: Any) -> bool:
     return old.shape == new.shape and old.tobytes() == new.tobytes()
 
 
-class SummedOut(Op):
+class SummedOut(JointOp):
     """Inputs are the parameters, then the data, then whatever a subclass adds."""
 
     __props__ = ("evaluators",)
@@ -65,7 +64,8 @@ class SummedOut(Op):
     def __init__(self, evaluators: Evaluators) -> None:
         from sumout.pymc import _backends  # noqa: F401 - late, as it loads Numba and PyTensor's JAX backend
 
-        self.evaluators, joint = evaluators, evaluators.joint
+        self.evaluators = evaluators
+        self.joint = joint = evaluators.joint
         self.data = slice(len(joint.parameters), len(joint.parameters) + len(joint.data))
         self.continuous = [i for i, name in enumerate(joint.parameters) if not is_discrete(joint.draws[name])]
 
@@ -193,7 +193,7 @@ class Curvature(SummedOut):
 
 
 def holds_sum(potential: Variable) -> bool:
-    return any(x.owner and isinstance(x.owner.op, SummedOut) for x in ancestors([potential]))
+    return sum_in(potential) is not None
 
 
 @register_canonicalize

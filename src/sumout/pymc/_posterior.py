@@ -20,7 +20,7 @@ from sumout._frontend.batches import everywhere, map_draws
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.errors import ImpossibleModelError
 from sumout.pymc._draws import Draws, computed, with_group
-from sumout.pymc._feedback import refuse_feedback
+from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import readers
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
@@ -102,9 +102,7 @@ def left_out(model: pm.Model, names: Names | None) -> list[Variable]:
     observed = list(model.observed_RVs)
     if names is not None:
         observed = variables_named(model, names, observed, "an observed variable")
-    if not observed:
-        raise ValueError("There is no observed variable to give the log likelihood of.")
-    refuse_feedback(model, observed)
+    check_leave_one_out(model, observed)
     return observed
 
 

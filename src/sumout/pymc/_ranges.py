@@ -1,8 +1,9 @@
 """Bound the values of a random variable by interval arithmetic on the graph that draws it.
 
-A range holds for every element, state and parameter. It may be too wide, which costs time but not
-exactness, because the log density rules the extra values out. Intervals also cover parents that are
-continuous or unbounded, as in `minimum(poisson, 5)`. An Op without a rule is left to the core's tables.
+A range holds for every element, state and parameter. Where it is too wide the log density must rule the
+extra values out. PyMC's own do, but a chain's indexes its matrix with them, so the rules for integers are as
+tight as they can be. Intervals also cover parents that are continuous or unbounded, as in
+`minimum(poisson, 5)`. An Op without a rule is left to the core's tables.
 """
 
 import contextlib
@@ -72,6 +73,13 @@ def _quotient(left: Range, right: Range) -> Range:
     return ANYTHING if right.low <= 0 <= right.high else _spanning([x / y for x in left for y in right])
 
 
+def _remainder(x: Range, divisor: Range, gap: int = 0) -> Range:
+    """`gap` is how far a remainder stays below its divisor: 1 for integers."""
+    if divisor.low <= 0:
+        return ANYTHING
+    return Range(0, min(divisor.high - gap, x.high if x.low >= 0 else math.inf))
+
+
 def _rounded(x: Range) -> Range:
     return Range(float(np.floor(x.low)), float(np.ceil(x.high)))
 
@@ -88,7 +96,7 @@ _ELEMENTWISE: dict[type, Callable[..., Range]] = {
     ps.Mul: lambda *xs: functools.reduce(_product, xs),
     ps.TrueDiv: _quotient,
     ps.IntDiv: lambda x, y: _ends(np.floor)(_quotient(x, y)),
-    ps.Mod: lambda _, y: Range(0, y.high) if y.low > 0 else ANYTHING,
+    ps.Mod: _remainder,
     ps.Abs: lambda x: Range(max(0, x.low, -x.high), max(-x.low, x.high)),
     ps.Maximum: _ends(max),
     ps.Minimum: _ends(min),
@@ -186,16 +194,14 @@ class Ranges:
             kind = type(getattr(op, "scalar_op", op))
             if kind is ps.Clip and inputs[1] is inputs[0]:  # This is how Censored writes "no lower bound".
                 kind, inputs = ps.Minimum, inputs[1:]
+            if kind is ps.Mod and is_discrete(variable):
+                return _remainder(self.of(inputs[0]), self.of(inputs[1]), gap=1)
             rule = _ELEMENTWISE.get(kind)
             return self._over_states(variable) if rule is None else rule(*map(self.of, inputs))
-        if isinstance(op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor) and op.set_instead_of_inc:
-            return hull(map(self.of, inputs[:2]))
         if isinstance(op, reductions.Sum | reductions.Argmax | extra_ops.CumOp):
             return self._along_axes(node)
-        for classes, positions in _MOVES.items():
-            if isinstance(op, classes):
-                return hull(map(self.of, inputs[positions]))
-        return self._over_states(variable)
+        moved = moved_inputs(node)
+        return self._over_states(variable) if moved is None else hull(map(self.of, moved))
 
     def _over_states(self, variable: Variable) -> Range:
         """For an Op without a rule: its results in every state of the integers that it is computed from."""
@@ -253,9 +259,8 @@ class Ranges:
             self.ragged = True
             return hull(map(self.of, node.inputs[2:]))
         if isinstance(op, TruncatedRV):
-            *inputs, lower, upper = node.inputs
-            base = self.of(op.base_rv_op.make_node(*inputs).default_output())
-            least, greatest = self._between(self.of(lower), self.of(upper))
+            base = self.of(truncated_base(node))
+            least, greatest = self._between(*map(self.of, node.inputs[-2:]))
             return Range(float(np.ceil(max(base.low, least))), float(np.floor(min(base.high, greatest))))
         for classes, rule in _DRAWS.items():
             if isinstance(op, classes):
@@ -292,6 +297,19 @@ class Ranges:
             recurrent = wider
         self.ragged |= body.ragged
         return found
+
+
+def moved_inputs(node: Apply) -> list[Variable] | None:
+    """If the node only rearranges values, the inputs that they come from."""
+    op = node.op
+    if isinstance(op, subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor) and op.set_instead_of_inc:
+        return node.inputs[:2]
+    return next((node.inputs[where] for classes, where in _MOVES.items() if isinstance(op, classes)), None)
+
+
+def truncated_base(node: Apply) -> Variable:
+    """A draw of the distribution that a Truncated cuts."""
+    return node.op.base_rv_op.make_node(*node.inputs[:-2]).default_output()
 
 
 def _reads_shape(node: Apply) -> bool:

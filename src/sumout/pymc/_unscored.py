@@ -56,6 +56,7 @@ def _unscored_logp(
 def _has_same_data(old: Variable, new: Variable) -> bool:
     """Copying or freezing a model keeps its constants' values, and its data containers' names."""
     if isinstance(old, Constant):
+        new = new.owner.inputs[0] if new.owner and new.owner.op == pt.identity else new
         return isinstance(new, Constant) and np.array_equal(old.data, new.data, equal_nan=True)
     return {x.name for x in graph_inputs([old]) if isinstance(x, SharedVariable)} <= {
         x.name for x in ancestors([new])
