@@ -94,7 +94,7 @@ def _place(slot: Slot, slots: list[Slot]) -> Place:
 
     def settle(i: int, where: np.ndarray) -> None:
         ids = shrink(np.where(where, slot.ids, slots[i].ids))
-        slots[i] = Slot(ids, max(slot.size, slots[i].size), slot.variables)
+        slots[i] = Slot(ids, max(slot.size, slots[i].size), slot.graph)
         found[i] = found[i] | where if i in found else where
 
     if waiting.any():
@@ -238,7 +238,8 @@ def _packed(table: Table, axes: tuple[int, ...]) -> tuple[list[Slot], list[Place
     matrix[rank, owner] = member
     places = np.full(ids.shape, -1, np.int8)
     places[present] = rank[inverse]
-    slots = [Slot(shrink(row.reshape(lanes)), int(variables.sizes[row].max()), variables) for row in matrix]
+    graph = table.slots[0].graph
+    slots = [Slot(shrink(row.reshape(lanes)), int(variables.sizes[row].max()), graph) for row in matrix]
     return slots, [shrink(place) for place in places]
 
 

@@ -11,15 +11,14 @@ import numpy as np
 from sumout import dtypes
 from sumout._base.arrays import Array
 from sumout._discover import linear
-from sumout._discover.factors import Piece, factor_graph, observations
+from sumout._discover.factors import factors, observations
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Value, force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.builder import GraphBuilder
+from sumout._graph.factors import FactorGroup
 from sumout._ir.program import Program, trace
-
-CLOSED_OVER = "a traced integer array that the log density closes over"
 
 
 class Observed(NamedTuple):
@@ -30,64 +29,68 @@ class Observed(NamedTuple):
 
 
 class Discovered(NamedTuple):
-    """Observations that read variables are the first groups; those that read none have values alone."""
+    """Observations that read variables are the first groups; those that read none have values alone.
+
+    `program` maps the log density's traced arguments to the leaves of `structure`, which is a pair: the
+    graph's `Values`, and the values of the observations that are alone.
+    """
 
     groups: list[FactorGroup]
-    dtype: np.dtype
     coupled: list[Observed]
     alone: list[Observed]
-    program: Program  # from the log density's other inputs to the leaves of `structure`
+    program: Program
     structure: Any
 
 
-def discover(program: Program, variables: Variables, lows: Sequence[int], names: Sequence[str]) -> Discovered:
-    """The program takes the arrays of variables, then inputs with these `names`.
+def discover(program: Program, graph: GraphBuilder, lows: Sequence[int], names: Sequence[str]) -> Discovered:
+    """The program takes the arrays of variables, which start at `lows`, then inputs with these `names`.
 
     It gives a scalar, then any arrays of observations' terms, which are kept apart as factors.
     """
-    dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
     groups: list[FactorGroup] = []
     coupled: list[Observed] = []
     alone: list[Observed] = []
     structure: list[Any] = []
 
     def stage(*inputs: Array) -> list[Array]:
-        tables: list[Value] = [every_state(variables, i, low) for i, low in enumerate(lows)]
+        tables: list[Value] = [every_state(graph, i, low) for i, low in enumerate(lows)]
         tables += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
-        results = program.walk(tables, lambda value: _lifted(value, CLOSED_OVER), Interpreter().apply)
-        root, *pointwise = (linear.cast(result, dtype) for result in results)
-        apart, fixed = list[Piece](), list[Piece]()
+        root, *pointwise = (linear.cast(x, graph.dtype) for x in Interpreter(graph).run(program, tables))
+        alone_values = []
         for i, value in enumerate(pointwise):
-            for piece in observations(force(value), variables):
-                (coupled if piece.group.shape else alone).append(Observed(i, piece.entries))
-                (apart if piece.group.shape else fixed).append(piece)
-        found, values = factor_graph(apart, terms(linear.number(root)), variables, dtype)
-        leaves, tree = jax.tree.flatten((values, [piece.values for piece in fixed]))
-        groups.extend(found)
+            for group, values, positions in observations(force(value), graph.variables):
+                (coupled if group.shape else alone).append(Observed(i, positions))
+                if group.shape:
+                    graph.add_factors(group, values, guarded=True, pool=False)
+                else:
+                    alone_values.append(values)
+        for term in terms(linear.number(root), graph):
+            if not term.table.is_all(0):
+                for group, values, _ in factors(term.table, term.elements, graph.variables):
+                    graph.add_factors(group, values, term.guarded)
+        built, all_values = graph.build()
+        leaves, tree = jax.tree.flatten((all_values, alone_values))
+        groups.extend(built)
         structure.append(tree)
         return leaves
 
-    kinds = [program.types[var] for var in program.inputs[len(lows) :]]
-    staged = trace(stage, kinds)
-    return Discovered(groups, dtype, coupled, alone, staged, structure[0])
+    staged = trace(stage, [program.types[var] for var in program.inputs[len(lows) :]])
+    return Discovered(groups, coupled, alone, staged, structure[0])
 
 
-def every_state(variables: Variables, which: int, low: int) -> Table:
+def every_state(graph: GraphBuilder, which: int, low: int) -> Table:
     """One array of the variables, as the table of its values."""
-    block, kind = variables.blocks[which], dtypes.default_int()
+    block, kind = graph.variables.blocks[which], dtypes.default_int()
     count = math.prod(block.shape)
     if block.size == 1 or count == 0:
         return filled(low, kind, block.shape)
-    ids = (variables.starts[which] + np.arange(count)).astype(np.int32).reshape(block.shape)
+    ids = (graph.variables.starts[which] + np.arange(count)).astype(np.int32).reshape(block.shape)
     values = (low + np.arange(block.size, dtype=kind)).reshape(block.size, *[1] * len(block.shape))
     runs = tuple(runs_from([0], size) for size in block.shape)
-    return Table(values, block.shape, (Slot(ids, block.size, variables),), runs)
+    return Table(values, block.shape, (Slot(ids, block.size, graph),), runs)
 
 
 def _lifted(value: Array, name: str) -> Table:
+    """An integer input keeps its name, for the error if it turns out to decide which variables meet."""
     table = plain(value)
-    return (
-        table
-        if table.known or not dtypes.is_integral(table.dtype)
-        else replace(table, traced=frozenset({name}))
-    )
+    return replace(table, traced=frozenset({name})) if dtypes.is_integral(table.dtype) else table

@@ -1,5 +1,6 @@
 """Run a program on tables: one rule for each family of primitives."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,25 +12,34 @@ from sumout import dtypes
 from sumout._base.arrays import along
 from sumout._discover import linear
 from sumout._discover.align import apply
-from sumout._discover.lazy import All, Value, force, reads_variables, size_of
+from sumout._discover.lazy import All, Sum, Value, force, reads_variables, size_of
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.rules import control, custom, indexing, products, scans
 from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
+from sumout._graph.builder import GraphBuilder
 from sumout._ir import axes
+from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import op_of
-from sumout._ir.primitives import ELEMENTWISE, MOVES, PASSIVE, READS, REARRANGING, WINDOWS, WRITES
+from sumout._ir.primitives import ELEMENTWISE, LINEAR, MOVES, PASSIVE, READS, REARRANGING, WINDOWS, WRITES
 from sumout._ir.program import Program, Step, eagerly, zeros
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """Tables that read no variable need no `graph`."""
+
+    graph: GraphBuilder | None = None
     keeps_rules: bool = True
 
     def values_only(self) -> "Interpreter":
-        return Interpreter(keeps_rules=False)
+        return replace(self, keeps_rules=False)
+
+    def sketch(self, program: Program, inputs: Sequence[Any]) -> list[Table]:
+        with self.graph.paused() if self.graph else contextlib.nullcontext():
+            return [force(value) for value in self.run(program, inputs)]
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
         return program.walk(inputs, plain, self.apply)
@@ -39,6 +49,10 @@ class Interpreter:
             return [plain(zeros(kind)) for kind in step.result_types]
         values = [plain(zeros(value)) if size_of(value) == 0 else value for value in values]
         results = self._dispatch(step, values)
+        if self.graph and self.graph.met_infinity is not None and _may_hide_nan(step, values):
+            for table in (x.forced if isinstance(x, Sum) else x for x in values):
+                if isinstance(table, Table) and not table.known and dtypes.is_inexact(table.dtype):
+                    self.graph.keep_nan(table.values)
         traced = frozenset().union(*(value.traced for value in values if isinstance(value, Table)))
         if traced:
             return [_from_traced(result, traced) for result in results]
@@ -69,6 +83,15 @@ class Interpreter:
         if (lanes := axes.lanes(step)) is not None:
             return along_core(step.bind, [force(value) for value in values], *lanes)
         return custom.call(self, step, values)
+
+
+def _may_hide_nan(step: Step, values: Sequence[Value]) -> bool:
+    """Whether a NaN in an operand can change a result without making it NaN, as in a comparison or a sort."""
+    if step.name in ("cond", "custom_jvp_call") and any(map(reads_variables, values)):
+        return False  # Their bodies are run step by step.
+    is_arithmetic = step.name in ELEMENTWISE or step.name in LINEAR or step.name in _CARRY_NAN
+    stays_inexact = all(dtypes.is_inexact(kind.dtype) for kind in step.result_types)
+    return not (stays_inexact and (is_arithmetic or moved_operands(step) is not None))
 
 
 def _from_traced(value: Value, traced: frozenset[str]) -> Value:
@@ -198,6 +221,7 @@ def _integer_range(dtype: Any) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
+_CARRY_NAN = frozenset({"conv_general_dilated", "dot_general", "reduce_max", "reduce_min", "reduce_prod"})
 _KEEP_SHARING = frozenset({"concatenate", "stack", "reduce_sum", "cumsum", "dot_general", "custom_jvp_call"})
 _WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     "scan": scans.scan,

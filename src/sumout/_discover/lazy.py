@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape
+from sumout._base.arrays import Array, Shape, concatenate, is_known
 from sumout._discover.align import apply
 from sumout._discover.movement import pick, pick_flat
-from sumout._discover.table import Table, filled, require_trackable
-from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, SELECT, STOP_GRADIENT, Op, cast_to
+from sumout._discover.table import Table, filled, plain, require_trackable
+from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Op, cast_to
 from sumout._ir.source import current_origin
 
 _BOOL = np.dtype(bool)
@@ -30,27 +31,37 @@ class Use(NamedTuple):
     guarded: bool = False
     violation: bool = False
     frozen: bool = False  # under stop_gradient
+    centred: bool = False  # only as its distance from a reference: see `cancellation`
 
 
 @dataclass(frozen=True, eq=False)
 class Demand:
-    """The root includes `where(mask, weight * value[elements], 0)`. Elements are flat and may repeat."""
+    """The root includes `where(mask, weight * value[elements], 0)`. Elements are flat and may repeat.
+
+    A weight is `mixed` where it is the total of weights of both signs, or of a zero. Apart, those would have
+    made NaN of an infinity.
+    """
 
     elements: np.ndarray
     dtype: Any
     weight: Table | None = None
     mask: Table | None = None
     use: Use = Use()  # noqa: RUF009
+    mixed: Table | None = None
+
+    @property
+    def reads_variables(self) -> bool:
+        return any(table is not None and table.slots for table in (self.weight, self.mask))
 
     def at(self, elements: np.ndarray, entries: np.ndarray | None = None) -> "Demand":
         """The same demand on other elements; `entries` says which old entry each comes from."""
         if entries is None:
             return replace(self, elements=elements)
-        weight, mask = (
+        weight, mask, mixed = (
             None if x is None or not len(entries) else pick(x, [entries], entries.shape)
-            for x in (self.weight, self.mask)
+            for x in (self.weight, self.mask, self.mixed)
         )
-        return Demand(elements, self.dtype, weight, mask, self.use)
+        return Demand(elements, self.dtype, weight, mask, self.use, mixed)
 
     def only(self, wanted: np.ndarray) -> "Demand":
         return self if wanted.all() else self.at(self.elements[wanted], np.flatnonzero(wanted))
@@ -76,11 +87,38 @@ class Demand:
             return result.only(Table(possible, mask.shape, (), mask.runs).dense())
         return result
 
-    def masked_weights(self) -> Array:
-        """For a demand whose weights and mask read no variable: each entry's weight, or zero."""
-        zero, one = (filled(x, self.dtype, self.elements.shape) for x in (0, 1))
-        weight = self.weight or one
-        return (weight if self.mask is None else apply(SELECT, self.mask, zero, weight)).dense()
+
+def combined(demands: Sequence[Demand], elements: np.ndarray, added: Callable[[Array], Array]) -> Demand:
+    """One demand in place of several that read no variable.
+
+    `added` takes a value for each of their entries, end to end, and gives a total for each of the `elements`.
+    """
+    first = demands[0]
+
+    def entries(field: str, default: Any) -> Array:
+        tables = [
+            getattr(x, field) or filled(default, np.result_type(default), x.elements.shape) for x in demands
+        ]
+        return concatenate([table.dense() for table in tables], 0)
+
+    weights, wanted = entries("weight", np.ones((), first.dtype)), entries("mask", True)
+    is_masked = any(demand.mask is not None for demand in demands)
+    xp = np if is_known(weights) and is_known(wanted) else jnp
+    with np.errstate(all="ignore"):
+        weight = plain(added(xp.where(wanted, weights, 0) if is_masked else weights))
+    counts, mixed = added(wanted.astype(np.int32)), None
+    weight_count = sum(1 if x.weight is None else x.weight.values.size for x in demands)
+    if weight_count > 1 or first.mixed is not None:
+        signs = (weights > 0).astype(np.int32) - (weights < 0)
+        mixed = plain(abs(added(signs * (wanted & ~entries("mixed", False)))) < counts)
+    return Demand(
+        elements,
+        first.dtype,
+        None if weight.is_all(1) else weight,
+        plain(counts > 0) if is_masked else None,
+        first.use,
+        None if mixed is None or mixed.is_all(False) else mixed,
+    )
 
 
 class Part(NamedTuple):
@@ -100,6 +138,8 @@ class Sum:
     operands: Sequence["Table | Sum"]
     build: Callable[..., Table]  # of the forced operands
     forced: Table | None = None
+    is_linear: bool = True  # in its parts, with weights that read no variable
+    fails_at: Array | None = None  # where a traced scale is infinite, and so does not distribute
     origin: Any = field(default_factory=current_origin)
     serial: int = field(default_factory=lambda: next(_serial))
     width: float = field(init=False)  # a bound on that of the forced table

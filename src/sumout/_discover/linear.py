@@ -10,7 +10,7 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import Shape, along, is_known, ragged_arange
-from sumout._discover import movement
+from sumout._discover import movement, sparsity
 from sumout._discover.align import apply, choose, common_layout, level_axes
 from sumout._discover.lazy import (
     All,
@@ -25,7 +25,6 @@ from sumout._discover.lazy import (
     size_of,
 )
 from sumout._discover.movement import Coordinates, unravel
-from sumout._discover.sparsity import zeros_of
 from sumout._discover.table import Table, filled, plain, tidy
 from sumout._ir.axes import other_axes, reshape_coordinates
 from sumout._ir.elementwise import (
@@ -190,6 +189,8 @@ def scaled(value: Number, scale: Table, op: Op = MULTIPLY) -> Number:
 
     result = _sum(value, [Part(value, lambda demand: demand.times(scale, op), scale=scale)], build)
     if not scale.known:
+        if dtypes.is_inexact(scale.dtype):
+            result.fails_at = abs(scale.values) == (np.inf if op is MULTIPLY else 0)
         return result
     distributes = np.isfinite(scale.values) & (op is MULTIPLY or scale.values != 0)
     if distributes.all():
@@ -204,25 +205,7 @@ def multiply(left: Number, right: Number) -> Number:
     if isinstance(left, Sum) or isinstance(right, Sum):
         lazy, other = sorted((left, right), key=lambda x: (isinstance(x, Table), -x.width))
         return apply(MULTIPLY, force(lazy), force(other)) if lazy is other else scaled(lazy, force(other))
-    product = apply(MULTIPLY, left, right)
-    found = [zeros for table in (left, right) if (zeros := zeros_of(table)) is not None]
-    if found and not product.known:
-        zeros = found[0] | found[-1]
-        if zeros.mean() >= 0.5 and (len(product.slots) > 1 or _is_spread(left) or _is_spread(right)):
-            # A sparse coupling, such as an adjacency matrix, must not tie every pair of variables.
-            # Summed over the states, a product with zero is still zero, or still NaN.
-            nothing = Table(
-                product.values.sum(tuple(range(len(product.slots)))), product.shape, (), product.runs
-            )
-            product = choose(plain(np.broadcast_to(zeros, product.shape)), product, nothing)
-        product.zeros = zeros
-    return product
-
-
-def _is_spread(table: Table) -> bool:
-    """Whether it is a known, finite function of variables that is broadcast, as `z` is in `weights * z`."""
-    is_broadcast = any(1 < slot.ids.size < size_of(table) for slot in table.slots)
-    return is_broadcast and table.known and bool(np.isfinite(table.values).all())
+    return sparsity.product(left, right)
 
 
 def divide(left: Number, right: Number, op: Op) -> Number:
@@ -275,8 +258,9 @@ def select(which: Value, *cases: Value) -> Value:
             if isinstance(other, Table) and (other.is_all(-np.inf) or other.is_all(np.inf)) and wide:
                 broken = violations(cast(which, np.dtype(bool)), negated=not passes)
                 is_energy = other.is_all(np.inf)
-                return negate(_guarded(negate(term), broken)) if is_energy else _guarded(term, broken)
+                return negate(guarded(negate(term), broken)) if is_energy else guarded(term, broken)
     chooser = force(which)
+    terms = [_as_tested(term, chooser) for term in terms]
     if not _grows(chooser, *terms):
         return choose(chooser, *map(force, terms))
 
@@ -287,8 +271,14 @@ def select(which: Value, *cases: Value) -> Value:
     result = _sum(
         terms[0], [part(*pair) for pair in enumerate(terms)], lambda *tables: choose(chooser, *tables)
     )
-    result.width += chooser.width
+    result.width, result.is_linear = result.width + chooser.width, not chooser.slots
     return result
+
+
+def _as_tested(case: Number, chooser: Table) -> Number:
+    """A condition on all of a sparse product's variables may guard its NaNs, and ties them anyway."""
+    dense = case.with_all_slots if isinstance(case, Table) else None
+    return dense if dense and len(common_layout([chooser, dense]).slots) == len(chooser.slots) else case
 
 
 def _select_flags(which: Table, cases: Sequence[Value]) -> Value:
@@ -298,7 +288,7 @@ def _select_flags(which: Table, cases: Sequence[Value]) -> Value:
     return All(number(select(which, *(violations(case, lazy.negated) for case in cases))), lazy.negated)
 
 
-def _guarded(value: Number, broken: Number) -> Sum:
+def guarded(value: Number, broken: Number) -> Sum:
     """`where(broken == 0, value, -inf)`."""
 
     def marked(**use: bool) -> Callable[[Demand], Demand]:
@@ -307,7 +297,8 @@ def _guarded(value: Number, broken: Number) -> Sum:
     def build(table: Table, counts: Table) -> Table:
         return apply(SELECT, force(All(counts)), filled(-np.inf, table.dtype, table.shape), table)
 
-    return _sum(value, [Part(value, marked(guarded=True)), Part(broken, marked(violation=True))], build)
+    parts = [Part(value, marked(guarded=True)), Part(broken, marked(violation=True))]
+    return Sum(value.shape, value.dtype, parts, [value, broken], build, is_linear=False)
 
 
 # Logic
@@ -347,7 +338,7 @@ def compare_with_zero(value: Value, is_equal: bool) -> All | None:
 
 
 def log_of_flags(value: All) -> Sum:
-    return _guarded(filled(0, value.dtype, value.shape), violations(cast(value, np.dtype(bool))))
+    return guarded(filled(0, value.dtype, value.shape), violations(cast(value, np.dtype(bool))))
 
 
 def invert(value: Value) -> Value:
@@ -406,5 +397,11 @@ def route(value: Number, sources: np.ndarray, targets: np.ndarray, shape: Shape)
         found = np.repeat((np.cumsum(counts) - counts)[demand.elements], own) + ragged_arange(own)
         return demand.at(ordered[found], np.repeat(np.arange(len(own)), own))
 
-    part = Part(value, pull, int(counts.max()))
-    return _sum(value, [part], lambda table: movement.summed(table, sources, targets, shape), shape)
+    parts = [Part(value, pull, int(counts.max()))]
+    if not counts.all():  # The zero of an empty group is NaN once it has an infinite weight.
+        parts.append(
+            Part(filled(0, value.dtype, shape), lambda demand: demand.only(counts[demand.elements] == 0))
+        )
+    return Sum(
+        shape, value.dtype, parts, [value], lambda table: movement.summed(table, sources, targets, shape)
+    )

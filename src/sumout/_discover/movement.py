@@ -56,7 +56,7 @@ def rearrange(table: Table, axes: Sequence[int | None], shape: Shape) -> Table:
 
     slots = tuple(slot._replace(ids=moved(slot.ids, 0)) for slot in table.slots)
     runs = tuple(runs_from([0], n) if a is None else table.runs[a] for a, n in zip(axes, shape, strict=True))
-    zeros = None if table.zeros is None else moved(table.zeros, 0)
+    zeros = table.zeros and table.zeros._replace(where=moved(table.zeros.where, 0))
     return Table(moved(table.values, lead), shape, slots, runs, table.origin, zeros=zeros)
 
 
@@ -151,7 +151,7 @@ def _joined_slot(tables: Sequence[Table], places: list[list[int]], which: int, s
         )
         for table, slot in zip(tables, found, strict=True)
     ]
-    return Slot(shrink(np.concatenate(parts, axis)), size, present[0].variables)
+    return Slot(shrink(np.concatenate(parts, axis)), size, present[0].graph)
 
 
 def sum_level(table: Table, axes: Sequence[int]) -> Table:

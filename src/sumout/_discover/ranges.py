@@ -10,6 +10,7 @@ from sumout._discover.discover import every_state
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Sum, Value, force, magnitude, size_of
 from sumout._discover.table import plain
+from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import Discrete, read_support
 from sumout._ir.program import Program, zeros
@@ -23,10 +24,10 @@ def ranges(program: Program, supports: Mapping[int, Discrete]) -> list[tuple[flo
     Raises IntractableError if an output couples too many variables.
     """
     leaves = list(supports.values())
-    variables = read_support(leaves, "z").variables(DEFAULT_BUDGET)
+    graph = GraphBuilder(read_support(leaves, "z").variables(DEFAULT_BUDGET), dtypes.default_float())
     tables = [plain(zeros(program.types[var])) for var in program.inputs]
     for which, (position, leaf) in enumerate(supports.items()):
-        tables[position] = every_state(variables, which, leaf.low)
+        tables[position] = every_state(graph, which, leaf.low)
     return [_range(value) for value in Interpreter(keeps_rules=False).run(program, tables)]
 
 

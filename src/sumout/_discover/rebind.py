@@ -120,7 +120,7 @@ def everything(tables: Sequence[Table], shape: Shape) -> tuple[Slot, ...]:
     variables, ids = slots[0].variables, np.unique(np.concatenate([slot.ids.ravel() for slot in slots]))
     ids = ids[ids >= 0]
     require_few(variables, np.zeros_like(ids), ids)
-    return tuple(Slot(np.full((1,) * len(shape), i), int(variables.sizes[i]), variables) for i in ids)
+    return tuple(Slot(np.full((1,) * len(shape), i), int(variables.sizes[i]), slots[0].graph) for i in ids)
 
 
 def by_colour(function: Function, tables: Sequence[Table], reads: Sequence[Sequence[Slot]]) -> list[Table]:
@@ -128,7 +128,8 @@ def by_colour(function: Function, tables: Sequence[Table], reads: Sequence[Seque
 
     Variables that no element reads together share a colour, and take their states in step.
     """
-    variables = next(slot.variables for table in tables for slot in table.slots)
+    graph = next(slot.graph for table in tables for slot in table.slots)
+    variables = graph.variables
     colour = _colouring(len(variables), reads)
     sizes = tuple(int(variables.sizes[colour == c].max(initial=1)) for c in range(colour.max() + 1))
     values = []
@@ -143,7 +144,7 @@ def by_colour(function: Function, tables: Sequence[Table], reads: Sequence[Seque
             ids = np.full((1,) * len(shape), -1, np.int32)
             for slot in own:
                 ids = np.where(colour[slot.ids] == c, slot.ids, ids)
-            slots.append(Slot(ids, size, variables))
+            slots.append(Slot(ids, size, graph))
         results.append(tidy(trimmed(Table(result, shape, tuple(slots), whole(shape)))))
     return results
 

@@ -1,19 +1,80 @@
-"""The elements of a matrix that are zero whatever the parameters, and so couple no variables."""
+"""Products with zeros, which must not tie together every pair of variables that a sparse matrix spans.
+
+Zero times an infinity or a NaN is NaN, in just the states that have one. Where those states are known, the
+product is kept. Otherwise it is NaN in every state, which the graph records as a shortcut that failed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
-from sumout._discover.lazy import Value
-from sumout._discover.table import Table
+from sumout import dtypes
+from sumout._base.arrays import Array, is_known
+from sumout._discover.align import apply, choose
+from sumout._discover.lazy import Value, size_of
+from sumout._discover.table import Table, Zeros, plain
+from sumout._ir.elementwise import MULTIPLY
+from sumout._ir.source import current_origin, describe
 
 
-def zeros_of(table: Table) -> np.ndarray | None:
-    """The elements that are zero in every state and for all parameters, if there are any."""
+def zeros_of(table: Table) -> Zeros | None:
+    """The elements that are zero in every state and for all finite parameters, if there are any."""
     if not table.is_data:
         return table.zeros
-    return None if table.values.all() else table.spread() == 0
+    return None if table.values.all() else Zeros(table.spread() == 0)
+
+
+def not_finite(table: Table) -> tuple[Table, Table]:
+    """Flags for the elements that are infinite or NaN in every state, and for those that are in only some."""
+    states = tuple(range(len(table.slots)))
+    if dtypes.is_inexact(table.dtype):
+        flags = ~(np if table.known else jnp).isfinite(table.values)
+        always, sometimes = flags.all(states), flags.any(states) & ~flags.all(states)
+    else:
+        always = sometimes = np.zeros(table.run_counts, bool)
+    always, sometimes = (np.asarray(x) if is_known(x) else x for x in (always, sometimes))
+    return Table(always, table.shape, (), table.runs), Table(sometimes, table.shape, (), table.runs)
+
+
+def note_shortcut(table: Table, met_infinity: Array) -> None:
+    """Tell the graph of the variables that the table reads."""
+    table.slots[0].graph.note_shortcut(met_infinity, describe(current_origin()))
+
+
+def product(left: Table, right: Table) -> Table:
+    """The element-wise product. If it is mostly zeros, those read no variable."""
+    dense = apply(MULTIPLY, left, right)
+    pairs = [(zeros, other) for x, other in ((left, right), (right, left)) if (zeros := zeros_of(x))]
+    if not pairs or dense.known:
+        return dense
+    where = pairs[0][0].where | pairs[-1][0].where
+    if not dense.slots:
+        failed = [zeros.failed | _meets_infinity(zeros.where, other) for zeros, other in pairs]
+        return replace(dense, zeros=Zeros(where, failed[0] | failed[-1]))
+    couples = len(dense.slots) > 1 or _is_spread(left) or _is_spread(right)
+    if where.mean() < 0.5 or not couples or not dense.slots[0].graph.shortcuts:
+        return replace(dense, zeros=Zeros(where))
+    for _, other in pairs:
+        if other.slots:
+            note_shortcut(other, not_finite(other)[1].values)
+    # Added over the states, a product with zero is still zero, or still NaN.
+    zero = Table(dense.values.sum(tuple(range(len(dense.slots)))), dense.shape, (), dense.runs)
+    sparse = choose(plain(np.broadcast_to(where, dense.shape)), dense, zero)
+    return replace(sparse, zeros=Zeros(where) if sparse.slots else None, with_all_slots=dense)
+
+
+def _meets_infinity(zeros: np.ndarray, other: Table) -> Array:
+    flags = not_finite(other)[0].spread()
+    shared = tuple(axis for axis, size in enumerate(flags.shape) if size == 1)
+    return (flags & zeros.any(shared, keepdims=True)).any()
+
+
+def _is_spread(table: Table) -> bool:
+    """Whether it is a known, finite function of variables that is broadcast, as `z` is in `weights * z`."""
+    is_broadcast = any(1 < slot.ids.size < size_of(table) for slot in table.slots)
+    return is_broadcast and table.known and bool(np.isfinite(table.values).all())
 
 
 def with_zeros(name: str, operands: Sequence[Value], result: Value) -> Value:
@@ -21,24 +82,33 @@ def with_zeros(name: str, operands: Sequence[Value], result: Value) -> Value:
     if not isinstance(result, Table) or result.known or result.slots or len(result.shape) < 2:
         return result
     tables = [x for x in operands if isinstance(x, Table)]
-    zeros = _kept_zeros(name, tables) if len(tables) == len(operands) else None
-    return replace(result, zeros=zeros) if zeros is not None and zeros.any() else result
+    where = _kept_zeros(name, tables) if len(tables) == len(operands) else None
+    if where is None or not where.any():
+        return result
+    failed: Array = np.False_
+    for table in tables:
+        failed = failed | table.zeros.failed if table.zeros else failed
+    if name == "div":
+        failed = failed | ~(abs(tables[1].values) > 0).all()
+    return replace(result, zeros=Zeros(where, failed))
 
 
 def _kept_zeros(name: str, tables: Sequence[Table]) -> np.ndarray | None:
+    def where(table: Table) -> np.ndarray | None:
+        return None if (zeros := zeros_of(table)) is None else zeros.where
+
     if name in ("neg", "convert_element_type"):
-        return tables[0].zeros
-    if name == "div" and (
-        (np.abs(tables[1].values) > 0).all() if tables[1].known else tables[1].values.size == 1
-    ):
-        return zeros_of(tables[0])
+        return where(tables[0])
+    if name == "div":
+        divisor = tables[1].values
+        return (
+            where(tables[0]) if ((abs(divisor) > 0).all() if tables[1].known else divisor.size == 1) else None
+        )
     if name in ("add", "sub") and any(table.zeros is not None for table in tables):
-        left, right = map(zeros_of, tables)
+        left, right = map(where, tables)
         return None if left is None or right is None else left & right
     if name == "select_n" and tables[0].is_data:
         picked = tables[0].spread()
-        found = [
-            (picked == i) & own for i, case in enumerate(tables[1:]) if (own := zeros_of(case)) is not None
-        ]
-        return np.any(np.broadcast_arrays(*found), 0) if found else None
+        cases = [(picked == i) & zeros for i, x in enumerate(tables[1:]) if (zeros := where(x)) is not None]
+        return np.any(np.broadcast_arrays(*cases), 0) if cases else None
     return None

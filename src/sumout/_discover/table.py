@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
+from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import Variables
 from sumout._ir.source import current_origin, describe
 
@@ -25,7 +26,18 @@ class Slot(NamedTuple):
 
     ids: np.ndarray
     size: int
-    variables: Variables
+    graph: GraphBuilder
+
+    @property
+    def variables(self) -> Variables:
+        return self.graph.variables
+
+
+class Zeros(NamedTuple):
+    """Elements that are zero whatever the parameters; unless one is infinite, which `failed` then says."""
+
+    where: np.ndarray
+    failed: Array = np.False_
 
 
 @dataclass(eq=False)
@@ -41,7 +53,8 @@ class Table:
     runs: tuple[Runs, ...]
     origin: Any = field(default_factory=current_origin)
     traced: frozenset[str] = frozenset()  # the traced integer arguments that it comes from
-    zeros: np.ndarray | None = None  # elements that are zero whatever the parameters
+    zeros: Zeros | None = None
+    with_all_slots: "Table | None" = None  # a sparse product before its zeros gave up their variables
 
     @property
     def dtype(self) -> Any:
@@ -174,7 +187,7 @@ def trimmed(table: Table) -> Table:
         size = int(slot.variables.sizes[ids].max(initial=1))
         values = cut(values, axis, 0, size)
         if size > 1:
-            slots.append(Slot(ids, size, slot.variables))
+            slots.append(Slot(ids, size, slot.graph))
     if len(slots) < len(table.slots):
         values = values.reshape((*(slot.size for slot in slots), *table.run_counts))
     return replace(table, values=values, slots=tuple(slots))

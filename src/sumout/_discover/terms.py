@@ -1,21 +1,25 @@
 """Walk back from the root of a Sum to the tables that it adds up."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import concatenate, sum_into
+from sumout import dtypes
+from sumout._base.arrays import Array, sum_into
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
-from sumout._discover.lazy import Demand, Sum, Use, force, in_order
+from sumout._discover.cancellation import Cancellation
+from sumout._discover.lazy import Demand, Sum, Use, combined, force, in_order
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
-from sumout._discover.table import Table, filled, plain
+from sumout._discover.table import Table, filled
+from sumout._graph.builder import GraphBuilder
 from sumout._ir.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
-from sumout._ir.source import as_from
+from sumout._ir.source import as_from, describe
 
 
 class Term(NamedTuple):
@@ -24,62 +28,73 @@ class Term(NamedTuple):
     table: Table
     elements: np.ndarray
     guarded: bool
-    origin: Any
 
 
-def terms(root: Number) -> Iterator[Term]:
+def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
     demands: dict[Number, list[Demand]] = {root: [Demand(np.zeros(1, int), root.dtype)]}
-    if isinstance(root, Sum):
-        for node in reversed(list(in_order(root, lambda node: [part.value for part in node.parts]))):
-            for demand in _merged(demands.pop(node, [])):
-                if not node.parts:
-                    with as_from(node.origin):
-                        demands.setdefault(force(node), []).append(demand)
-                for part in node.parts:
-                    with as_from(node.origin):
-                        pulled = part.pull(demand)
+    nodes = list(in_order(root, lambda node: [x.value for x in node.parts])) if isinstance(root, Sum) else []
+    cancellation = Cancellation(nodes, len(graph.variables))
+    for node in reversed(nodes):
+        for demand in _merged(demands.pop(node, [])):
+            with as_from(node.origin):
+                for value, pulled in _pulled(node, demand, graph, cancellation):
                     if len(pulled.elements):
-                        demands.setdefault(part.value, []).append(pulled)
-    for table, own in demands.items():
-        if isinstance(table, Table):
-            yield from (_term(table, demand) for demand in _merged(own))
+                        demands.setdefault(value, []).append(pulled)
+    leaves = [(x, demand) for x, own in demands.items() if isinstance(x, Table) for demand in _merged(own)]
+    return (_term(table, demand) for table, demand in cancellation.with_references(leaves))
+
+
+def _pulled(
+    node: Sum, demand: Demand, graph: GraphBuilder, cancellation: Cancellation
+) -> list[tuple[Number, Demand]]:
+    """The demands on what a node is made of; or, if it is better forced, on its table."""
+    is_shortcut = node.fails_at is not None
+    if not node.parts or (is_shortcut and not graph.shortcuts) or cancellation.forces(node, demand):
+        return [(force(node), demand)]
+    if is_shortcut:
+        graph.note_shortcut(node.fails_at, describe(node.origin))
+    demand = cancellation.centred(node, demand)
+    return [(part.value, part.pull(demand)) for part in node.parts]
 
 
 def _merged(demands: Sequence[Demand]) -> Iterator[Demand]:
     """Ask for each element once, so that work does not multiply where a Sum was broadcast or reused."""
     by_use: dict[Use, list[Demand]] = {}
     for demand in demands:
-        if any(table is not None and table.slots for table in (demand.weight, demand.mask)):
+        if demand.reads_variables:
             yield demand
         else:
             by_use.setdefault(demand.use, []).append(demand)
-    for use, own in by_use.items():
-        elements = np.concatenate([demand.elements for demand in own])
-        if len(own) == 1 and (elements[1:] > elements[:-1]).all():
-            yield own[0]
+    for alike in by_use.values():
+        elements = np.concatenate([d.elements for d in alike]) if len(alike) > 1 else alike[0].elements
+        if len(alike) == 1 and (elements[1:] > elements[:-1]).all():
+            yield alike[0]
             continue
         distinct, which = np.unique(elements, return_inverse=True)
 
-        def added(parts: list[Any], which: np.ndarray = which, count: int = len(distinct)) -> Any:
-            return sum_into(concatenate(parts, 0), np.arange(len(which)), which, (count,))
+        def added(values: Array, which: np.ndarray = which, count: int = len(distinct)) -> Array:
+            return sum_into(values, np.arange(len(which)), which, (count,))
 
-        weight, mask = plain(added([demand.masked_weights() for demand in own])), None
-        if any(demand.mask is not None for demand in own):
-            masks = [(d.mask or filled(True, bool, d.elements.shape)).dense().astype(np.int32) for d in own]
-            mask = plain(added(masks) > 0)
-        yield Demand(distinct, own[0].dtype, None if weight.is_all(1) else weight, mask, use)
+        yield combined(alike, distinct, added)
 
 
-# The slope of w * x in w is x, which must not meet the zero probability of a state where x is -inf.
+# The derivative of w * x by w is x, which must not meet the zero probability of a state where x is -inf.
 _WEIGHTED = Op(np.multiply, lambda w, x: x * jnp.where(lax.is_finite(x), w, lax.stop_gradient(w)))
+_NAN_IF_INFINITE = Op(
+    lambda mixed, x: np.where(mixed & np.isinf(x), np.nan, x),
+    lambda mixed, x: jnp.where(mixed & jnp.isinf(x), np.nan, x),
+)
 
 
 def _term(table: Table, demand: Demand) -> Term:
-    origin, elements, weight, mask = table.origin, demand.elements, demand.weight, demand.mask
-    if all(x is None or (x.run_counts == (1,) and not x.slots) for x in (weight, mask)):
-        weight, mask = (x and linear.stretch(linear.rows(x, 0), table.shape) for x in (weight, mask))
+    """The table, weighted and masked as the demand says."""
+    origin, elements = table.origin, demand.elements
+    is_finite = not dtypes.is_inexact(table.dtype) or (table.known and np.isfinite(table.values).all())
+    given = demand.weight, demand.mask, None if is_finite and not demand.use.violation else demand.mixed
+    if all(x is None or (x.run_counts == (1,) and not x.slots) for x in given):
+        weight, mask, mixed = (x and linear.stretch(linear.rows(x, 0), table.shape) for x in given)
     else:
-        table, elements = pick_flat(table, elements), np.arange(len(elements))
+        (weight, mask, mixed), table, elements = given, pick_flat(table, elements), np.arange(len(elements))
     zero = filled(0, demand.dtype, table.shape)
     if demand.use.violation:
         penalty = filled(-np.inf, demand.dtype, table.shape)
@@ -93,4 +108,7 @@ def _term(table: Table, demand: Demand) -> Term:
             table = apply(STOP_GRADIENT, table)
         if weight is not None:
             table = apply(MULTIPLY if weight.known or table.known else _WEIGHTED, weight, table)
-    return Term(table if mask is None else choose(mask, zero, table), elements, demand.use.guarded, origin)
+    if mixed is not None:
+        table = apply(_NAN_IF_INFINITE, mixed, table)
+    table = table if mask is None else choose(mask, zero, table)
+    return Term(replace(table, origin=origin), elements, demand.use.guarded)

@@ -74,10 +74,21 @@ MAKE_NO_NAN = (REARRANGING | JOINS) | _names(
     """abs convert_element_type copy dynamic_slice dynamic_update_slice exp expm1 logistic max min neg
     reduce_max reduce_min rev select_n slice square stage stop_gradient tanh"""
 )
+# Sums and differences of the operands' elements.
+LINEAR = PASSIVE | _names(
+    "add add_any convert_element_type cumsum neg reduce_sum scatter-add scatter-sub sub"
+)
+# The derivative exists at all finite operands; or at all but a zero first operand, or divisor.
+SMOOTH = _names("asinh atan cos cosh erf erfc exp exp2 expm1 logistic mul sin sinh square tanh")
+POLE_AT_ZERO = _names("cbrt div integer_pow log pow rsqrt sqrt")
+# JAX cannot differentiate these by every operand.
+NO_DERIVATIVE = _names("igamma_grad_a nextafter polygamma random_gamma_grad regularized_incomplete_beta zeta")
+# A result of zero from operands that are not zero has underflowed.
+UNDERFLOWING = _names("div erfc exp exp2 igamma igammac integer_pow logistic mul pow square")
 # The derivative is finite whatever the operands are.
 BOUNDED_DERIVATIVE = PASSIVE | _names(
-    """abs add add_any ceil clamp convert_element_type cumsum floor max min neg reduce_sum round scatter-add
-    sign stop_gradient sub"""
+    """abs add add_any ceil clamp convert_element_type cumsum floor max min neg reduce_sum rem round
+    scatter-add sign stop_gradient sub"""
 )
 # Some elements of an operand may reach no result.
 DROPPING = READS | _names("cond select_n slice")

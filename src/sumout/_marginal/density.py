@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,11 +16,13 @@ from sumout._base.paths import argument_paths
 from sumout._execute.xla.sharding import automatic, placed_by_xla
 from sumout._graph.support import Support, read_support
 from sumout._ir.program import Program, flatten
-from sumout._marginal.analysis import Analysis
+from sumout._marginal.analysis import Analysis, Traced
 from sumout._marginal.arguments import Arguments, split_arguments
 from sumout._marginal.explain import Explanation, explain
+from sumout._marginal.queries import Query, met_infinity
 
 _CACHED_ANALYSES = 16
+_CLOSED_OVER = "a traced integer array that the log density closes over"
 
 
 class Density:
@@ -42,38 +45,59 @@ class Density:
         support = self.support.tree.unflatten(self.support.leaves)
         return Density, (self.logp, support, self.budget, self.mesh, self.pointwise)
 
-    def run(
-        self,
-        method: Callable[[Analysis, Sequence[Array]], Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
-        """Call `method` with the analysis for these arguments, and those of them that are traced."""
+    def ask(
+        self, query: Query, args: Sequence[Any], kwargs: Mapping[str, Any], *inputs: Any
+    ) -> tuple[Array, Any]:
+        """The log total and the answer of one of the `queries`, which takes these further `inputs`."""
         arguments = split_arguments(args, kwargs)
-        return placed_by_xla(lambda traced: method(self._cached(arguments), traced), arguments.parameters)
+
+        def run(parameters: Sequence[Array]) -> tuple[Array, Any]:
+            analysis, closed_over = self._analysis(arguments)
+            parameters = [*parameters, *closed_over]
+            total, answer = analysis.compiled(query)(parameters, *inputs)
+            if analysis.takes_shortcuts and _is_nan(total) and analysis.compiled(met_infinity)(parameters):
+                return analysis.without_shortcuts.compiled(query)(parameters, *inputs)
+            return total, answer
+
+        return placed_by_xla(run, arguments.parameters)
 
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
-        analysis = self._cached(split_arguments(args, kwargs))
-        return explain(
-            analysis.executor, None if self.pointwise or not analysis.merged else analysis.merged[0]
-        )
+        analysis = self._analysis(split_arguments(args, kwargs))[0]
+        merged = None if self.pointwise else analysis.merged
+        return explain(analysis.whole.executor, merged and merged.executor)
 
-    def _cached(self, arguments: Arguments) -> Analysis:
+    def _analysis(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
+        """With the tracers that the density closes over. An analysis that has any serves one call."""
         key = arguments.key, jax.sharding.get_abstract_mesh()
         with self._lock:
-            analysis = self._analyses.pop(key, None) or self._analyse(arguments)
-            if analysis.reusable:
+            kept = self._analyses.pop(key, None)
+            analysis, closed_over = self._analyse(arguments) if kept is None else (kept, [])
+            if not closed_over:
                 self._analyses[key] = analysis
                 if len(self._analyses) > _CACHED_ANALYSES:
                     self._analyses.popitem(last=False)
-        return analysis
+        return analysis, closed_over
 
-    def _analyse(self, arguments: Arguments) -> Analysis:
+    def _analyse(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
         variables = self.support.variables(self.budget)
         program, result = _trace(self.logp, self.support, arguments)
         _require_scalar(result[0] if self.pointwise else result)
-        lows = [leaf.low for leaf in self.support.leaves]
-        return Analysis(program, variables, lows, _parameter_names(self.logp, arguments), result, self.mesh)
+        tracers = {var: x for var, x in program.constants.items() if isinstance(x, jax.core.Tracer)}
+        data = {var: x for var, x in program.constants.items() if var not in tracers}
+        traced = Traced(
+            replace(program, inputs=(*program.inputs, *tracers), constants=data),
+            variables,
+            [leaf.low for leaf in self.support.leaves],
+            [*_parameter_names(self.logp, arguments), *[_CLOSED_OVER] * len(tracers)],
+            result,
+        )
+        return Analysis(traced, self.mesh), list(tracers.values())
+
+
+def _is_nan(total: Array) -> bool:
+    """False under `jit` and `vmap`, where the value cannot be read."""
+    known = total.to_concrete_value() if isinstance(total, jax.core.Tracer) else total
+    return known is not None and bool(np.isnan(known))
 
 
 def _trace(logp: Callable[..., Any], support: Support, arguments: Arguments) -> tuple[Program, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._marginal import queries
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
 
@@ -20,7 +21,7 @@ class LeaveOneOut:
         self._density = Density(logp, support, memory_budget, pointwise=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._density.run(lambda analysis, traced: analysis.leave_one_out(traced), args, kwargs)
+        return self._density.ask(queries.leave_one_out, args, kwargs)[1]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         return self._density.explain(args, kwargs)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from sumout import dtypes
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import as_shape
+from sumout._marginal import queries
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
 from sumout.errors import ImpossibleModelError
@@ -68,25 +69,21 @@ class Marginal:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
         """The log of the sum over all states; minus infinity if none is possible."""
-        return self._density.run(lambda analysis, traced: analysis.value(traced), args, kwargs)
+        return self._density.ask(queries.value, args, kwargs)[1]
 
     def marginals(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `z`, with a last axis of each variable's posterior probabilities, from `low` up."""
-        return self._posterior(
-            *self._density.run(lambda analysis, traced: analysis.marginals(traced), args, kwargs)
-        )
+        return self._posterior(*self._density.ask(queries.marginals, args, kwargs))
 
     def mode(self, /, *args: Any, **kwargs: Any) -> Any:
         """The jointly most probable `z`."""
-        return self._posterior(
-            *self._density.run(lambda analysis, traced: analysis.mode(traced), args, kwargs)
-        )
+        return self._posterior(*self._density.ask(queries.states, args, kwargs, None))
 
     def sample(self, key: Array, /, *args: Any, sample_shape: int | Sequence[int] = (), **kwargs: Any) -> Any:
         """Exact joint draws of `z` from its posterior, with leading axes of `sample_shape`."""
         shape = as_shape(sample_shape, "`sample_shape`")
         keys = jax.random.split(dtypes.require_key(key), math.prod(shape))
-        total, draws = self._density.run(lambda analysis, traced: analysis.sample(traced, keys), args, kwargs)
+        total, draws = self._density.ask(queries.states, args, kwargs, keys)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:

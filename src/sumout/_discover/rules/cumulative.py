@@ -1,17 +1,16 @@
 """Running sums, which stay lazy and cost time linear in their length."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into
+from sumout._base.arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into, take
 from sumout._discover.align import is_level, widen
-from sumout._discover.lazy import Demand, Part, Sum, require_terms, size_of
+from sumout._discover.lazy import Demand, Part, Sum, combined, require_terms, size_of
 from sumout._discover.linear import Number
-from sumout._discover.movement import pick_flat, unravel
-from sumout._discover.table import Table, plain, require_room, tidy
+from sumout._discover.movement import unravel
+from sumout._discover.table import Table, require_room, tidy
 
 
 def running_sum(value: Number, axis: int, reverse: bool = False) -> Number:
@@ -41,7 +40,7 @@ def _cumsum(values: Array, axis: int, reverse: bool) -> Array:
 def _pull(demand: Demand, value: Number, axis: int, reverse: bool) -> Demand:
     position, stride = unravel(demand.elements, value.shape)[axis], math.prod(value.shape[axis + 1 :])
     counts = value.shape[axis] - position if reverse else position + 1
-    if counts.sum() <= size_of(value) or any(x is not None and x.slots for x in (demand.weight, demand.mask)):
+    if counts.sum() <= size_of(value) or demand.reads_variables:
         require_terms(value, int(counts.sum()))
         steps = ragged_arange(counts) * (stride if reverse else -stride)
         return demand.at(
@@ -53,8 +52,4 @@ def _pull(demand: Demand, value: Number, axis: int, reverse: bool) -> Demand:
         return _cumsum(placed, axis, not reverse)
 
     elements = np.flatnonzero(gathered(np.ones(len(counts), int)))
-    weight = pick_flat(plain(gathered(demand.masked_weights())), elements)
-    mask = None
-    if demand.mask is not None:
-        mask = pick_flat(plain(gathered(demand.mask.dense().astype(np.int32)) > 0), elements)
-    return replace(demand, elements=elements, weight=weight, mask=mask)
+    return combined([demand], elements, lambda values: take(gathered(values).ravel(), elements))

@@ -20,10 +20,6 @@ from sumout._ir.program import Program, Step
 from sumout.errors import SumoutError
 
 
-def _forced(interpreter: Interpreting, program: Program, inputs: Sequence[Value]) -> list[Table]:
-    return [force(value) for value in interpreter.run(program, inputs)]
-
-
 def _is_known(value: Value) -> bool:
     return (value if isinstance(value, Table) else force(value)).known
 
@@ -43,11 +39,11 @@ def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence
     if is_forward:
         return _forward_rule(interpreter, step, body, tables, active)
 
-    sketch = interpreter.values_only()
+    without_rules = interpreter.values_only()
     unknown = [stand_in(table.slots, table.shape, table.dtype) for table in tables]
-    reads = [[table] for table in _forced(sketch, body, [unknown[i] for i in taken])]
+    reads = [[table] for table in without_rules.sketch(body, [unknown[i] for i in taken])]
     if interpreter.keeps_rules and (rule := rules.tangents_if_linear(step, active)) is not None:
-        slopes = _forced(sketch, rule, [*unknown, *(unknown[i] for i in active)])
+        slopes = without_rules.sketch(rule, [*unknown, *(unknown[i] for i in active)])
         for i, slope in zip(rules.inexact_results(step), slopes, strict=True):
             reads[i].append(slope)
     elif interpreter.keeps_rules:
@@ -60,7 +56,7 @@ def _forward_rule(
     interpreter: Interpreting, step: Step, body: Program, tables: list[Table], active: list[int]
 ) -> list[Table]:
     """A new `custom_jvp` on the tables' values, which runs the old body and rule on tables."""
-    sketch, inexact, rule = (
+    without_rules, inexact, rule = (
         interpreter.values_only(),
         rules.inexact_results(step),
         rules.tangents_if_linear(step, active),
@@ -68,10 +64,10 @@ def _forward_rule(
     staged = [i for i, table in enumerate(tables) if not table.known]
     if is_elementwise(body):
         tables = _lined_up(tables, staged, step.result_types[0].shape)
-    results = _forced(sketch, body, tables)
+    results = [force(value) for value in without_rules.run(body, tables)]
     slopes = [results[i] for i in inexact]
     if rule is not None:
-        slopes = _forced(sketch, rule, [*tables, *(tables[i] for i in active)])
+        slopes = without_rules.sketch(rule, [*tables, *(tables[i] for i in active)])
     layouts = [common_layout([results[i], slope]) for i, slope in zip(inexact, slopes, strict=True)]
     for layout in layouts:
         require_room(layout.slots, layout.entries)
@@ -85,14 +81,14 @@ def _forward_rule(
 
     @jax.custom_jvp
     def on_values(*values: Array) -> list[Array]:
-        found = _forced(sketch, body, holding(values))
+        found = without_rules.sketch(body, holding(values))
         return [_fitted(found[i], layout) for i, layout in zip(inexact, layouts, strict=True)]
 
     @on_values.defjvp
     @usual_promotion()
     def _(values: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         inputs = [*holding(values), *(holding(tangents)[i] for i in active)]
-        found = _forced(interpreter, rule or rules.tangent_program(step, active), inputs)
+        found = interpreter.sketch(rule or rules.tangent_program(step, active), inputs)
         return on_values(*values), [_fitted(*pair) for pair in zip(found, layouts, strict=True)]
 
     for i, layout, values in zip(

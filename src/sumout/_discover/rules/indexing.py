@@ -46,7 +46,11 @@ def address(view: Indexing, indices: Sequence[Table]) -> Address:
     for reach in view.reaches:
         position = plain(np.broadcast_to(reach.offset.astype(kind), shape))
         if reach.start is not None:
-            start = apply(cast_to(kind), _start(view, indices, reach.start))
+            start = _start(view, indices, reach.start)
+            if dtypes.is_unsigned(start.dtype):  # A huge start must not turn negative in the cast.
+                beyond = min(reach.limit + 1, np.iinfo(start.dtype).max)
+                start = apply(MINIMUM, start, filled(beyond, start.dtype, shape))
+            start = apply(cast_to(kind), start)
             clamped = apply(
                 MINIMUM, apply(MAXIMUM, start, filled(0, kind, shape)), filled(reach.limit, kind, shape)
             )

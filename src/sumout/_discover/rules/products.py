@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape, along, broadcast, contract
+from sumout._base.arrays import Array, Shape, along, broadcast, contract, is_known
 from sumout._discover import linear
 from sumout._discover.align import apply, choose, common_layout, level_axes, widen
 from sumout._discover.lazy import Value, force, reads_variables
 from sumout._discover.linear import Number
 from sumout._discover.rebind import Function, along_core
 from sumout._discover.rules.indexing import padded
-from sumout._discover.sparsity import zeros_of
-from sumout._discover.table import Table, filled, require_room, tidy
+from sumout._discover.sparsity import not_finite, note_shortcut, zeros_of
+from sumout._discover.table import Table, Zeros, filled, plain, require_room, tidy
 from sumout._ir import axes as views
 from sumout._ir.elementwise import AND, EQUAL, MULTIPLY
+
+# Skipping a smaller share of the products than this does not repay gathering the rest at run time.
+_MIN_SKIPPED = 0.25
 
 
 def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
@@ -49,15 +51,13 @@ def inner(left: Number, right: Number, count: int) -> Number:
         level = level_axes([lazy, factor], axes)
         if level and (len(level) == count or reads_variables(factor)):
             return linear.total(_contracted(lazy, factor, level), axes)
-        zeros = None if factor.slots else zeros_of(factor)
-        if zeros is not None and (lazy.known or zeros.mean() >= 0.25):
-            return _sparse(lazy, factor, ~zeros, count)
+        if (zeros := _worth_skipping(lazy, factor)) is not None:
+            return _sparse(lazy, factor, zeros, count)
         if factor.slots:
             return linear.total(apply(MULTIPLY, lazy, factor), axes)
 
     def build(table: Table) -> Table:
-        is_sparse = not factor.slots and (zeros := zeros_of(factor)) is not None and zeros.mean() >= 0.25
-        if is_sparse:
+        if (zeros := _worth_skipping(table, factor)) is not None and zeros.where.mean() >= _MIN_SKIPPED:
             return force(inner(table, factor, count))
         return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
 
@@ -82,10 +82,18 @@ def _contracted(left: Table, right: Table, axes: Sequence[int]) -> Table:
     return tidy(result.table(contract(broadcast(first, full), second, result.sizes)))
 
 
-def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Number:
+def _worth_skipping(table: Table, factor: Table) -> Zeros | None:
+    zeros = None if factor.slots or not table.slots else zeros_of(factor)
+    if zeros is None or not (table.known or zeros.where.mean() >= _MIN_SKIPPED):
+        return None
+    return zeros if table.slots[0].graph.shortcuts or (table.known and factor.known) else None
+
+
+def _sparse(table: Table, factor: Table, zeros: Zeros, count: int) -> Number:
     """Skip the factor's zeros, so that each result reads only the variables that count for it."""
-    shape = table.shape[:-count]
-    where = np.nonzero(np.broadcast_to(nonzero, table.shape))
+    shape, (always, sometimes) = table.shape[:-count], not_finite(table)
+    needed = ~zeros.where | sometimes.spread() if sometimes.known else ~zeros.where
+    where = np.nonzero(np.broadcast_to(needed, table.shape))
     targets = np.asarray(np.ravel_multi_index(where[:-count], shape)) if shape else np.zeros_like(where[0])
 
     def kept(*tables: Table) -> Number:
@@ -95,21 +103,22 @@ def _sparse(table: Table, factor: Table, nonzero: np.ndarray, count: int) -> Num
         terms = picked[0] if len(picked) == 1 else apply(MULTIPLY, *picked)
         return linear.route(terms, np.arange(len(targets)), targets, shape)
 
-    wild = _not_finite(table)
-    if wild.is_all(0):
-        return kept(table, factor)
-    # A skipped product of zero with an infinity or a NaN would have made its own result NaN.
-    every = force(linear.total(wild, range(len(shape), len(table.shape))))
-    nan, zero = (filled(x, table.dtype, shape) for x in (np.nan, 0))
-    return linear.add(choose(apply(EQUAL, every, force(kept(wild))), nan, zero), kept(table, factor))
-
-
-def _not_finite(table: Table) -> Table:
-    """1 for each element that is not finite in some state, and 0 for the others."""
+    result = kept(table, factor)
     if not dtypes.is_inexact(table.dtype):
-        return filled(0, np.int32, table.shape)
-    finite = (np if table.known else jnp).isfinite(table.values).all(tuple(range(len(table.slots))))
-    return Table((~finite).astype(np.int32), table.shape, (), table.runs)
+        return result
+    nan, zero = (filled(x, table.dtype, shape) for x in (np.nan, 0))
+    if not is_known(zeros.failed) or zeros.failed:
+        note_shortcut(table, zeros.failed)
+        result = linear.add(choose(linear.stretch(plain(zeros.failed), shape), zero, nan), result)
+    if not sometimes.known:
+        note_shortcut(table, sometimes.values)
+        always = always.holding(always.values | sometimes.values)
+    if always.is_all(False):
+        return result
+    # A skipped product of zero with an infinity or a NaN would have made its own result NaN.
+    flags = always.holding(always.values.astype(np.int32))
+    every = force(linear.total(flags, range(len(shape), len(table.shape))))
+    return linear.add(choose(apply(EQUAL, every, force(kept(flags))), nan, zero), result)
 
 
 def solve(function: Function, matrix: Table, sides: Table, axis: int) -> Table:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from sumout._discover.lazy import Value
+from sumout._discover.table import Table
 from sumout._ir.program import Program, Step
 
 
@@ -16,5 +17,8 @@ class Interpreting(Protocol):
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
         """Inputs that the program does not read may be None."""
+
+    def sketch(self, program: Program, inputs: Sequence[Any]) -> list[Table]:
+        """Run and force, leaving no record in the graph: for stand-ins, and inside another trace."""
 
     def apply(self, step: Step, values: list[Value]) -> Sequence[Value]: ...

@@ -219,7 +219,7 @@ def settle(
     while True:
         for i, table in zip(positions, carry, strict=True):
             inputs[i] = table
-        after = map(force, interpreter.values_only().run(body, inputs))
+        after = interpreter.values_only().sketch(body, inputs)
         wider = [stand_in(joint_slots([a, b]), a.shape, a.dtype) for a, b in zip(carry, after, strict=True)]
         if count(wider) == count(carry):
             return carry

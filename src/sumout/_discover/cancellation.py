@@ -1,0 +1,141 @@
+"""Keep whole numbers that cancel exactly in JAX from rounding apart when a weight reaches each of them.
+
+In `big * (count - 5)` or `rate * (end - start)` the parts are far larger than the result. A small such Sum is
+forced. A larger one is centred: it is its value at one reference for each table, computed as JAX would, plus
+each table's distance from its reference. The reference is the entry that the weight favours, so the likeliest
+states have the smallest terms.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sumout import dtypes
+from sumout._base.arrays import Array
+from sumout._discover import linear
+from sumout._discover.align import choose
+from sumout._discover.lazy import Demand, Sum, in_order, size_of
+from sumout._discover.table import Table, plain, tidy
+
+# Forcing may tie together variables with this many joint states: in all, or for each shared element.
+_MAX_FORCED_WIDTH = math.log(2**12)
+
+
+class _Summary(NamedTuple):
+    """Of a linear function of known whole numbers. `offset` says that some part is never zero."""
+
+    positive: bool
+    negative: bool
+    offset: bool
+    shared: bool
+
+
+def _of_table(table: Table) -> _Summary | None:
+    shared = math.prod(table.run_counts) == 1
+    if not table.known:
+        return None if table.slots else _Summary(True, True, True, shared)
+    values = table.values
+    if not dtypes.is_numpy_real(values.dtype) or (table.slots and not _is_whole(values)):
+        return None
+    low, high = (extreme(values, tuple(range(len(table.slots)))) for extreme in (np.min, np.max))
+    return _Summary(
+        bool((high > 0).any()), bool((low < 0).any()), bool(((low > 0) | (high < 0)).any()), shared
+    )
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return dtypes.is_integral(values.dtype) or bool((np.isfinite(values) & (values == values.round())).all())
+
+
+class Cancellation:
+    """Follows one walk back through `nodes`, which are in the order in which they were made."""
+
+    def __init__(self, nodes: Sequence[Sum], variables: int) -> None:
+        self._summaries: dict[Table | Sum, _Summary | None] = {}
+        self._centred: list[tuple[Sum, Demand]] = []
+        self._variables, self._room = variables, _MAX_FORCED_WIDTH
+        for node in nodes:
+            self._summaries[node] = self._of_sum(node)
+
+    def _summary(self, value: Table | Sum) -> _Summary | None:
+        if isinstance(value, Table) and value not in self._summaries:
+            self._summaries[value] = _of_table(value)
+        return self._summaries[value]
+
+    def _of_sum(self, node: Sum) -> _Summary | None:
+        parts = []
+        for part in node.parts if node.is_linear else ():
+            if (part.scale and not part.scale.is_data) or (summary := self._summary(part.value)) is None:
+                return None
+            up, down, _, shared = (part.scale and self._summary(part.scale)) or (True, False, False, True)
+            positive, negative = summary[:2]
+            signs = (positive and up) or (negative and down), (negative and up) or (positive and down)
+            parts.append((*signs, summary.offset, summary.shared and shared))
+        if not parts:
+            return None
+        positive, negative, offset, shared = zip(*parts, strict=True)
+        return _Summary(any(positive), any(negative), any(offset), all(shared))
+
+    def _cancelling(self, node: Sum, demand: Demand) -> _Summary | None:
+        summary = self._summaries[node]
+        is_handled = demand.use.centred or demand.use.violation
+        return summary if summary and summary.positive and summary.negative and not is_handled else None
+
+    def forces(self, node: Sum, demand: Demand) -> bool:
+        """Whether the node cancels, and is small enough to be computed as written."""
+        if (summary := self._cancelling(node, demand)) is None or node.width > _MAX_FORCED_WIDTH:
+            return False
+        if size_of(node) * node.width <= self._room:
+            self._room -= size_of(node) * node.width
+            return True
+        # Behind a condition, as in `where(z[1:] >= z[:-1], ...)`, the variables have met already.
+        is_conditional = demand.use.guarded or (demand.mask is not None and bool(demand.mask.slots))
+        is_shared = summary.shared and (demand.weight is None or demand.weight.values.size == 1)
+        return is_conditional and is_shared and size_of(node) <= self._variables
+
+    def centred(self, node: Sum, demand: Demand) -> Demand:
+        """The demand to pass on to the node's parts."""
+        if (summary := self._cancelling(node, demand)) is None or not summary.offset:
+            return demand
+        self._centred.append((node, demand))
+        return replace(demand, use=demand.use._replace(centred=True))
+
+    def with_references(self, leaves: Sequence[tuple[Table, Demand]]) -> Iterator[tuple[Table, Demand]]:
+        """The tables to add up: centred ones less their references, then the Sums at those references."""
+        weights: dict[Table, Array] = {}
+        for table, demand in leaves:
+            if demand.use.centred and table.slots:
+                weights[table] = weights.get(table, 0) + (demand.weight.values.sum() if demand.weight else 1)
+
+        def favoured(table: Table, at_least: Table, at_most: Table) -> Table:
+            rises = weights.get(table, 0) > 0
+            rises = np.asarray(rises) if isinstance(rises, bool) else rises
+            return choose(linear.stretch(plain(rises), table.shape), at_least, at_most)
+
+        for table, demand in leaves:
+            if not demand.use.centred:
+                yield table, demand
+            elif table.slots:
+                wide = table.values.astype(np.int64 if dtypes.is_integral(table.dtype) else np.float64)
+                distances = (table.holding((wide - x).astype(demand.dtype)) for x in _extremes(table, wide))
+                yield replace(favoured(table, *distances), origin=table.origin), demand
+
+        @functools.cache
+        def at_reference(value: Table | Sum) -> Table:
+            if isinstance(value, Sum):
+                return value.build(*map(at_reference, value.operands))
+            extremes = (tidy(Table(x, value.shape, (), value.runs)) for x in _extremes(value, value.values))
+            return favoured(value, *extremes) if value.slots else value
+
+        for node, demand in self._centred:
+            *_, table = map(at_reference, in_order(node, lambda node: node.operands))
+            yield table, demand
+
+
+def _extremes(table: Table, values: np.ndarray) -> Iterator[np.ndarray]:
+    """Each element's least value over all states, then its greatest."""
+    return (np.asarray(extreme(values, tuple(range(len(table.slots))))) for extreme in (np.min, np.max))

@@ -1,0 +1,82 @@
+"""The gradient of the log total: by the chain rule, and by limits at the rare points where that gives NaN."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from sumout._base.arrays import usual_promotion
+from sumout._base.batching import all_in_batch
+from sumout._ir import rules
+from sumout._ir.program import Program
+from sumout._marginal.analysis import Summation
+from sumout._optimize.limits import limit_gradient
+
+
+def with_limits(log_total: Callable[..., Array], summation: Summation) -> Callable[..., Array]:
+    """The same function of the parameters. Its higher derivatives are those of the chain rule."""
+    function = jax.custom_jvp(log_total)
+
+    @functools.partial(function.defjvp, symbolic_zeros=True)
+    @usual_promotion()
+    def _(parameters: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        primals, tangents = [parameters[i] for i in active], [tangents[i] for i in active]
+
+        def of_active(*varied: Array) -> Array:
+            given = dict(zip(active, varied, strict=True))
+            return log_total(*(given.get(i, x) for i, x in enumerate(parameters)))
+
+        if _has_nonlinear_rule(summation.tables.program):
+            return jax.jvp(of_active, primals, tangents)
+        try:
+            total, pull = jax.vjp(of_active, *primals)
+            gradient = list(pull(jnp.ones_like(total)))
+        except Exception:  # There may be a forward mode alone, as for `while`. If not, JAX raises it again.
+            return jax.jvp(of_active, primals, tangents)
+        *plain, fixed_total = lax.stop_gradient([*gradient, total])
+        is_finite = functools.reduce(jnp.logical_and, [jnp.isfinite(x).all() for x in plain], True)
+        limits = lax.cond(
+            all_in_batch(is_finite | ~jnp.isfinite(fixed_total)),
+            lambda given: plain,
+            lambda given: [
+                jnp.where(jnp.isfinite(x) | ~jnp.isfinite(fixed_total), x, limit)
+                for x, limit in zip(plain, _by_limits(summation, given, active), strict=True)
+            ],
+            lax.stop_gradient(list(parameters)),
+        )
+        products = ((x * t).real.sum() for x, t in zip(_in_place_of(gradient, limits), tangents, strict=True))
+        return total, sum((x.astype(total.dtype) for x in products), jnp.zeros_like(total))
+
+    return function
+
+
+def _by_limits(summation: Summation, parameters: Sequence[Array], active: Sequence[int]) -> list[Array]:
+    def adjoints(values: list[Array]) -> list[Array]:
+        constant, *tables = values
+        return [-constant, *summation.executor.adjoints(tables, range(len(tables)))[1]]
+
+    return limit_gradient(summation.tables.log_values(), parameters, active, adjoints)
+
+
+@jax.custom_jvp
+def _in_place_of(old: list[Array], new: list[Array]) -> list[Array]:
+    """The new values, with the derivatives of the old ones."""
+    return new
+
+
+_in_place_of.defjvp(lambda primals, tangents: (_in_place_of(*primals), tangents[0]))
+
+
+def _has_nonlinear_rule(program: Program) -> bool:
+    """Whether a backward rule, such as one that clips, has to see the true cotangent."""
+    return any(
+        rules.tangents_if_linear(step, rules.differentiable_operands(step)) is None
+        if step.name == "custom_vjp_call"
+        else any(map(_has_nonlinear_rule, step.bodies))
+        for step in program.steps
+    )

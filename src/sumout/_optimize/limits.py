@@ -1,0 +1,273 @@
+"""The gradient where the chain rule meets 0 * inf, by taking the limit that it stands for.
+
+An entry of probability zero adds its adjoint times the derivative of its *probability*. So a value that the
+log of a zero `u` has made infinite is held as `rest + order * log(u)`. At order 1 its exponential has the
+derivative `exp(rest) * du`; above that it has none, and below that no finite one.
+
+A result that has overflowed or underflowed is constant nearby, so it has no derivative. Nothing is dropped at
+a pole, such as that of `sqrt` at zero: there the gradient stays infinite or NaN.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sumout import dtypes
+from sumout._base.arrays import Array, is_known
+from sumout._ir import primitives, rules, views
+from sumout._ir.carries import moved_operands
+from sumout._ir.elementwise import is_elementwise
+from sumout._ir.program import Program, Step, flatten
+
+# An adjoint that overflows is held this far below the largest float, so that times zero it is still zero.
+_HEADROOM = 2.0**-20
+# Keeps an order off 1 where it may be made of several zeros, as in `(log(p) + log(q)) / 2`.
+_OFF_ONE = 1 - 2.0**-6
+
+
+class _Value(NamedTuple):
+    """`order` is zero at finite entries, and its derivative is that of the zeros. None if it always is."""
+
+    value: Array
+    order: Array | None = None
+    finite_part: Array | None = None
+
+    @property
+    def rest(self) -> Array:
+        return _constant(self.value) if self.finite_part is None else self.finite_part
+
+
+def limit_gradient(
+    program: Program,
+    inputs: Sequence[Array],
+    active: Sequence[int],
+    adjoints: Callable[[list[Array]], list[Array]],
+) -> list[Array]:
+    """The gradient by the `active` inputs of a function whose `adjoints` by the program's outputs are given.
+
+    The outputs are log values. An adjoint is the log of the function's derivative by the exponential of one.
+    """
+
+    def run(*varied: Array) -> tuple[tuple[list[Array], list[Array | None], Array], list[Array]]:
+        given, limits = dict(zip(active, varied, strict=True)), _Limits()
+        results = limits.run(program, [_Value(given.get(i, x)) for i, x in enumerate(inputs)])
+        values, orders = [jnp.asarray(x.value) for x in results], [x.order for x in results]
+        return (values, orders, limits.unresolved), [x.rest for x in results]
+
+    outputs, pull, rests = jax.vjp(run, *(inputs[i] for i in active), has_aux=True)
+    values, orders, unresolved = outputs
+    marginals, weights, steep = [], list[Array | None](), list[Array | None]()
+    for value, order, rest, adjoint in zip(values, orders, rests, adjoints(values), strict=True):
+        marginals.append(lax.exp(adjoint + value))
+        if order is None:
+            weights.append(None)
+            steep.append(None)
+        else:
+            weights.append(jnp.where(order == 1, _saturated_exp(adjoint + rest), 0))
+            steep.append(((order > 0) & (order < 1) & (adjoint + rest > -np.inf)).astype(order.dtype))
+    if unresolved is None and all(order is None for order in orders):
+        return list(pull((marginals, weights, None)))
+    # The second row finds the inputs that move a zero whose limit is infinite or unknown.
+    rows = jax.tree.map(
+        lambda *pair: jnp.stack(pair),
+        (marginals, weights, jax.tree.map(jnp.zeros_like, unresolved)),
+        (jax.tree.map(jnp.zeros_like, marginals), steep, jax.tree.map(jnp.ones_like, unresolved)),
+    )
+    return [jnp.where(jnp.abs(x[1]) > 0, np.nan, x[0]) for x in jax.vmap(pull)(rows)]
+
+
+def _saturated_exp(logs: Array) -> Array:
+    return lax.exp(jnp.minimum(logs, float(np.log(jnp.finfo(logs.dtype).max * _HEADROOM))))
+
+
+def _constant(value: Array) -> Array:
+    return value if is_known(value) else lax.stop_gradient(value)
+
+
+def _varies(value: Array) -> bool:
+    return not is_known(value) and dtypes.is_floating(value.dtype)
+
+
+def _select(condition: Array, first: _Value, second: _Value) -> _Value:
+    value = jnp.where(condition, first.value, second.value)
+    if first.order is None and second.order is None:
+        return _Value(value)
+    order = jnp.where(condition, *(0 if x.order is None else x.order for x in (first, second)))
+    return _Value(value, order, jnp.where(condition, first.rest, second.rest))
+
+
+class _Limits:
+    """Runs a program on `_Value`s. `unresolved` adds up the orders that reached a step with no rule."""
+
+    def __init__(self) -> None:
+        self.unresolved: Array | None = None
+
+    def run(self, program: Program, inputs: Sequence[_Value]) -> list[_Value]:
+        return program.walk(inputs, _Value, self._apply)
+
+    def _give_up(self, operands: Sequence[_Value], where: Array = True) -> None:
+        for order in (x.order for x in operands if x.order is not None):
+            total = jnp.where(where & (order != 0), jnp.abs(order), 0).sum(dtype=np.float32)
+            self.unresolved = total if self.unresolved is None else self.unresolved + total
+
+    def _apply(self, step: Step, operands: list[_Value]) -> list[_Value]:
+        name, values = step.name, [x.value for x in operands]
+        is_real = all(dtypes.is_floating(kind.dtype) for kind in step.result_types)
+        if not any(map(_varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
+            return [_Value(x) for x in step.bind(*values)]
+        if is_real and name == "custom_jvp_call" and (body := _plain_body(step)) is not None:
+            return [self._custom(step, body, operands)]
+        if is_real and any(x.order is not None for x in operands):
+            if name in primitives.LINEAR or moved_operands(step) is not None:
+                return self._linear(step, operands)
+            if name in _RULES and (result := _RULES[name](self, step, *operands)) is not None:
+                return [result]
+        self._give_up(operands)
+        if is_real and name in ("log", "log1p"):
+            return [_log(step, values[0])]
+        return [_Value(x) for x in (_past_overflow(step, values) if is_real else step.bind(*values))]
+
+    def _linear(self, step: Step, operands: list[_Value]) -> list[_Value]:
+        logs = [i for i, x in enumerate(operands) if x.order is not None]
+        rests = [x.rest for x in operands]
+
+        def of_logs(*changed: Array) -> list[Array]:
+            given = dict(zip(logs, changed, strict=True))
+            return step.bind(*(given.get(i, x) for i, x in enumerate(rests)))
+
+        finite_parts, orders = jax.jvp(of_logs, [rests[i] for i in logs], [operands[i].order for i in logs])
+        results = step.bind(*(x.value for x in operands))
+        if step.name in ("add", "sub"):  # `logaddexp` of two such values takes their difference.
+            self._give_up(operands, jnp.isnan(results[0]))
+        return list(map(_Value, results, orders, map(_constant, finite_parts)))
+
+    def product(self, step: Step, left: _Value, right: _Value) -> _Value | None:
+        """A product or quotient scales the order of one operand by the other."""
+        if right.order is not None and (left.order is not None or step.name == "div"):
+            return None
+        log, scale = (left, right.rest) if right.order is None else (right, left.rest)
+
+        def scaled(values: Array, by: Array) -> Array:
+            return step.bind(*((values, by) if log is left else (by, values)))[0]
+
+        is_whole = (jnp.abs(scale) == 1) | ((scale == jnp.round(scale)) & (step.name != "div"))
+        usable = lax.is_finite(scale) & ((scale != 0) | (step.name != "div"))
+        skew = jnp.where(is_whole, 1, 1 / _OFF_ONE if step.name == "div" else _OFF_ONE).astype(scale.dtype)
+        order = scaled(log.order, jnp.where(usable, scale * skew, 1))
+        return _Value(_past_overflow(step, [left.value, right.value])[0], order, scaled(log.rest, scale))
+
+    def exp(self, step: Step, log: _Value) -> _Value:
+        order: Array = log.order
+        self._give_up([log], (order < 1) & (log.rest > -np.inf))
+        change = jnp.where(order == 1, _saturated_exp(log.rest), 0) * (order - _constant(order))
+        return _Value(_past_overflow(step, [log.value])[0] + change)
+
+    def absolute(self, step: Step, x: _Value) -> _Value:
+        return _select(x.value < 0, jax.tree.map(lax.neg, x), x)._replace(value=step.bind(x.value)[0])
+
+    def extreme(self, step: Step, left: _Value, right: _Value) -> _Value:
+        (value,) = step.bind(left.value, right.value)
+        is_log = False if right.order is None else right.order != 0
+        return _select((value == left.value) & ~((value == right.value) & is_log), left, right)._replace(
+            value=value
+        )
+
+    def largest(self, step: Step, x: _Value) -> _Value:
+        (value,) = step.bind(x.value)
+        order = lax.reduce_sum(x.order, step.eqn.params["axes"]) * 2.0**-12  # of no known limit
+        finite = lax.is_finite(value)
+        return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, _constant(value), 0))
+
+    def _custom(self, step: Step, body: Program, operands: list[_Value]) -> _Value:
+        """The call's own rule wherever that is finite, and its body elsewhere."""
+        values = [_constant(x.value) for x in operands]
+        varying = [i for i in rules.differentiable_operands(step) if _varies(values[i])]
+        (result,), derivatives = step.bind(*values), []
+        for i in varying:
+
+            def of_one(x: Array, i: int = i) -> Array:
+                return step.bind(*values[:i], x, *values[i + 1 :])[0]
+
+            derivatives.append(jax.jvp(of_one, [values[i]], [jnp.ones_like(values[i])])[1])
+        checked = [result, *derivatives, *(values[i] for i in varying)]
+        regular = functools.reduce(jnp.logical_and, map(lax.is_finite, checked))
+        for i, derivative in zip(varying, derivatives, strict=True):
+            x = jnp.where(regular, operands[i].value, 0)
+            result = result + (jnp.where(regular, derivative, 0) * (x - _constant(x))).astype(result.dtype)
+        return _select(regular, _Value(result), self.run(body, operands)[0])
+
+
+_RULES: dict[str, Callable[..., _Value | None]] = {
+    **dict.fromkeys(["mul", "div", "dot_general"], _Limits.product),
+    **dict.fromkeys(["max", "min"], _Limits.extreme),
+    "exp": _Limits.exp,
+    "abs": _Limits.absolute,
+    "reduce_max": _Limits.largest,
+}
+
+
+def _plain_body(step: Step) -> Program | None:
+    """The body of a custom call, if it is element-wise and can be differentiated without the call's rule."""
+    body = flatten(views.custom_body(step.eqn))
+    has_derivative = not any(inner.name in primitives.NO_DERIVATIVE for inner in body.steps)
+    return body if has_derivative and is_elementwise(body) else None
+
+
+def _log(step: Step, x: Array) -> _Value:
+    root = -1 if step.name == "log1p" else 0
+    is_zero = x == root
+    (rest,) = _past_overflow(step, [jnp.where(is_zero, root + 1, x)])
+    return _Value(jnp.where(is_zero, -np.inf, rest), jnp.where(is_zero, x + (1 - root), 0), _constant(rest))
+
+
+def _past_overflow(step: Step, values: Sequence[Array]) -> list[Array]:
+    """The step's results, with no derivative through those that are constant nearby or count for nothing."""
+    if step.name == "dot_general":
+        (result,) = step.bind(*map(_constant, values))
+        (finite,) = step.bind(*(jnp.where(jnp.isfinite(x), x, 0) for x in values))
+        return [jnp.where(lax.is_finite(result), finite, result)]
+    is_linear = step.name in primitives.BOUNDED_DERIVATIVE or moved_operands(step) is not None
+    if is_linear or step.name not in primitives.ELEMENTWISE:
+        return step.bind(*values)
+    scale = values[1:] if step.name == "div" else values if step.name == "mul" else ()
+    if any(is_known(x) and np.isfinite(x).all() and (step.name == "mul" or x.all()) for x in scale):
+        return step.bind(*values)
+    varying, shape = [i for i, x in enumerate(values) if _varies(x)], step.result_types[0].shape
+    traced = [i for i, x in enumerate(values) if not is_known(x)]
+    known = [x if is_known(x) else None for x in values]
+
+    def operands(given: dict[int, Array]) -> list[Array]:
+        return [given.get(i, x) for i, x in enumerate(known)]
+
+    def call(given: dict[int, Array]) -> Array:
+        return step.bind(*operands(given))[0]
+
+    def backward(given: dict[int, Array], cotangent: Array) -> tuple[dict[int, Array | None]]:
+        result, pull = jax.vjp(lambda varied: call(given | varied), {i: given[i] for i in varying})
+        dead = _passes_nothing(step.name, operands(given), result, cotangent)
+        return (dict.fromkeys(given) | {i: jnp.where(dead, 0, x) for i, x in pull(cotangent)[0].items()},)
+
+    guarded = jax.custom_vjp(call)
+    guarded.defvjp(lambda given: (call(given), given), backward)
+    return [guarded({i: jnp.broadcast_to(values[i], shape) for i in traced})]
+
+
+def _passes_nothing(name: str, operands: Sequence[Array], result: Array, cotangent: Array) -> Array:
+    """Where an element-wise primitive's share of the gradient is zero, whatever its formula gives."""
+
+    def any_operand(test: Callable[[Array], Array]) -> Array:
+        return functools.reduce(jnp.logical_or, map(test, operands))
+
+    dead = (cotangent == 0) | jnp.isinf(result)
+    if name in primitives.POLE_AT_ZERO:
+        dead &= operands[1 if name == "div" else 0] != 0
+    elif name not in primitives.SMOOTH:  # Every other pole is at 1, 0 or a negative integer.
+        dead &= ~any_operand(lambda x: (x <= 1) & (x == jnp.round(x)))
+    if name in primitives.UNDERFLOWING:
+        dead |= (result == 0) & ~any_operand(lambda x: x == 0)
+    return dead | jnp.isnan(result) | any_operand(jnp.isinf)
