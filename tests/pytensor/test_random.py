@@ -9,8 +9,9 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.tensor import random as ptr
 from pytensor.tensor.random import basic
-from scipy import stats
+from scipy import special, stats
 
+from sumout._ir import versions
 from tests.pytensor.support import REFERENCE, compiled, explained, positive_definite
 
 DRAWS = 40_000
@@ -182,3 +183,8 @@ def test_shapes_and_dtypes():
     for arguments in [(np.ones(2), 1), (np.ones(3), -1)]:
         with pytest.raises(ValueError):
             function(*arguments)
+
+
+def test_the_quantile_of_a_log_probability_for_older_jax():
+    log_p = -np.concatenate([np.logspace(-20, 12, 200), [0, 79.9, 80.1, np.inf]])
+    np.testing.assert_allclose(versions._ndtri_exp(log_p), special.ndtri_exp(log_p), rtol=1e-11)

@@ -2,11 +2,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import get_mode
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.utils import until
 
-from tests.pytensor.support import assert_agrees, compiled, normal, scan
+from tests.pytensor.support import REFERENCE, assert_agrees, assert_same, compiled, normal, scan
 
 x, w, n = pt.dvector("x"), pt.dscalar("w"), pt.lscalar("n")
 MODES = pytest.mark.parametrize(
@@ -95,3 +96,25 @@ def test_shapes_that_change_between_steps():
 def test_branch_inside_a_loop():
     out = scan(lambda u, h: pytensor.ifelse(u > 0, h + pt.log(u), h * 2), [x], [w])
     assert_agrees([x, w], out, [normal(5), 1.0])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("outer", ["FAST_COMPILE", "SUMOUT"])
+def test_this_mode_inside_another(outer):
+    v = pt.dvector("v")
+
+    def outputs(mode):
+        doubling = lambda s: (2 * s, until(s.sum() > 10))
+        taps = {"initial": v, "taps": [-2, -1]}
+        return [
+            scan(lambda s: 2 * s + 1, outputs_info=[v], n_steps=3, mode=mode),
+            *scan(lambda s: [2 * s + 1, s], sequences=[v], mode=mode),
+            scan(lambda a, b: a + b, outputs_info=[taps], n_steps=4, mode=mode),
+            scan(doubling, outputs_info=[v], n_steps=9, mode=mode),
+            OpFromGraph([v], [scan(lambda s: s**2, sequences=[v], mode=mode)], mode=mode)(v),
+        ]
+
+    found, expected = compiled([v], outputs("SUMOUT"), outer), compiled([v], outputs(None), REFERENCE)
+    for values in ([1.0, 2.0], [3.0, -1.0]):
+        for a, b in zip(found(values), expected(values), strict=True):
+            assert_same(a, b)

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 
 from sumout.pytensor._ops import original
-from sumout.pytensor._program import Program
+from sumout.pytensor._program import StagedFunction
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Explanation:
 def explain(function: Any) -> Explanation:
     """Print how a function made with `mode="SUMOUT"` runs, and return the same as data."""
     program = getattr(getattr(function, "vm", None), "program", None)
-    if not isinstance(program, Program):
+    if not isinstance(program, StagedFunction):
         raise TypeError("explain needs the result of pytensor.function(..., mode='SUMOUT').")
     staging = program.plan.staging
     static = staging.static_inputs()

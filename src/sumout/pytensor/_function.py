@@ -9,8 +9,6 @@ from pytensor.compile.maker import FunctionMaker
 from pytensor.compile.mode import Mode
 from pytensor.tensor.type import TensorType
 
-from sumout.pytensor._compiled import CannotCompile
-
 
 class QuickFunction(Function):
     """Serves calls with positional arrays itself, and leaves all others, and all errors, to PyTensor."""
@@ -18,7 +16,7 @@ class QuickFunction(Function):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         given = [cell for cell in self.input_storage if not cell.implicit]
-        self._program = getattr(self.vm, "program", None)
+        self._program: Any = getattr(self.vm, "program", None)
         is_plain = self._program is not None and all(
             spec.value is None and spec.update is None and type(spec.variable.type) is TensorType
             for spec in self.maker.inputs[: len(given)]
@@ -52,13 +50,7 @@ class QuickFunction(Function):
         return super().__call__(*arguments)
 
     def _run(self, values: list[Any]) -> Any:
-        program: Any = self._program
-        try:
-            results, failure = program.run(values), None
-        except CannotCompile as error:
-            failure = error
-        if failure is not None:
-            results = program.recover(failure, values)
+        results = self._program(values)
         if self._updates:
             for output, position in self._updates:
                 self.input_storage[position].storage[0] = results[output]

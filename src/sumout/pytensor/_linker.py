@@ -9,11 +9,11 @@ from pytensor.graph.basic import Variable
 from pytensor.link.basic import Container
 from pytensor.tensor.random.type import RandomGeneratorType
 
-from sumout.pytensor._compiled import CannotCompile
 from sumout.pytensor._function import QuickMode
 from sumout.pytensor._generators import as_generator
-from sumout.pytensor._program import Program
+from sumout.pytensor._program import StagedFunction
 from sumout.pytensor._rewrites import DEFAULT, FunctionalLinker
+from sumout.pytensor._triangles import keeping_triangles
 from sumout.pytensor._values import Value
 
 
@@ -27,15 +27,16 @@ class _LenientGeneratorType(RandomGeneratorType):
         return RandomGeneratorType, ()  # A pickled shared variable must load without this package.
 
 
-def _thunk(program: Program, cells: list[list[Value]]) -> Callable[[], list[Value]]:
-    """What `pytensor.function` calls. It returns the outputs, and the function stores the updates."""
+def _thunk(
+    program: StagedFunction, inputs: list[list[Value]], outputs: list[list[Value]]
+) -> Callable[[], Any]:
+    """Returns the outputs, as a function expects, and stores them in their cells, where a scan looks."""
 
     def thunk() -> list[Value]:
-        try:
-            return program.run([cell[0] for cell in cells])
-        except CannotCompile as error:
-            failure = error
-        return program.recover(failure, [cell[0] for cell in cells])
+        results = program([cell[0] for cell in inputs])
+        for cell, result in zip(outputs, results, strict=True):
+            cell[0] = result
+        return results
 
     # The storage map is empty because no intermediate value is kept between calls.
     vars(thunk).update(program=program, allow_gc=True, lazy=False, storage_map={})
@@ -50,7 +51,7 @@ class SumoutLinker(FunctionalLinker):
         cells = input_storage or [[None] for _ in fgraph.inputs]
         inputs = [_container(x, cell) for x, cell in zip(fgraph.inputs, cells, strict=True)]
         outputs = [Container(x, [None], readonly=True) for x in fgraph.outputs]
-        thunk = _thunk(Program(fgraph.inputs, fgraph.outputs), cells)
+        thunk = _thunk(StagedFunction(fgraph.inputs, fgraph.outputs), cells, [x.storage for x in outputs])
         return thunk, inputs, outputs, [thunk], []
 
 
@@ -65,4 +66,4 @@ def _container(variable: Variable, cell: list[Value]) -> Container:
 
 if "SUMOUT" not in predefined_modes:
     register_linker("sumout", SumoutLinker())
-    register_mode("SUMOUT", QuickMode(SumoutLinker(), DEFAULT))
+    register_mode("SUMOUT", QuickMode(SumoutLinker(), keeping_triangles(DEFAULT)))

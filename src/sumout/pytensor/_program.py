@@ -12,7 +12,6 @@ import pytensor
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.scalar import ScalarType
 
-import sumout
 from sumout.pytensor._compiled import CannotCompile, CompiledStage
 from sumout.pytensor._graph import Graph, conversion_of
 from sumout.pytensor._registry import Conversion
@@ -21,7 +20,7 @@ from sumout.pytensor._values import Value, is_array
 
 RECOMPILATIONS_BEFORE_WARNING = 10
 
-_LIBRARIES = tuple(str(Path(package.__file__ or "").parent) for package in (sumout, pytensor))
+_LIBRARIES = str(Path(__file__).parents[1]), str(Path(pytensor.__file__ or "").parent)
 
 
 class Plan:
@@ -60,11 +59,8 @@ class Plan:
         self.run: Callable[[list[Value]], list[Value]] = self._run_stages
         if len(staging.stages) == 1 and not self._finishes:
             only = staging.stages[0].graph
-            if (only.inputs, only.outputs) == (
-                graph.inputs,
-                graph.outputs,
-            ):  # The usual case, at no overhead.
-                self.run = self._steps[0][0]
+            if (only.inputs, only.outputs) == (graph.inputs, graph.outputs):
+                self.run = self._steps[0][0]  # The usual case, at no overhead.
 
     def _run_stages(self, arguments: list[Value]) -> list[Value]:
         values = arguments + self._constants
@@ -76,19 +72,25 @@ class Plan:
         return results
 
 
-class Program:
+class StagedFunction:
     """What a compiled `pytensor.function` runs."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.graph = Graph.lowered(inputs, outputs, staged=True)
         self.plan = Plan(self.graph, self._count_recompilation)
-        self.run = self.plan.run
         self.fallbacks: dict[Apply, str] = {}
         """Why JAX could not run a node as first planned."""
         self._recompilations: Counter[Variable] = Counter()
         self._has_warned = False
 
-    def recover(self, failure: CannotCompile, arguments: list[Value]) -> list[Value]:
+    def __call__(self, arguments: list[Value]) -> list[Value]:
+        try:
+            return self.plan.run(arguments)
+        except CannotCompile as error:
+            failure = error  # Handled outside, so that it is not shown as the context of the user's error.
+        return self._recover(failure, arguments)
+
+    def _recover(self, failure: CannotCompile, arguments: list[Value]) -> list[Value]:
         """Run a call that JAX could not, and keep the new plan only if the call succeeds.
 
         So a mistake in the arguments raises what the Python backend raises, and slows no later call.
@@ -106,7 +108,7 @@ class Program:
                 except CannotCompile as error:
                     failure = error
                 else:
-                    self.plan, self.run = plan, plan.run
+                    self.plan = plan
                     self.fallbacks |= reasons
                     before.clear()
                     return results

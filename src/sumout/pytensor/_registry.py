@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.scalar import ScalarOp
 from pytensor.tensor.random.op import RandomVariable
-
-if TYPE_CHECKING:
-    from sumout.pytensor._graph import Graph
 
 # A rule takes a `Call` and the node's input values, and returns a value or a list of values.
 type Rule = Callable[..., Any]
@@ -37,7 +34,8 @@ class Conversion:
     """If the rule raises, the host may try instead."""
     condition: int | None = None
     """An input to make static before the node is left to the host."""
-    inner: tuple["Graph", ...] = ()
+    inner: tuple[Any, ...] = ()
+    """The lowered `Graph` of each loop body or branch."""
 
 
 type Planner = Callable[[Apply], Conversion | None]

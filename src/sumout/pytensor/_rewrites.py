@@ -18,6 +18,7 @@ from pytensor.tensor.rewriting.subtensor_lift import extract_diag_lift_pass, loc
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from sumout.pytensor._ops import ForcedStatic, has_own_gradient, is_forced_static
+from sumout.pytensor._triangles import keeping_triangles
 from sumout.pytensor._values import is_array
 
 REQUIRED = ("minimum_compile", "lazy_ifelse", "sumout_forced_static")
@@ -76,7 +77,7 @@ class FunctionalLinker(JAXLinker):
 
 
 def rewrite_for_tracing(fgraph: FunctionGraph, rewrites: RewriteDatabaseQuery) -> None:
-    Mode(FunctionalLinker(), rewrites).optimizer.rewrite(fgraph)
+    Mode(FunctionalLinker(), keeping_triangles(rewrites)).optimizer.rewrite(fgraph)
 
 
 @graph_rewriter

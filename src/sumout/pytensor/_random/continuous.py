@@ -8,6 +8,7 @@ import numpy as np
 from jax.scipy import special
 from pytensor.tensor.random import basic
 
+from sumout._ir.versions import ndtri_exp
 from sumout.pytensor._random import standard
 from sumout.pytensor._random.draw import Draw, Sampler, samplers, samples
 from sumout.pytensor._random.rejection import sample_by_rejection
@@ -191,7 +192,7 @@ def _truncated_normal(draw: Draw, mu: Value, sigma: Value, lower: Value, upper: 
     a, b = jnp.where(mirrored, -b, a), jnp.where(mirrored, -a, b)
     u = standard.uniform(draw.key, draw.shape)
     log_cdf = jnp.logaddexp(jnp.log1p(-u) + special.log_ndtr(a, 10), jnp.log(u) + special.log_ndtr(b, 10))
-    z = special.ndtri_exp(log_cdf)
+    z = ndtri_exp(log_cdf)
     return jnp.clip(mu + sigma * jnp.where(mirrored, -z, z), lower, upper)
 
 

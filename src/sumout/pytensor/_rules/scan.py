@@ -58,7 +58,9 @@ class State(NamedTuple):
     untraced: list[Value]
 
 
-class Step(NamedTuple):
+class Iteration(NamedTuple):
+    """What one run of the body gives."""
+
     state: State
     finished: list[Value]
     """The row that left each window."""
@@ -153,7 +155,7 @@ class _Loop:
         windows = first_rows(operands.gradients, self.reaches)
         return State(windows, first_rows(operands.recurrent, self.depths), operands.untraced)
 
-    def advance(self, state: State, items: Sequence[Value]) -> Step:
+    def advance(self, state: State, items: Sequence[Value]) -> Iteration:
         info = self.info
         items, entering = _split(items, info.n_seqs)
         windows = [[*window, row] for window, row in zip(state.windows, entering, strict=True)]
@@ -170,11 +172,11 @@ class _Loop:
         recent = [[*old[1:], _like(old[0], new)] for old, new in zip(state.recent, rows, strict=False)]
         rows[: len(recent)] = [values[-1] for values in recent]
         state = State([window[1:] for window in windows], recent, untraced)
-        return Step(
+        return Iteration(
             state, [window[0] for window in windows], rows, cast(stop[0], bool) if stop else None, status
         )
 
-    def traced_once(self, state: State) -> tuple[Callable[..., Step], Step]:
+    def traced_once(self, state: State) -> tuple[Callable[..., Iteration], Iteration]:
         """`advance`, and the shapes of its result. Tracing twice would double with each level of nesting."""
         advance = jax.jit(self.advance, inline=True)
         items = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.sequences]
