@@ -154,3 +154,47 @@ def test_bad_input():
         sumout.jit(abs, cache_size=0)
     with pytest.raises(TypeError, match=r"options\[0\].*Close over it"):
         sumout.jit(lambda x, options: x)(X, [types.SimpleNamespace(f=lambda: 0)])
+
+
+class Holder:
+    def __init__(self, value):
+        self.value, self.itself, self.lock = value, self, threading.Lock()
+
+    def __call__(self):
+        return self.value
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (Holder, lambda v: v.value),
+        (Slotted, lambda v: v.value),
+        (lambda v: Holder({"a": [Holder(v)]}), lambda v: v.value["a"][0].value),
+        (lambda v: Holder(v).__call__, lambda v: v()),
+        (lambda v: Tree(Holder(v)), lambda v: v.value.value),
+        (lambda v: Frozen(Holder(v)), lambda v: v.value.value),
+    ],
+)
+def test_an_object_changed_in_place_is_seen(pack, unpack):
+    data = np.ones(3)
+    (fast, traces), held = counted(lambda x, v: x * unpack(v).sum()), pack(data)
+    assert fast(2.0, held) == 6
+    data[0] = 5
+    assert fast(2.0, held) == 14
+    traces.clear()
+    assert fast(3.0, held) == 21
+    assert not traces
+
+
+def test_a_replaced_jax_attribute_is_seen():
+    fast, held = sumout.jit(lambda v: v().sum()), Holder(X)
+    assert fast(held) == 15
+    held.value = X + 1
+    assert fast(held) == 21

@@ -15,10 +15,10 @@ from sumout import dtypes
 from sumout._base.paths import argument_paths
 from sumout._debug.intercept import guards
 from sumout._debug.static.keys import Key, structure_key, value_key
-from sumout._debug.static.search import Program, Search, fits_default_int, is_array
+from sumout._debug.static.search import Search, Specialization, fits_default_int, is_array
 
 # For one signature: the positions of the needed leaves, then their values, lead to a program.
-type _Programs = dict[tuple[int, ...], dict[Key, Program]]
+type _Specializations = dict[tuple[int, ...], dict[Key, Specialization]]
 
 
 @overload
@@ -50,7 +50,7 @@ class Jitted[**P, R]:
         guards.named_like(fun)(self)
         self._fun, self._cache_size = fun, cache_size
         self._lock = threading.Lock()
-        self._programs: dict[Key, _Programs] = {}
+        self._programs: dict[Key, _Specializations] = {}
         self._by_age: OrderedDict[int, tuple[Key, tuple[int, ...], Key]] = OrderedDict()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -80,7 +80,7 @@ class Jitted[**P, R]:
     def __repr__(self) -> str:
         return f"sumout.jit({self._fun!r})"
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[Program, list[Any]]:
+    def _find(self, args: Any, kwargs: Any) -> tuple[Specialization, list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs))
         leaves = [leaf if _is_passed_as_is(leaf.__class__) else _unwrapped(leaf) for leaf in leaves]
         signature = self._signature(structure, leaves)
@@ -107,7 +107,7 @@ class Jitted[**P, R]:
             ) from None
         return structure_key(structure, leaves), jax.enable_x64.value, *described
 
-    def _remember(self, signature: Key, values: Key, program: Program) -> Program:
+    def _remember(self, signature: Key, values: Key, program: Specialization) -> Specialization:
         with self._lock:
             programs = self._programs.setdefault(signature, {}).setdefault(program.needed, {})
             program = programs.setdefault(values, program)  # Another thread may have been quicker.

@@ -1,8 +1,11 @@
 """Cache keys that are equal only if the values would be traced alike."""
 
 import dataclasses
+import functools
 import hashlib
 import pickle
+import sys
+import types
 from typing import Any
 
 import jax
@@ -13,47 +16,97 @@ from sumout import dtypes
 type Key = object
 
 _PLAIN = frozenset({str, bytes, bool, int, type(None)})
+# Deeper than this, objects go by identity: a linked structure must not exhaust Python's stack.
+_MAX_DEPTH = 50
 
 
 def value_key(value: Any) -> Key:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0; a NaN equals itself. Arrays go by content.
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0; a NaN equals itself.
 
+    Arrays, containers and objects go by content, so the key changes when one is changed in place.
     Raises `TypeError` for a value that can be neither hashed nor pickled.
     """
+    return _key(value, {}, 0, False)
+
+
+def _key(value: Any, seen: dict[int, tuple[int, Any]], depth: int, is_attribute: bool) -> Key:
+    """`seen` numbers the containers and objects met so far, by id, and keeps them alive."""
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
+    if isinstance(value, float | complex) and not isinstance(value, np.generic):
+        return kind, repr(complex(value))
+    # A JAX array cannot change, and an object's weights are too large to hash at each call.
+    if depth > _MAX_DEPTH or (is_attribute and isinstance(value, jax.Array)):
+        return _Identity(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return _array_key(value)
-    if isinstance(value, float | complex):
-        return kind, repr(complex(value))
-    if isinstance(value, tuple | list):
-        return kind, *map(value_key, value)
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(map(value_key, value))
-    if isinstance(value, dict):
-        return kind, *map(value_key, value.items())
-    if dataclasses.is_dataclass(kind):
-        fields = [value_key(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-        return value if kind.__hash__ is object.__hash__ else kind, *fields
+    if id(value) in seen:
+        return seen[id(value)][0]
+    if kind is not tuple:  # Python shares equal tuples at will.
+        seen[id(value)] = len(seen), value
+    if isinstance(value, tuple | list | dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        keys = [_key(item, seen, depth + 1, is_attribute) for item in items]
+        return kind, frozenset(keys) if isinstance(value, set | frozenset) else tuple(keys)
+    if dataclasses.is_dataclass(kind) and kind.__hash__ is not object.__hash__:
+        fields = tuple(getattr(value, field.name, None) for field in dataclasses.fields(value))
+        return kind, _key(fields, seen, depth + 1, is_attribute)
     try:
         hash(value)
     except TypeError:
-        return kind, _pickled_digest(value)
-    return kind, value, _settings(value)
+        try:
+            return kind, _pickled_digest(value)
+        except TypeError:
+            if not is_attribute:
+                raise
+            return _Identity(value), _key(_state(value), seen, depth + 1, True)
+    return kind, value, _key(_state(value), seen, depth + 1, True)
+
+
+class _Identity:
+    """Stands for a value by its identity, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._value is self._value
+
+
+def _state(value: Any) -> Any:
+    """What can change in an object while its hash stays. Functions, classes and modules count as fixed."""
+    if isinstance(value, types.MethodType):
+        return value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, type) or not _holds_data(type(value)):
+        return None
+    return object.__getstate__(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _holds_data(kind: type) -> bool:
+    """JAX's and the standard library's objects, such as jitted functions and loggers, hold caches instead."""
+    if kind.__module__ == "builtins" or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return kind is types.SimpleNamespace
+    return kind.__module__.partition(".")[0] not in ("jax", "jaxlib", "numpy", "sumout")
 
 
 def structure_key(structure: Any, leaves: list[Any]) -> Key:
-    """JAX compares dict keys and static fields with `==`, so their types are added."""
-    types: list[Any] = []
-    structure.walk(lambda _, data: types.append(data if data is None else _types(data)), id, leaves)
-    return structure, *types
+    """JAX compares dict keys and static fields with `==`, and by reference, so their own keys are added."""
+    keys: list[Key] = []
+    structure.walk(lambda _, data: keys.append(data if data is None else _static_key(data)), id, leaves)
+    return structure, *keys
 
 
-def _types(data: Any) -> Key:
+def _static_key(data: Any) -> Key:
     if isinstance(data, tuple | list):
-        return tuple([str if type(item) is str else _types(item) for item in data])
-    return value_key(data) if isinstance(data, float) else type(data)
+        return tuple([item if type(item) is str else _static_key(item) for item in data])
+    return _key(data, {}, 0, is_attribute=True)
 
 
 def _array_key(array: Any) -> Key:
@@ -70,11 +123,3 @@ def _pickled_digest(value: Any) -> bytes:
         return hashlib.sha256(pickle.dumps(value)).digest()
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"a {type(value).__name__} can be neither hashed nor pickled") from error
-
-
-def _settings(value: Any) -> Key:
-    """An object that hashes by identity keeps its hash when an attribute is set."""
-    if type(value).__hash__ is not object.__hash__ or callable(value):
-        return None
-    attributes = getattr(value, "__dict__", {}).items()
-    return tuple((name, value_key(x)) for name, x in attributes if type(x) in _PLAIN or type(x) is float)

@@ -64,7 +64,7 @@ class _Constant:
     value: Any
 
 
-class Program(NamedTuple):
+class Specialization(NamedTuple):
     """A function jitted for one value of its static leaves."""
 
     needed: tuple[int, ...]  # The positions of the numbers and arrays that are static.
@@ -89,7 +89,7 @@ def _as_result(leaf: Any) -> Any:
 
 
 class _Attempt(NamedTuple):
-    outcome: Program | Exception
+    outcome: Specialization | Exception
     route: Route
 
 
@@ -104,7 +104,7 @@ class Search:
         }
         self._attempts: dict[tuple[frozenset[int], bool], _Attempt] = {}
 
-    def run(self) -> Program:
+    def run(self) -> Specialization:
         static, fold = self._enough()
         size = None
         while size != len(static):  # A static NumPy table needs a static index, until it is freed itself.
@@ -161,7 +161,7 @@ class Search:
         with_tracers, with_numbers = (self._try(leaves, fold) for leaves in (static, static | self._numbers))
         return not with_tracers.route.departs_from(with_numbers.route)
 
-    def _program(self, static: frozenset[int], fold: bool) -> Program:
+    def _program(self, static: frozenset[int], fold: bool) -> Specialization:
         outcome = self._attempt(static, fold).outcome
         if isinstance(outcome, Exception):
             raise outcome
@@ -189,7 +189,7 @@ class Search:
         integers = {at: i for at, i in enumerate(traced) if self._kinds[i] is Kind.PYTHON_INTEGER}
         constants = any(map(_is_constant, jax.tree.leaves(staged.out_info, is_leaf=_is_constant)))
         arithmetic = IntegerArithmetic(staged.jaxpr, integers)
-        return _Attempt(Program(tuple(sorted(static)), traced, jitted, arithmetic, constants), route)
+        return _Attempt(Specialization(tuple(sorted(static)), traced, jitted, arithmetic, constants), route)
 
 
 def _frozen(leaf: Any) -> Any:
