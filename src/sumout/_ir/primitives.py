@@ -10,15 +10,15 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Each element of the result reads the same element of the operands.
-TESTS = _names("eq ne lt le gt ge is_finite and or not")
-ELEMENTWISE = TESTS | _names(
+ELEMENTWISE = _names(
     """abs acos acosh acospi add add_any asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
     bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq_to erf
     erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac imag integer_pow le_to
     lgamma log log1p log2 log2p1 logistic lt_to max min mul mulhi neg nextafter one_minus_square polygamma
     polynomial population_count pow random_gamma_grad real reduce_precision regularized_incomplete_beta rem
     round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-    stop_gradient sub tan tanh tanpi xor zeta"""
+    stop_gradient sub tan tanh tanpi xor zeta
+    and eq ge gt is_finite le lt ne not or"""
 )
 # Each result is the operand in the same position.
 PASSIVE = _names("copy device_put name optimization_barrier reshard sharding_constraint stage")

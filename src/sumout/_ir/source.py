@@ -2,7 +2,7 @@
 
 import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,28 +48,31 @@ def source_line(tracebacks: Iterable[Any], *, skip_libraries: bool = False) -> S
     An equation's traceback stops at the enclosing jit, so pass those of the enclosing equations after
     it. With `skip_libraries`, a line of an installed package is given only if there is no other.
     """
-    fallback = None
-    for traceback in tracebacks:
-        for frame in traceback.frames if traceback is not None else ():
-            name = frame.file_name
-            if is_machinery(name):
-                continue
-            line = SourceLine(name, frame.line_num)
-            if not (skip_libraries and is_installed(name)):
-                return line
-            fallback = fallback or line
-    return fallback
+    lines = (line for traceback in tracebacks for line in source_lines(traceback))
+    first = next(lines, None)
+    if first is None or not (skip_libraries and is_installed(first.filename)):
+        return first
+    return next((line for line in lines if not is_installed(line.filename)), first)
+
+
+def source_lines(traceback: Any) -> Iterator[SourceLine]:
+    """The traceback's lines outside JAX, sumout and the standard library, innermost first."""
+    for frame in traceback.frames if traceback is not None else ():
+        if not is_machinery(frame.file_name):
+            yield SourceLine(frame.file_name, frame.line_num)
 
 
 def is_stale(body: Any, traceback: Any) -> bool:
     """Whether an equation of one of JAX's own functions carries the line of some earlier caller.
 
-    That happens if the function was first traced, and so cached, while another equation was replayed.
+    That happens if the function was first traced, and so cached, while another equation was replayed. All of
+    its own equations then share one traceback; those of a function that it was given have their own.
     """
     filename = body.debug_info.func_filename
     if traceback is None or filename is None or not filename.startswith(_JAX):
         return False
-    return all(frame.file_name != filename for frame in traceback.frames)
+    is_shared = traceback is body.eqns[-1].source_info.traceback
+    return is_shared and all(frame.file_name != filename for frame in traceback.frames)
 
 
 def current_origin() -> source_info_util.SourceInfo:

@@ -191,7 +191,9 @@ def test_python_control_flow_and_odd_outputs():
     assert sumout.find_nan(lambda x: (1 / (0 * x), jnp.nanmax(harmless(x - 1))))(X) is None
 
 
-@pytest.mark.parametrize("then", [jnp.median, jax.nn.softplus, lambda y: float(y[0]), np.asarray])
+@pytest.mark.parametrize(
+    "then", [jnp.median, jax.nn.softplus, lambda y: jnp.ldexp(y, 2), lambda y: float(y[0]), np.asarray]
+)
 def test_a_nan_that_is_tested_or_converted_keeps_its_origin(then):
     assert blamed(lambda x: then(harmful(x - 0.5)), X).primitive == "sqrt"
 

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from sumout import dtypes
 from sumout._debug.intercept import guards
+from sumout._debug.intercept.arguments import call_on_arrays
 from sumout._debug.intercept.transcript import Transcript
 from sumout._debug.replay import bodies, trace, walk
 from sumout._debug.replay.trace import Params
@@ -41,7 +42,7 @@ def find_by_value[**P, R](fun: Callable[P, R], queries: Any) -> Callable[P, R]:
     def searched(*args: P.args, **kwargs: P.kwargs) -> R:
         search = _Search(checked)
         with guards.reporting_compiled_calls():
-            result = trace.call_with(search, fun, *args, **kwargs)
+            result = call_on_arrays(search, fun, args, kwargs)
         return search.finish(result)
 
     return searched

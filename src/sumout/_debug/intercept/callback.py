@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching
 
 from sumout import dtypes
 from sumout._debug.intercept import guards
+from sumout._debug.intercept.arguments import call_on_arrays
 from sumout._debug.replay import bodies, late, trace
 from sumout._debug.replay.trace import Handler, Params
 from sumout._ir.calls import expansion
@@ -24,7 +25,7 @@ def callback_transform[**P, R](
     """Call `callback(primitive, values, params)` in place of every array primitive of `fun`.
 
     Calls, loops, branches, solves and custom derivatives are entered and kept; the callback sees the
-    primitives within them, as tracers.
+    primitives within them, as tracers. Floats and NumPy arrays among the arguments reach `fun` as JAX arrays.
 
     Args:
         fun: Any function that uses JAX. It may branch on values wherever it could unwrapped.
@@ -39,6 +40,8 @@ def callback_transform[**P, R](
 
 def rewrite[**P, R](fun: Callable[P, R], rules: Mapping[Any, Callable[..., Any]]) -> Callable[P, R]:
     """Replace primitives of `fun`, wherever they are nested.
+
+    Floats and NumPy arrays among the arguments reach `fun` as JAX arrays.
 
     Args:
         fun: Any function that uses JAX.
@@ -59,7 +62,7 @@ def _intercepted[**P, R](fun: Callable[P, R], interceptor: Handler) -> Callable[
     @guards.named_like(fun)
     def intercepted(*args: P.args, **kwargs: P.kwargs) -> R:
         with guards.reporting_compiled_calls():
-            return trace.call_with(interceptor, fun, *args, **kwargs)
+            return call_on_arrays(interceptor, fun, args, kwargs)
 
     return intercepted
 

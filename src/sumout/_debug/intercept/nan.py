@@ -1,10 +1,12 @@
 """`find_nan`: the origin of the NaN that reaches the output.
 
-The function runs once, as it would unwrapped, while a tape keeps each call that returns a NaN. Only if
+The function runs as it would unwrapped, while a tape keeps each call that returns a NaN. Only if
 the output holds one is the tape replayed with tags; see `tags.py`.
 """
 
+import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +16,16 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from sumout import dtypes
 from sumout._base.paths import argument_paths, result_paths
-from sumout._debug.intercept import guards, payload, tags
+from sumout._debug.intercept import guards, payload, solvers, tags
+from sumout._debug.intercept.arguments import call_on_arrays, is_plain
 from sumout._debug.intercept.origin import NanOrigin
 from sumout._debug.intercept.transcript import Transcript
 from sumout._debug.replay import bodies, flow, trace, walk
 from sumout._debug.replay.trace import Params
 from sumout._debug.replay.walk import NEVER
 from sumout._ir.primitives import CUSTOM_DERIVATIVES
+
+_FROM_OUTSIDE = "A NaN operand is a constant, closed-over data, or a result of Python or NumPy."
 
 
 def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
@@ -33,22 +38,40 @@ def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
 
     @guards.named_like(fun)
     def find(*args: P.args, **kwargs: P.kwargs) -> NanOrigin | None:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        positions = [i for i, leaf in enumerate(leaves) if _holds_nan(leaf)]
-        suspects = {i: payload.marked(leaves[i], number) for number, i in enumerate(positions)}
-        names = argument_paths(fun, args, kwargs)
-        if suspects:
-            args, kwargs = jax.tree.unflatten(structure, [suspects.get(i, x) for i, x in enumerate(leaves)])
-        tape = _Tape()
-        with guards.reporting_compiled_calls(), jax.debug_nans(False):
-            result = trace.call_with(tape, fun, *args, **kwargs)
-        named = zip(result_paths(result), jax.tree.leaves(result), strict=True)
-        outputs = {name: leaf for name, leaf in named if _holds_nan(leaf)}
-        if not outputs:
-            return None
-        return _locate(tape, {names[i]: leaf for i, leaf in suspects.items()}, outputs)
+        origin = _search(fun, args, kwargs, on_arrays=False)
+        if _is_unexplained(origin) and any(map(is_plain, jax.tree.leaves((args, kwargs)))):
+            # Python or NumPy may have made it from the arguments. As JAX arrays they show where.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                again = _search(fun, args, kwargs, on_arrays=True)
+                origin = origin if again is None or _is_unexplained(again) else again
+        return origin
 
     return find
+
+
+def _is_unexplained(origin: NanOrigin | None) -> bool:
+    if origin is None or origin.argument is not None:
+        return False
+    return origin.primitive is None or _FROM_OUTSIDE in origin.notes
+
+
+def _search(fun: Callable[..., Any], args: Any, kwargs: Any, *, on_arrays: bool) -> NanOrigin | None:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    positions = [i for i, leaf in enumerate(leaves) if _holds_nan(leaf)]
+    suspects = {i: payload.marked(leaves[i], number) for number, i in enumerate(positions)}
+    names = argument_paths(fun, args, kwargs)
+    if suspects:
+        args, kwargs = jax.tree.unflatten(structure, [suspects.get(i, x) for i, x in enumerate(leaves)])
+    tape = _Tape()
+    with guards.reporting_compiled_calls(), jax.debug_nans(False):
+        result = (
+            call_on_arrays(tape, fun, args, kwargs)
+            if on_arrays
+            else trace.call_with(tape, fun, *args, **kwargs)
+        )
+    named = zip(result_paths(result), jax.tree.leaves(result), strict=True)
+    outputs = {name: leaf for name, leaf in named if _holds_nan(leaf)}
+    return _locate(tape, {names[i]: leaf for i, leaf in suspects.items()}, outputs) if outputs else None
 
 
 def _holds_nan(value: Any) -> bool:
@@ -65,7 +88,7 @@ def _holds_nan(value: Any) -> bool:
     return dtypes.is_inexact(array.dtype) and bool(np.isnan(array).any())
 
 
-class _Step(NamedTuple):
+class _TapeEntry(NamedTuple):
     eqn: JaxprEqn
     source: Any
     inputs: list[Any]  # As they were passed, for their identity.
@@ -77,7 +100,7 @@ class _Step(NamedTuple):
 
 class _Tape:
     def __init__(self) -> None:
-        self.steps: list[_Step] = []
+        self.steps: list[_TapeEntry] = []
         self.transcript = Transcript()
 
     def __call__(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
@@ -92,12 +115,14 @@ class _Tape:
         outputs = trace.results_of(primitive, result)
         results, _ = walk.snapshot(outputs)
         if any(refs) or any(map(_holds_nan, results)):
-            self.steps.append(_Step(eqn, trace.current_source(), inputs, outputs, operands, refs, results))
+            self.steps.append(
+                _TapeEntry(eqn, trace.current_source(), inputs, outputs, operands, refs, results)
+            )
         return result
 
 
 class _Hit(NamedTuple):
-    step: _Step
+    step: _TapeEntry
     site: walk.Site
     record: walk.Record
     is_opaque: bool
@@ -150,7 +175,27 @@ def _locate(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any]) -> 
     element = hit.site.index(flat_index)
     operands = _operands(tape, hit, element)
     read = flow.read_by(hit.site.equations[-1], operands)
-    return _marked_argument(read, arguments, output) or _describe(hit, element, operands, output)
+    origin = _marked_argument(read, arguments, output)
+    return origin or _handed_to_solver(tape, hit, output) or _describe(hit, element, operands, output)
+
+
+def _handed_to_solver(tape: _Tape, hit: _Hit, output: str) -> NanOrigin | None:
+    """If a solver's own arithmetic made the NaN: the infinity or NaN that the user's function gave it."""
+    step = hit.step
+    if (call := solvers.call_around(hit.site, step.source)) is None:
+        return None
+    follow = walk.compiled(solvers.follow, step.eqn, step.refs, solvers.Solver(call, step.source))
+    tape.transcript.rewind()
+    time = int(follow(step.operands, np.int32(tags.NO_TARGET))[0].kept[0])
+    if time >= tags.OTHER:
+        return None
+    tape.transcript.rewind()
+    record, sites = follow(step.operands, np.int32(time))
+    cause = _Hit(step, sites.numbered[int(record.site)], record, False)
+    element = cause.site.index(record.kept[0])
+    origin = _describe(cause, element, _operands(tape, cause, element), output)
+    note = f"From it `{hit.site.equations[-1].primitive}` made the NaN, within {call}"
+    return dataclasses.replace(origin, notes=(*origin.notes, note), infinite=bool(record.kept[1]))
 
 
 def _converted(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any], output: str) -> NanOrigin:
@@ -189,7 +234,7 @@ def _describe(hit: _Hit, element: tuple[int, ...], operands: list[Any], output: 
     if hit.is_opaque:
         notes.append(f"The body of `{eqn.primitive}` cannot be entered; the NaN comes from somewhere in it.")
     elif any(map(_holds_nan, flow.read_by(eqn, operands))):
-        notes.append("A NaN operand is a constant, closed-over data, or a result of Python or NumPy.")
+        notes.append(_FROM_OUTSIDE)
     return NanOrigin(
         primitive=eqn.primitive.name,
         filename=line.filename if line else None,

@@ -23,6 +23,7 @@ class NanOrigin:
         backward: Whether it arose in the backward pass of a gradient.
         output: The path of the output that it reaches.
         notes: Further remarks for the report.
+        infinite: Whether the primitive made an infinity instead, from which a solver then made the NaN.
     """
 
     primitive: str | None = None
@@ -35,6 +36,7 @@ class NanOrigin:
     backward: bool = False
     output: str = "result"
     notes: tuple[str, ...] = ()
+    infinite: bool = False
 
     def __repr__(self) -> str:
         if self.argument is not None:
@@ -42,8 +44,9 @@ class NanOrigin:
         elif self.primitive is None:
             lines = ["NaN was made outside JAX: it is a constant, or comes from Python or NumPy"]
         else:
+            made = "An infinity" if self.infinite else "NaN"
             lines = [
-                f"NaN made by `{self.primitive}` in the {'backward' if self.backward else 'forward'} pass"
+                f"{made} made by `{self.primitive}` in the {'backward' if self.backward else 'forward'} pass"
             ]
         lines += place_lines(self.filename, self.lineno, self.iteration)
         if self.element:

@@ -23,7 +23,7 @@ NO_TARGET = -1
 OTHER = NEVER - 1  # In the second pass, the tag of NaNs from any other origin.
 
 
-class _Tagged(NamedTuple):
+class Tagged(NamedTuple):
     array: Any
     tags: Any  # None unless the array can hold a NaN.
 
@@ -36,11 +36,11 @@ def can_hold_nan(value: Any) -> bool:
 def _untagged(array: Any) -> Any:
     if not can_hold_nan(array):
         return None
-    tags = _laid_out_like(array, np.int32(NEVER))
+    tags = laid_out_like(array, np.int32(NEVER))
     return jax.new_ref(tags) if walk.is_ref(array) else tags
 
 
-def _laid_out_like(array: Any, tags: Any) -> Any:
+def laid_out_like(array: Any, tags: Any) -> Any:
     aval = jax.typeof(array)
     tags = jnp.broadcast_to(tags, aval.shape)
     return jax.reshard(tags, aval.sharding) if aval.sharding.mesh.explicit_axes else tags
@@ -51,31 +51,40 @@ def _spreads_a_constant_for_jax(eqn: JaxprEqn, arrays: list[Any]) -> bool:
     return flow.only_spreads_a_scalar(eqn, arrays) and source_line([eqn.source_info.traceback]) is None
 
 
-class _Tagger(walk.Walker):
+class Tagger(walk.Walker):
     stops_at_hit = False
+    is_followed = staticmethod(jnp.isnan)
 
     def __init__(self, target: Any) -> None:
         super().__init__()
         self._target = target
         self._unclaimed: dict[int, Any] = {}  # By id: the arrays that may hold a NaN without a tag.
-        self._causes: dict[int, tuple[Any, Any]] = {}  # By id: a boolean array, and the NaNs that it tests.
+        self._causes: dict[
+            int, tuple[Any, Any]
+        ] = {}  # By id: an array that cannot hold NaN, and the tags that decide it.
 
-    def wrap(self, array: Any) -> _Tagged:
+    def wrap(self, array: Any) -> Tagged:
         if can_hold_nan(array) and (is_traced(array) or walk.is_ref(array) or np.isnan(array).any()):
             self._unclaimed[id(array)] = array
-        return _Tagged(array, _untagged(array))
+        return Tagged(array, _untagged(array))
 
-    def unwrap(self, value: _Tagged) -> Any:
+    def unwrap(self, value: Tagged) -> Any:
         return value.array
 
     def observe(
-        self, place: Place, operands: list[_Tagged], results: list[Any], record: Record
-    ) -> tuple[list[_Tagged], Record]:
+        self, place: Place, operands: list[Tagged], results: list[Any], record: Record
+    ) -> tuple[list[Tagged], Record]:
         eqn, arrays = place.equations[-1], [operand.array for operand in operands]
         if results and not any(map(can_hold_nan, results)):
             self._note_cause(eqn, operands, results[0])
-            return [_Tagged(result, None) for result in results], record
+            return [Tagged(result, None) for result in results], record
         inherited = flow.result_tags(eqn, arrays, [operand.tags for operand in operands], results)
+        if (
+            results
+            and flow.is_retyping(eqn, arrays, results[0])
+            and (cause := self._cause(operands[0])) is not None
+        ):
+            inherited = [cause]  # `ldexp` and `frexp` pass a NaN on by way of its bits.
         if not any(id(array) in self._unclaimed for array in arrays):
             passes_on = flow.makes_no_nan(eqn, results)
         elif passes_on := _spreads_a_constant_for_jax(eqn, arrays):
@@ -84,21 +93,20 @@ class _Tagger(walk.Walker):
             # `where(isnan(x).any(), nan, y)`, as in `jnp.median`, only passes on the NaN in `x`.
             inherited = [jnp.where(inherited[0] == NEVER, cause, inherited[0])]
         if passes_on:
-            return [_Tagged(results[0], _laid_out_like(results[0], inherited[0]))], record
+            return [Tagged(results[0], laid_out_like(results[0], inherited[0]))], record
         return self.claim(place, operands, results, inherited, record)
 
-    def _cause(self, operand: _Tagged) -> Any:
+    def _cause(self, operand: Tagged) -> Any:
         return self._causes.get(id(operand.array), (None, operand.tags))[1]
 
-    def _note_cause(self, eqn: JaxprEqn, operands: list[_Tagged], result: Any) -> None:
-        causes = list(map(self._cause, operands))
-        if flow.passes_on_a_test(eqn) and any(cause is not None for cause in causes):
-            (tags,) = flow.result_tags(eqn, [operand.array for operand in operands], causes, [result])
-            self._causes[id(result)] = result, _laid_out_like(result, tags)
+    def _note_cause(self, eqn: JaxprEqn, operands: list[Tagged], result: Any) -> None:
+        arrays, causes = [operand.array for operand in operands], list(map(self._cause, operands))
+        if (tags := flow.cause_of(eqn, arrays, causes, result)) is not None:
+            self._causes[id(result)] = result, laid_out_like(result, tags)
 
     def claim(
-        self, place: Place, operands: list[_Tagged], results: list[Any], inherited: list[Any], record: Record
-    ) -> tuple[list[_Tagged], Record]:
+        self, place: Place, operands: list[Tagged], results: list[Any], inherited: list[Any], record: Record
+    ) -> tuple[list[Tagged], Record]:
         """Make this place the origin of the NaNs in `results` that inherit no tag."""
         claimed = []
         for result, tags in zip(results, inherited, strict=True):
@@ -107,16 +115,16 @@ class _Tagger(walk.Walker):
             elif walk.is_ref(result):
                 tags = tags if walk.is_ref(tags) else _untagged(result)
             else:
-                is_nan, tags = jnp.isnan(result), _laid_out_like(result, tags)
+                is_nan, tags = self.is_followed(result), laid_out_like(result, tags)
                 is_new = is_nan & (tags == NEVER)
                 is_target = record.clock == self._target
-                index = _laid_out_like(result, lax.iota(np.int32, is_nan.size).reshape(is_nan.shape))
+                index = laid_out_like(result, lax.iota(np.int32, is_nan.size).reshape(is_nan.shape))
                 others = lax.select(self._target == NO_TARGET, record.clock, np.int32(OTHER))
-                own = jnp.where(is_target, index, _laid_out_like(result, others))
+                own = jnp.where(is_target, index, laid_out_like(result, others))
                 tags = jnp.where(is_new, own, jnp.maximum(tags, ~is_nan * np.int32(NEVER)))
                 record = self.mark(place, operands, result, is_target, record)
                 record = record._replace(clock=record.clock + np.int32(place.tick))
-            claimed.append(_Tagged(result, tags))
+            claimed.append(Tagged(result, tags))
         return claimed, record
 
 
@@ -134,8 +142,8 @@ def follow(
 
     Without `replay` the equation is not run again.
     """
-    tagger, place, record = _Tagger(target), Place((eqn,)), Record(clock)
-    inputs = [tagger.wrap(x) if t is None else _Tagged(x, t) for x, t in zip(operands, tags, strict=True)]
+    tagger, place, record = Tagger(target), Place((eqn,)), Record(clock)
+    inputs = [tagger.wrap(x) if t is None else Tagged(x, t) for x, t in zip(operands, tags, strict=True)]
     inputs = walk.restore(inputs, refs)
     if replay:
         outputs, record = tagger.equation(eqn, inputs, record)

@@ -20,8 +20,8 @@ type _Call = tuple[list[Any], Params]
 
 def evaluate(body: Jaxpr, values: Sequence[Any]) -> list[Any]:
     """Bind the body's equations. Those of JAX's own functions take the caller's source line."""
-    first = body.eqns[0].source_info.traceback if body.eqns else None
-    has_lines = source_line([first]) is not None and not is_stale(body, first)
+    last = body.eqns[-1].source_info.traceback if body.eqns else None
+    has_lines = source_line([last]) is not None and not is_stale(body, last)
     results = jax.core.eval_jaxpr(body, body.consts, *values, propagate_source_info=has_lines)
     return [jax.numpy.asarray(x) if isinstance(x, int | float | complex) else x for x in results]
 

@@ -39,10 +39,18 @@ def makes_no_nan(eqn: JaxprEqn, results: Sequence[Any]) -> bool:
     return dtypes.is_floating(dtype) and dtype.itemsize > 1  # An 8-bit float may overflow to NaN.
 
 
-def passes_on_a_test(eqn: JaxprEqn) -> bool:
-    """Whether `result_tags` can say which tagged elements decide an untagged result."""
-    name = eqn.primitive.name
-    return name in p.TESTS or name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze")
+def cause_of(eqn: JaxprEqn, operands: list[Any], causes: list[Any], result: Any) -> Any:
+    """For an integer or Boolean result: the tags of the NaNs that decide it, if they are known."""
+    name, present = eqn.primitive.name, [cause for cause in causes if cause is not None]
+    if present and (name in p.ELEMENTWISE or is_retyping(eqn, operands, result)):
+        return functools.reduce(jnp.minimum, present)
+    if present and name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze"):
+        return result_tags(eqn, operands, causes, [result])[0]
+    return None
+
+
+def is_retyping(eqn: JaxprEqn, operands: list[Any], result: Any) -> bool:
+    return eqn.primitive.name == "bitcast_convert_type" and jnp.shape(operands[0]) == jnp.shape(result)
 
 
 def read_by(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -74,18 +74,23 @@ class Site:
 
     def line(self, caller: Any, *, skip_libraries: bool) -> SourceLine | None:
         """`caller` is the source of the outermost equation."""
-        tracebacks, call = [caller.traceback], None
-        for outer, eqn in itertools.pairwise(self.equations):
-            call = outer.params["jaxpr"] if outer.primitive.name == "jit" else call
-            if call is None or not is_stale(call, eqn.source_info.traceback):
-                tracebacks.append(eqn.source_info.traceback)
-        return source_line(tracebacks[::-1], skip_libraries=skip_libraries)
+        return source_line(tracebacks(self.equations, caller), skip_libraries=skip_libraries)
 
     def is_backward(self, caller: Any) -> bool:
         stacks = [caller.name_stack, *(eqn.source_info.name_stack for eqn in self.equations[1:])]
         names = [entry.name for stack in stacks for entry in stack.stack]
         recomputed = "rematted_computation" in names
         return "transpose" in names and not recomputed
+
+
+def tracebacks(equations: Sequence[JaxprEqn], caller: Any) -> list[Any]:
+    """The tracebacks of nested equations, innermost first. `caller` is the source of the outermost."""
+    found, call = [caller.traceback], None
+    for outer, eqn in itertools.pairwise(equations):
+        call = outer.params["jaxpr"] if outer.primitive.name == "jit" else call
+        if call is None or not is_stale(call, eqn.source_info.traceback):
+            found.append(eqn.source_info.traceback)
+    return found[::-1]
 
 
 @jax.tree_util.register_static
