@@ -1,3 +1,6 @@
+import collections
+import zlib
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +13,20 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="run one in this many of each file's tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The sample goes by a hash of the tests' names, and has at least one from every file."""
+    by_file = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        by_file[item.path].append(item)
+    sample = {item for tests in by_file.values() for item in tests[:: config.getoption("one_in")]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in sample])
+    items[:] = [item for item in items if item in sample]
 
 
 @pytest.fixture

@@ -3,9 +3,13 @@
 import importlib
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
 
 WITHOUT_EXTRAS = """
 import sys
@@ -30,6 +34,21 @@ def test_the_core_needs_no_extra_and_a_missing_one_is_named():
 
 @pytest.mark.parametrize("module", ["", ".pymc", ".numpyro", ".pytensor", ".algebra", ".testing", ".dtypes"])
 def test_the_reference_has_every_public_name(module):
-    reference = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference.md").read_text()
     names = importlib.import_module(f"sumout{module}").__all__
     assert [name for name in names if f"`{name}" not in reference and f".{name}`" not in reference] == []
+
+
+def test_the_pins_lie_in_the_supported_ranges_and_the_oldest_at_their_start():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
+    requirements = [Requirement(line) for line in (*project["dependencies"], *extras)]
+    assert "sumout" not in [requirement.name for requirement in requirements]
+    newest, oldest = (
+        dict(line.split("==") for line in (ROOT / name).read_text().splitlines() if "==" in line)
+        for name in ("constraints.txt", "constraints-oldest.txt")
+    )
+    for requirement in filter(lambda requirement: requirement.specifier, requirements):
+        name, allowed = requirement.name.replace("_", "-"), requirement.specifier
+        assert newest[name] in allowed and oldest[name] in allowed, name
+        assert all(oldest[name].startswith(x.version) for x in allowed if x.operator == ">="), name
