@@ -9,40 +9,40 @@ import os, signal, threading
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 import cloudpickle, numpy as np, pymc as pm, sumout.pymc
-from sumout.pymc._sampling.nuts import Callback as Target
+from sumout.pymc._sampling import gradients, nuts
 
 with pm.Model() as model:
     pm.Normal("y", pm.Normal("shift") * pm.Bernoulli("z", 0.4, shape=3), observed=[0.2, 2.5, 3.1])
-options = dict(model=model, tune=50, chains=2, cores=2, random_seed=0, quiet=True)
+options = dict(model=model, tune=50, chains=2, cores=2, random_seed=0, progressbar=True)
 
-calls, call = {}, Target.__call__
-def counted(self, flat):
-    device = jax.config.jax_default_device
-    calls[device] = calls.get(device, 0) + 1
-    if len(calls) == 3 and min(calls[own] for own in jax.devices()) > 2000 and not sent.is_set():
-        sent.set()
-        os.kill(os.getpid(), signal.SIGINT)
-    return call(self, flat)
+def interrupt_after(steps):
+    sent = threading.Event()
+    def update(self, chains):
+        if min(chain.finished_draws for chain in chains) > steps and not sent.is_set():
+            sent.set()
+            os.kill(os.getpid(), signal.SIGINT)
+    nuts.NutpieProgressBarManager.update = update
 
-sent, Target.__call__ = threading.Event(), counted
-posterior = sumout.pymc.sample(10**5, **options).posterior
-assert 100 < posterior.sizes["draw"] < 10**5 and np.isfinite(posterior["shift"]).all()
+interrupt_after(200)
+posterior = sumout.pymc.sample(10**6, **options).posterior
+assert 100 < posterior.sizes["draw"] < 10**6 and np.isfinite(posterior["shift"]).all()
 assert posterior["z"].shape == (2, posterior.sizes["draw"], 3)
-print("kept the draws of both devices")
+print("kept the draws")
 
-calls.clear()
-def during_tuning(self, flat):
-    if len(calls) == 200:
-        os.kill(os.getpid(), signal.SIGINT)
-    calls[object()] = None
-    return call(self, flat)
+# Through Python, as on GPUs, each chain has a device.
+devices, call = set(), gradients.Callback.__call__
+def noted(self, position):
+    devices.add(jax.config.jax_default_device)
+    return call(self, position)
 
-Target.__call__ = during_tuning
+gradients._library, gradients.Callback.__call__ = lambda: None, noted
+interrupt_after(20)
 try:
-    sumout.pymc.sample(10, **options | {"tune": 10**6, "cores": 1})
+    sumout.pymc.sample(10, **options | {"tune": 10**6})
 except KeyboardInterrupt as error:
     print(error)
-Target.__call__ = call
+assert devices >= set(jax.devices())
+options["quiet"] = True
 
 mesh = jax.make_mesh((2,), ("rows",))
 spread, whole = (sumout.pymc.marginalize(model, mesh=own) for own in (mesh, None))

@@ -13,7 +13,6 @@ from pymc.util import RandomState, get_random_generator
 
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
-from sumout.pymc._evaluator import NonFiniteGradients
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._model import marginal_model
 from sumout.pymc._op import Evaluators
@@ -92,8 +91,7 @@ def sample(
         trace = results.as_trace(groups, marginal, [], stored, for_deterministics)
     elif can_honour(options) and not marginal.discrete_value_vars:
         target = Target(marginal, options.get("initvals"))
-        seen = NonFiniteGradients(target.size)
-        groups = run_nuts(target, summation, seen, options, **settings)
+        groups, seen = run_nuts(target, summation, options, **settings)
         trace = results.as_trace(groups, marginal, target.shapes, stored, for_deterministics)
         if not options.get("quiet"):
             _log_warnings(trace, marginal, options.get("compute_convergence_checks", True))

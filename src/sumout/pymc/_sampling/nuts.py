@@ -1,21 +1,20 @@
 """Run nutpie's NUTS on a `Target`."""
 
-import itertools
+import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import nutpie
 import xarray as xr
 from arviz_base import make_attrs
-from nutpie.compiled_pyfunc import from_pyfunc
 from pymc.exceptions import SamplingError
 from pymc.progress_bar import NutpieProgressBarManager
 
-from sumout.pymc._evaluator import NonFiniteGradients, value_and_gradient
+from sumout.pymc._evaluator import NonFiniteGradients
 from sumout.pymc._sampling.diagnosis import why_not_finite
+from sumout.pymc._sampling.gradients import Callback, Relay, Start, gradients_of
 from sumout.pymc._sampling.target import Target
 from sumout.pymc._summation import Summation
 
@@ -52,44 +51,11 @@ def can_honour(options: Mapping[str, Any]) -> bool:
     )
 
 
-class Callback:
-    """The value and gradient for nutpie, through Python. Chains take JAX's devices in turn."""
-
-    def __init__(self, target: Target, summation: Summation, seen: NonFiniteGradients) -> None:
-        self._size, self._seen = target.size, seen
-        self._compiled = value_and_gradient(target.log_density, summation.joint.mesh)
-        by_device = jax.local_device_count() > 1 and summation.joint.mesh is None
-        self._devices = itertools.cycle(jax.local_devices()) if by_device else None
-
-    def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        result = self._compiled(position)
-        self._seen.note(position, result)
-        return float(result[0]), result[1:]
-
-    def _for_chain(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        if self._devices is None:
-            return self
-        device = next(self._devices)
-
-        def on_device(position: np.ndarray) -> tuple[float, np.ndarray]:
-            with jax.default_device(device):
-                return self(position)
-
-        return on_device
-
-    def for_nutpie(self, start: Callable[[int], np.ndarray]) -> Any:
-        return from_pyfunc(
-            self._size,
-            self._for_chain,
-            lambda *seeds_and_chain: lambda position: {"position": position},
-            [np.dtype(float)],
-            [(self._size,)],
-            ["position"],
-            make_initial_point_fn=start,
-        )
+def _available_cores() -> int:
+    return getattr(os, "process_cpu_count", os.cpu_count)() or 1  # The first is new in Python 3.13.
 
 
-def _starts(target: Target, summation: Summation, evaluate: Callback) -> Callable[[int], np.ndarray]:
+def _starts(target: Target, summation: Summation, evaluate: Relay | Callback) -> Start:
     """A function from a seed to a position with a finite value and gradient, jittered if one is found."""
 
     def first_finite(positions: Iterable[np.ndarray]) -> np.ndarray | None:
@@ -111,7 +77,6 @@ def _starts(target: Target, summation: Summation, evaluate: Callback) -> Callabl
 def run_nuts(
     target: Target,
     summation: Summation,
-    seen: NonFiniteGradients,
     options: Mapping[str, Any],
     *,
     draws: int,
@@ -119,28 +84,30 @@ def run_nuts(
     chains: int,
     progressbar: Any,
     random_seed: np.random.Generator,
-) -> dict[str, xr.Dataset]:
-    """The groups of a trace, in which the posterior has one variable, `position`."""
+) -> tuple[dict[str, xr.Dataset], NonFiniteGradients]:
+    """The groups of a trace, in which the posterior has one variable, `position`, and what the chains met."""
     settings = {
         "maxdepth" if name == "max_treedepth" else name: x for name, x in options.get("nuts", {}).items()
     }
     keeps_warmup = not options.get("discard_tuned_samples", True)
-    evaluate = Callback(target, summation, seen)
-    compiled = evaluate.for_nutpie(_starts(target, summation, evaluate))
-    started = time.perf_counter()
-    with NutpieProgressBarManager(chains, draws, progressbar, options.get("progressbar_theme")) as progress:
-        raw = nutpie.sample(
-            compiled,
-            draws=draws,
-            tune=max(tune, 1),
-            chains=chains,
-            cores=options.get("cores"),
-            seed=int(random_seed.integers(2**63)),
-            save_warmup=keeps_warmup,
-            progress_bar=False,
-            progress_callback=progress.update if progressbar else None,
-            **settings,
-        )
+    cores = min(options.get("cores") or _available_cores(), chains)
+    progress = NutpieProgressBarManager(chains, draws, progressbar, options.get("progressbar_theme"))
+    with gradients_of(target.log_density, target.size, cores, summation.joint.mesh) as evaluate:
+        compiled = evaluate.for_nutpie(_starts(target, summation, evaluate))
+        started = time.perf_counter()
+        with progress:
+            raw = nutpie.sample(
+                compiled,
+                draws=draws,
+                tune=max(tune, 1),
+                chains=chains,
+                cores=cores,
+                seed=int(random_seed.integers(2**63)),
+                save_warmup=keeps_warmup,
+                progress_bar=False,
+                progress_callback=progress.update if progressbar else None,
+                **settings,
+            )
     attrs = make_attrs({"sampling_time": time.perf_counter() - started, "tuning_steps": tune}, nutpie)
     groups = {}
     for prefix in ["", "warmup_"] if keeps_warmup else [""]:
@@ -153,5 +120,5 @@ def run_nuts(
         renamed = {new: statistics[old] for old, new in _PYMC_NAMES.items() if old in statistics}
         groups[prefix + "posterior"] = positions.drop_attrs().assign_attrs(attrs)
         groups[prefix + "sample_stats"] = statistics.assign(renamed)
-    seen.typical_value = float(groups["sample_stats"]["logp"].min())
-    return groups
+    evaluate.non_finite.typical_value = float(groups["sample_stats"]["logp"].min())
+    return groups, evaluate.non_finite
