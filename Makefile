@@ -2,6 +2,7 @@
 PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
 	$(shell $(name) -c 'import sys; sys.version_info >= (3, 12) and print(sys.executable)' 2>/dev/null)))
 BIN := .venv/bin
+CPP := $(wildcard src/sumout/_execute/native/cpp/*)
 
 .PHONY: demo test test-oldest lint bench
 .PRECIOUS: .venv/has-%
@@ -20,6 +21,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 # pymc-extras declares an older PyMC than ours, but the parts that are measured run on this one.
 bench: .venv/has-dev .venv/has-bench
@@ -35,6 +37,6 @@ $(BIN)/python:
 	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]' pymc-extras
 	touch $@
 
-.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/has-%: pyproject.toml constraints.txt CMakeLists.txt $(CPP) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -21,7 +21,7 @@ def assert_same(ours, theirs, *points):
             np.testing.assert_allclose(got, want, rtol=1e-8, atol=1e-6)
 
 
-def chain(count, length):
+def chain(count, length, executor=None):
     y = np.random.default_rng(1).normal(size=(count, length))
 
     def logp(z, t):
@@ -34,7 +34,7 @@ def chain(count, length):
         fits = norm.logpdf(y.T[..., None], t[:3])
         return logsumexp(jax.lax.scan(advance, fits[0], fits[1:])[0], 1).sum()
 
-    return sumout.marginalize(logp, sumout.Discrete(3, y.shape)), by_hand
+    return sumout.marginalize(logp, sumout.Discrete(3, y.shape), executor=executor), by_hand
 
 
 def test_mixture_with_weights_that_vary(optimized):
@@ -52,13 +52,13 @@ def test_mixture_with_weights_that_vary(optimized):
 
 
 def test_the_fallback_computes_large_tables_again(optimized):
-    assert_same(*chain(2000, 100), THETA, THETA * np.array([1] * 3 + [2000] * 9))
+    assert_same(*chain(2000, 100, "xla"), THETA, THETA * np.array([1] * 3 + [2000] * 9))
 
 
 @pytest.mark.parametrize("count, batch", [(1, None), (1, 2), (5, None)])
 def test_no_loop_copies_a_whole_chain(count, batch, optimized):
     """A copy at each step would make the cost quadratic."""
-    function, theta = jax.value_and_grad(chain(count, 7001)[0]), THETA
+    function, theta = jax.value_and_grad(chain(count, 7001, "xla")[0]), THETA
     if batch:
         function, theta = jax.vmap(function), np.stack([THETA] * batch)
     text = jax.jit(function).lower(theta).compile().as_text()
@@ -86,7 +86,7 @@ def test_transitions_that_vary_in_time_are_not_laid_out_for_each_chain(by_chain,
         fits = -((y.T[..., None] - np.arange(20) / 10) ** 2)
         return total(jax.lax.scan(advance, fits[0], (moves, fits[1:]))[0], 1).sum()
 
-    marginal = sumout.marginalize(logp, sumout.Discrete(20, y.shape))
+    marginal = sumout.marginalize(logp, sumout.Discrete(20, y.shape), executor="xla")
     assert_same(marginal, by_hand, moves, 1000 * moves)
     np.testing.assert_allclose(logp(marginal.mode(moves), moves), by_hand(moves, jnp.max))
     used = jax.jit(jax.grad(marginal)).lower(moves).compile().memory_analysis().temp_size_in_bytes

@@ -28,6 +28,9 @@ class Executor(Protocol):
     """
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def tree(self) -> EliminationTree: ...
 
     def cost(self) -> Cost: ...

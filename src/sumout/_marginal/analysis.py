@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from sumout import dtypes
 from sumout._base.arrays import usual_promotion
 from sumout._discover.discover import discover
+from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
-from sumout._execute.xla.executor import XlaExecutor
 from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import Variables
@@ -51,8 +51,8 @@ class Analysis:
     """What the queries run on. Raises IntractableError if the density does not fit the memory budget."""
 
     @usual_promotion()
-    def __init__(self, traced: Traced, mesh: Mesh | None, shortcuts: bool = True) -> None:
-        self.traced, self.mesh, program = traced, mesh, traced.program
+    def __init__(self, traced: Traced, mesh: Mesh | None, choice: str | None, shortcuts: bool = True) -> None:
+        self.traced, self.mesh, self.choice, program = traced, mesh, choice, traced.program
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
         graph = GraphBuilder(traced.variables, self.dtype, shortcuts)
         try:
@@ -71,7 +71,7 @@ class Analysis:
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def _executor(self, tree: EliminationTree) -> Executor:
-        return XlaExecutor(tree, self.dtype, self.mesh)
+        return choose_executor(tree, self.dtype, self.mesh, self.choice)
 
     def compiled(self, query: Callable[..., Any]) -> Callable[..., Any]:
         """The query as a jitted function of its other arguments."""
@@ -100,7 +100,7 @@ class Analysis:
     def without_shortcuts(self) -> "Analysis":
         """For parameters at which a shortcut met an infinity."""
         try:
-            return Analysis(self.traced, self.mesh, shortcuts=False)
+            return Analysis(self.traced, self.mesh, self.choice, shortcuts=False)
         except IntractableError as error:
             places = "".join(f"\n    {line}" for line in self._shortcut_lines[:4])
             error.add_note(

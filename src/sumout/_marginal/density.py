@@ -13,6 +13,7 @@ from jax import Array
 
 from sumout import dtypes
 from sumout._base.paths import argument_paths
+from sumout._execute.choose import check_choice
 from sumout._execute.xla.sharding import automatic, placed_by_xla
 from sumout._graph.support import Support, read_support
 from sumout._ir.program import Program, flatten
@@ -29,7 +30,13 @@ class Density:
     """With `pointwise`, `logp` returns its scalar and then a pytree of further terms, to be kept apart."""
 
     def __init__(
-        self, logp: Callable[..., Any], support: Any, budget: float, mesh: Any = None, pointwise: bool = False
+        self,
+        logp: Callable[..., Any],
+        support: Any,
+        budget: float,
+        mesh: Any = None,
+        pointwise: bool = False,
+        executor: str | None = None,
     ) -> None:
         if not callable(logp):
             raise TypeError(f"The log density must be a function `logp(z, *args)`, not {logp!r:.60}.")
@@ -37,13 +44,14 @@ class Density:
             raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
         self.logp, self.support = logp, read_support(support, _first_parameter(logp))
         self.budget, self.pointwise = int(min(budget, 2**62)), pointwise
-        self.mesh = automatic(mesh)
+        self.mesh, self.executor = automatic(mesh), executor
+        check_choice(executor, self.mesh)
         self._analyses: OrderedDict[Hashable, Analysis] = OrderedDict()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         support = self.support.tree.unflatten(self.support.leaves)
-        return Density, (self.logp, support, self.budget, self.mesh, self.pointwise)
+        return Density, (self.logp, support, self.budget, self.mesh, self.pointwise, self.executor)
 
     def ask(
         self, query: Query, args: Sequence[Any], kwargs: Mapping[str, Any], *inputs: Any
@@ -91,7 +99,7 @@ class Density:
             [*_parameter_names(self.logp, arguments), *[_CLOSED_OVER] * len(tracers)],
             result,
         )
-        return Analysis(traced, self.mesh), list(tracers.values())
+        return Analysis(traced, self.mesh, self.executor), list(tracers.values())
 
 
 def _is_nan(total: Array) -> bool:

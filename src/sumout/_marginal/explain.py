@@ -24,6 +24,7 @@ class Explanation:
     work_per_device: int
     memory_per_device: int
     text: str
+    executor: str = "xla"
 
     def __str__(self) -> str:
         return self.text
@@ -60,7 +61,9 @@ def explain(executor: Executor, merged: Executor | None) -> Explanation:
     lines = [
         *_section("Variables", blocks),
         *_section("Factors", [_factors(variables, group) for group in tree.groups]),
-        *_section("Plan", [f"{i}. {step}" for i, step in enumerate(cost.steps, 1)]),
+        *_section(
+            f"Plan, on the {executor.name} executor", [f"{i}. {step}" for i, step in enumerate(cost.steps, 1)]
+        ),
         f"Cost: {cost.work:,} table entries for each sweep, about {format_bytes(memory)} of tables",
     ]
     if merged is not None:
@@ -83,4 +86,5 @@ def explain(executor: Executor, merged: Executor | None) -> Explanation:
         work_per_device=cost.work_per_device,
         memory_per_device=held,
         text="\n".join(lines),
+        executor=executor.name,
     )

@@ -16,9 +16,14 @@ class LeaveOneOut:
     """
 
     def __init__(
-        self, logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET
+        self,
+        logp: Callable[..., Any],
+        support: Any,
+        *,
+        memory_budget: float = DEFAULT_BUDGET,
+        executor: str | None = None,
     ) -> None:
-        self._density = Density(logp, support, memory_budget, pointwise=True)
+        self._density = Density(logp, support, memory_budget, pointwise=True, executor=executor)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._density.ask(queries.leave_one_out, args, kwargs)[1]

@@ -19,7 +19,12 @@ from sumout.errors import ImpossibleModelError
 
 
 def marginalize(
-    logp: Callable[..., Any], support: Any, *, memory_budget: float = DEFAULT_BUDGET, mesh: Mesh | None = None
+    logp: Callable[..., Any],
+    support: Any,
+    *,
+    memory_budget: float = DEFAULT_BUDGET,
+    mesh: Mesh | None = None,
+    executor: str | None = None,
 ) -> "Marginal":
     """The log of the sum of `exp(logp(z, *args, **kwargs))` over every `z` in the support.
 
@@ -28,11 +33,12 @@ def marginalize(
         support: a `Discrete`, or any pytree of them, shaped like that argument.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
+        executor: "native" or "xla", to force either. By default the native one runs on a CPU without a mesh.
 
     Returns:
         A `Marginal`: a function of the other arguments, with methods for the posterior of `z`.
     """
-    return Marginal(logp, support, memory_budget=memory_budget, mesh=mesh)
+    return Marginal(logp, support, memory_budget=memory_budget, mesh=mesh, executor=executor)
 
 
 class Marginal:
@@ -49,8 +55,9 @@ class Marginal:
         *,
         memory_budget: float = DEFAULT_BUDGET,
         mesh: Mesh | None = None,
+        executor: str | None = None,
     ) -> None:
-        self._density = Density(logp, support, memory_budget, mesh)
+        self._density = Density(logp, support, memory_budget, mesh, executor=executor)
         self.__name__ = f"marginal_{getattr(logp, '__name__', 'density')}"
 
     def _posterior(self, total: Array, leaves: Sequence[Array]) -> Any:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape
+from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
-from sumout._execute.xla.executor import XlaExecutor
 from sumout._graph.factors import Block, FactorGroup, Variables
 from sumout._plan.tree import elimination_tree
 
@@ -59,7 +59,7 @@ def _executor(chain: ChainShape, shapes: tuple[tuple[Shape, int, int], ...], dty
         read, time = np.array(states) > 1, np.arange(steps)
         scopes = np.concatenate([starts, starts + 1])[read] + first + time[:, None]
         groups.append(FactorGroup(scopes, time % width, tuple(size for size in states if size > 1), width))
-    return XlaExecutor(elimination_tree(Variables(blocks), groups), dtype)
+    return choose_executor(elimination_tree(Variables(blocks), groups), dtype)
 
 
 def log_total(chain: ChainShape, start: Array, end: Array, *tables: Array) -> Array:

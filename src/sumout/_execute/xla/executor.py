@@ -22,6 +22,8 @@ from sumout._plan.tree import EliminationTree
 class XlaExecutor:
     """Raises IntractableError if the padded tables would not fit the budget."""
 
+    name = "xla"
+
     def __init__(self, tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None) -> None:
         self.tree, self.dtype, self.plan = tree, dtype, replace(make_plan(tree), mesh=mesh)
 

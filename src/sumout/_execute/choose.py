@@ -1,0 +1,62 @@
+"""Which executor runs a tree."""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from sumout._execute.native import library
+from sumout._execute.native.executor import NativeExecutor
+from sumout._execute.protocol import Executor
+from sumout._execute.xla.executor import XlaExecutor
+from sumout._plan.tree import EliminationTree
+from sumout.errors import IntractableError, SumoutError
+
+_NOT_BUILT = (
+    "sumout was installed without its native executor, which needs GCC or Clang. To build it, install one "
+    "of those and then reinstall sumout with `pip install --force-reinstall --no-deps --no-cache-dir`."
+)
+
+
+def check_choice(choice: Any, mesh: Mesh | None = None) -> None:
+    """Refuse an `executor` option that cannot be honoured."""
+    if not (choice is None or (isinstance(choice, str) and choice in ("native", "xla"))):
+        raise ValueError(f'`executor` and SUMOUT_EXECUTOR must be "native" or "xla", not {choice!r:.60}.')
+    if choice == "native" and mesh is not None:
+        raise ValueError('The native executor runs on one device: leave out `mesh` or `executor="native"`.')
+    if choice == "native" and not library.instruction_sets():
+        raise SumoutError(_NOT_BUILT)
+
+
+def choose_executor(
+    tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None, choice: str | None = None
+) -> Executor:
+    """Without a `choice` or a mesh, the environment's SUMOUT_EXECUTOR decides if it is set."""
+    if choice is None and mesh is None:
+        choice = os.environ.get("SUMOUT_EXECUTOR") or None
+    check_choice(choice, mesh)
+    xla = functools.partial(XlaExecutor, tree, dtype, mesh)
+    if choice == "native":
+        return NativeExecutor(tree, dtype, xla)
+    if choice == "xla" or mesh is not None or jax.default_backend() != "cpu" or not _is_built():
+        return xla()
+    try:
+        return NativeExecutor(tree, dtype, xla)
+    except IntractableError:  # The two hold different things, so the other may still fit.
+        return xla()
+
+
+@functools.cache
+def _is_built() -> bool:
+    """Warns, once, if not."""
+    if not library.instruction_sets():
+        warnings.warn(
+            f"{_NOT_BUILT} Until then the XLA executor gives the same answers, but compiles for longer. "
+            "Set SUMOUT_EXECUTOR=xla to choose it without this warning.",
+            stacklevel=1,
+        )
+    return bool(library.instruction_sets())

@@ -1,0 +1,100 @@
+// Adjoints, in log space. What an inflow gets is the sum of all the others: nothing of its own is subtracted.
+#include "sweep.h"
+
+namespace sumout {
+namespace {
+
+// Sums `table`, which it overwrites, down to the source's entries in log space.
+void collect_logs(const Layout& layout, Index pitch, double* table, double* peaks, double* logs) {
+  const Index size = layout.reach * pitch, table_size = layout.outer.size * layout.inner.size * pitch;
+  if (size == table_size) return collect(layout, pitch, table, logs);  // Each sum has one term.
+  std::fill_n(peaks, size, -kInfinity);
+  for_each_entry(layout, [&](Index from, Index to) {
+    for (Index i = 0; i < pitch; ++i)
+      peaks[to * pitch + i] = larger(peaks[to * pitch + i], table[from * pitch + i]);
+  });
+  for (Index i = 0; i < size; i += kWidth) store(peaks + i, finite_or_zero(load(peaks + i)));
+  for_each_entry(layout, [&](Index from, Index to) {
+    for (Index i = 0; i < pitch; ++i) table[from * pitch + i] -= peaks[to * pitch + i];
+  });
+  for (Index i = 0; i < table_size; i += kWidth) store(table + i, exp(load(table + i)));
+  collect(layout, pitch, table, logs);
+  for (Index i = 0; i < size; i += kWidth) store(logs + i, log(load(logs + i)) + load(peaks + i));
+}
+
+// Adds a column's adjoint, with entries `stride` apart, to its result in log space. It needs two columns of
+// scratch.
+void add_logs(const Source& source, const double* adjoint, Index stride, double* result, double* scratch) {
+  const Index entries = source.entries;
+  double *own = scratch, *before = scratch + padded(entries);
+  for (Index e = 0; e < entries; ++e) own[e] = adjoint[e * stride];
+  if (source.readers != kOneNode) {
+    for (Index e = 0; e < entries; ++e) before[e] = result[e * source.entry_stride];
+    for (Index e = 0; e < entries; e += kWidth) store(own + e, log_add_exp(load(own + e), load(before + e)));
+  }
+  for (Index e = 0; e < entries; ++e) result[e * source.entry_stride] = own[e];
+}
+
+// Hands each node's `adjoints` of (source entries, pitch) to its columns, each with the sum of the node's
+// others.
+void write_logs(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* adjoints) {
+  const Source& source = sweep.plan.sources[inflow.source];
+  double* results = sweep.results[inflow.source];
+  if (inflow.listed < 0 && source.readers == kOneNode)
+    return write(sweep.plan, inflow, tile, adjoints, results);
+  const Index entries = source.entries;
+  std::vector<Index> columns;
+  for (Index node = 0; node < tile.count; ++node) {
+    columns.clear();
+    for_each_column(sweep.plan, inflow, tile.node(node),
+                    [&](Index, Index column) { columns.push_back(column * source.column_stride); });
+    const auto count = static_cast<Index>(columns.size());
+    double *others = sweep.work.reserve(count * entries + 2 * padded(entries)),
+           *scratch = others + count * entries;
+    for (Index e = 0; e < entries; ++e) {
+      const double* values = sweep.values[inflow.source] + e * source.entry_stride;
+      double before = adjoints[e * tile.pitch + node], after = 0;
+      for (Index i = 0; i < count; ++i) others[e * count + i] = before, before += values[columns[i]];
+      for (Index i = count - 1; i >= 0; --i) others[e * count + i] += after, after += values[columns[i]];
+    }
+    for (Index i = 0; i < count; ++i) add_logs(source, others + i, count, results + columns[i], scratch);
+  }
+}
+
+}  // namespace
+
+void pass_adjoints(Sweep& sweep, const Tile& tile) {
+  const Index pitch = tile.pitch, columns = tile.message_size();
+  const Span<Inflow> inflows = sweep.inflows(tile);
+  double* table = sweep.table.reserve(tile.table_size());
+  assemble(sweep, inflows, tile, table);
+  double* message = sum_out(sweep, tile, table, sweep.weights.reserve(kDense.kept_size(tile)));
+  const double* found = normalise(sweep, tile, message);
+  double* peaks = sweep.nodes.reserve(pitch);
+  for (Index i = 0; i < pitch; i += kWidth) store(peaks + i, finite_or_zero(load(found + i)));
+  double* outside = receive(sweep, tile);
+  if (tile.step.target < 0) {
+    for (Index i = 0; i < pitch; i += kWidth) store(outside + i, log(load(outside + i)));
+  }
+
+  for (const Inflow& inflow : inflows) {
+    if (!sweep.results[inflow.source]) continue;
+    assemble(sweep, inflows, tile, table, &inflow);
+    for (double* row = table; row < table + tile.table_size(); row += columns) {
+      if (pitch == 1) {
+        for (Index r = 0; r < columns; ++r) row[r] = (row[r] - peaks[0]) + outside[r];
+        continue;
+      }
+      for (Index r = 0; r < columns; r += pitch) {
+        for (Index i = r; i < r + pitch; i += kWidth)
+          store(row + i, (load(row + i) - load(peaks + i - r)) + load(outside + i));
+      }
+    }
+    const Layout& layout = sweep.plan.layouts[inflow.layout];
+    double* adjoints = sweep.weights.reserve(layout.reach * pitch);
+    collect_logs(layout, pitch, table, sweep.column.reserve(layout.reach * pitch), adjoints);
+    write_logs(sweep, inflow, tile, adjoints);
+  }
+}
+
+}  // namespace sumout

@@ -1,0 +1,251 @@
+// Moving values between the sources and a tile's arrays.
+#include "sweep.h"
+
+namespace sumout {
+namespace {
+
+void clear(double* values, Index count) {
+  for (Index i = 0; i < count; i += kWidth) store(values + i, Vec{});
+}
+
+// Adds entry `entry` of the view to a row of `pitch` nodes, or with `kIsFirst` copies it there.
+template <bool kIsFirst>
+void add_row(const View& view, Index entry, Index pitch, double* row) {
+  const double* from = view.data + entry * view.stride;
+  if (view.is_shared) {
+    const Vec value = splat(*from);
+    for (Index i = 0; i < pitch; i += kWidth) store(row + i, kIsFirst ? value : load(row + i) + value);
+  } else {
+    for (Index i = 0; i < pitch; i += kWidth) {
+      store(row + i, kIsFirst ? load(from + i) : load(row + i) + load(from + i));
+    }
+  }
+}
+
+void add_to_one_table(const View& view, const Layout& layout, double* __restrict table) {
+  const Index count = layout.inner.size, stride = view.stride;
+  for (const Index outer : layout.outer) {
+    const double* from = view.data + outer * stride;
+    if (layout.pattern == Layout::kConstant) {
+      for (Index i = 0; i < count; ++i) table[i] += *from;
+    } else if (layout.pattern == Layout::kContiguous && stride == 1) {
+      for (Index i = 0; i < count; ++i) table[i] += from[i];
+    } else {
+      for (Index i = 0; i < count; ++i) table[i] += from[layout.inner[i] * stride];
+    }
+    table += count;
+  }
+}
+
+template <bool kAdds>
+void write_columns(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* __restrict from,
+                   double* __restrict results) {
+  const Source& source = plan.sources[inflow.source];
+  const Index entries = source.entries, stride = source.entry_stride, pitch = tile.pitch;
+  const auto put = [](double& to, double value) { to = kAdds ? to + value : value; };
+  if (inflow.listed < 0 && pitch > 1 &&
+      (inflow.stride == 0 || (inflow.stride == 1 && source.column_stride == 1))) {
+    results += (inflow.column + inflow.stride * tile.first) * source.column_stride;
+    for (Index e = 0; e < entries; ++e, from += pitch, results += stride) {
+      if (inflow.stride == 0) {
+        put(*results, sum(from, tile.count));
+        continue;
+      }
+      Index i = 0;
+      for (; i + kWidth <= tile.count; i += kWidth) {
+        store(results + i, kAdds ? load(results + i) + load(from + i) : load(from + i));
+      }
+      for (; i < tile.count; ++i) put(results[i], from[i]);
+    }
+    return;
+  }
+  with_size(entries, [&](auto size) {
+    for_each_column(plan, inflow, tile, [&](Index i, Index column) {
+      double* to = results + column * source.column_stride;
+      for (Index e = 0; e < size; ++e) put(to[e * stride], from[e * pitch + i]);
+    });
+  });
+}
+
+void report_marginals(const Sweep& sweep, const Tile& tile, const double* marginals) {
+  const Word* places = sweep.request.places + tile.step.first_node + tile.first;
+  for (Index i = 0; i < tile.count; ++i) {
+    double total = 0;  // Dividing by it removes the rounding that a long sweep gathers.
+    for (Index x = 0; x < tile.step.states; ++x) total += marginals[x * tile.pitch + i];
+    for (Index x = 0; x < tile.step.states; ++x) {
+      sweep.request.marginals[places[i] + x] = marginals[x * tile.pitch + i] / total;
+    }
+  }
+}
+
+}  // namespace
+
+View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* values) {
+  const Source& source = sweep.plan.sources[inflow.source];
+  const Index entries = source.entries, stride = source.entry_stride, pitch = tile.pitch;
+  const bool is_regular = inflow.listed < 0, is_contiguous = inflow.stride == 1 && source.column_stride == 1;
+  if (is_regular) {
+    const double* first = values + (inflow.column + inflow.stride * tile.first) * source.column_stride;
+    if (inflow.stride == 0 || pitch == 1) return {first, stride, true};
+    if (is_contiguous && tile.count == pitch) return {first, stride, false};
+    if (is_contiguous) {
+      double* copy = sweep.column.reserve(entries * pitch);
+      for (Index e = 0; e < entries; ++e) {
+        store(copy + (e + 1) * pitch - kWidth, Vec{});
+        std::copy_n(first + e * stride, tile.count, copy + e * pitch);
+      }
+      return {copy, pitch, false};
+    }
+  }
+  double* __restrict sums = sweep.column.reserve(entries * pitch);
+  bool is_reached = false;
+  with_size(entries, [&](auto size) {
+    for_each_column(sweep.plan, inflow, tile, [&](Index i, Index column) {
+      if (!is_reached) clear(sums, entries * pitch), is_reached = true;
+      const double* from = values + column * source.column_stride;
+      for (Index e = 0; e < size; ++e) sums[e * pitch + i] += from[e * stride];
+    });
+  });
+  return {is_reached ? sums : nullptr, pitch, pitch == 1};
+}
+
+void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* table, const Inflow* skipped) {
+  const Index pitch = tile.pitch;
+  bool is_first = pitch > 1;
+  if (!is_first) clear(table, tile.table_size());
+  for (const Inflow& inflow : inflows) {
+    if (&inflow == skipped) continue;
+    const View view = read(sweep, inflow, tile, sweep.values[inflow.source]);
+    if (!view.data) continue;
+    const Layout& layout = sweep.plan.layouts[inflow.layout];
+    if (pitch == 1) {
+      add_to_one_table(view, layout, table);
+    } else if (is_first) {
+      for_each_entry(layout,
+                     [&](Index to, Index from) { add_row<true>(view, from, pitch, table + to * pitch); });
+    } else {
+      for_each_entry(layout,
+                     [&](Index to, Index from) { add_row<false>(view, from, pitch, table + to * pitch); });
+    }
+    is_first = false;
+  }
+  if (is_first) clear(table, tile.table_size());
+}
+
+void assemble_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* logs) {
+  const Index states = tile.step.states, pitch = tile.pitch;
+  clear(logs, states * pitch);
+  for (const Inflow& inflow : inflows) {
+    const View view = read(sweep, inflow, tile, sweep.values[inflow.source]);
+    if (!view.data) continue;
+    if (pitch == 1) {
+      for (Index x = 0; x < states; ++x) logs[x] += view.data[x * view.stride];
+    } else {
+      for (Index x = 0; x < states; ++x) add_row<false>(view, x, pitch, logs + x * pitch);
+    }
+  }
+}
+
+void collect(const Layout& layout, Index pitch, const double* table, double* sums) {
+  clear(sums, layout.reach * pitch);
+  if (pitch > 1) {
+    const View view{table, pitch, false};
+    for_each_entry(layout,
+                   [&](Index from, Index to) { add_row<false>(view, from, pitch, sums + to * pitch); });
+  } else if (layout.pattern == Layout::kConstant && layout.inner.size >= kWidth) {
+    for (Index i = 0; i < layout.outer.size; ++i) {
+      sums[layout.outer[i]] += sum(table + i * layout.inner.size, layout.inner.size);
+    }
+  } else {
+    for_each_entry(layout, [&](Index from, Index to) { sums[to] += table[from]; });
+  }
+}
+
+void write(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* from, double* results) {
+  if (plan.sources[inflow.source].readers == kOneNode) {
+    write_columns<false>(plan, inflow, tile, from, results);
+  } else {
+    write_columns<true>(plan, inflow, tile, from, results);
+  }
+}
+
+const double* normalise(Sweep& sweep, const Tile& tile, double* message) {
+  const Index entries = tile.step.entries, pitch = tile.pitch;
+  double* peaks = sweep.nodes.reserve(pitch);
+  if (tile.step.target < 0) return message;
+  if (pitch == 1) {
+    peaks[0] = finite_or_zero(maximum(message, entries));
+    for (Index r = 0; r < entries; r += kWidth) store(message + r, load(message + r) - peaks[0]);
+    return peaks;
+  }
+  for (Index i = 0; i < pitch; i += kWidth) {
+    Vec peak = load(message + i);
+    for (Index r = 1; r < entries; ++r) peak = larger(peak, load(message + r * pitch + i));
+    store(peaks + i, peak = finite_or_zero(peak));
+    for (Index r = 0; r < entries; ++r) store(message + r * pitch + i, load(message + r * pitch + i) - peak);
+  }
+  return peaks;
+}
+
+void send(Sweep& sweep, const Tile& tile, double* message) {
+  const double* peaks = normalise(sweep, tile, message);
+  if (sweep.plan.copies.size || tile.count == 1) {
+    for (Index i = 0; i < tile.count; ++i) sweep.total += sweep.copies(tile, i) * peaks[i];
+  } else {
+    sweep.total += sum(peaks, tile.count);
+  }
+  const Word target = tile.step.target;
+  if (target >= 0) write(sweep.plan, Sweep::outflow(tile.step), tile, message, sweep.messages[target]);
+}
+
+double* receive(Sweep& sweep, const Tile& tile) {
+  const Index pitch = tile.pitch;
+  double* marginals = sweep.message.reserve(tile.message_size());
+  if (tile.step.target < 0) {
+    for (Index i = 0; i < pitch; i += kWidth) store(marginals + i, leading(splat(1), tile.count - i, 0));
+    for (Index i = 0; sweep.plan.copies.size && i < tile.count; ++i) marginals[i] = sweep.copies(tile, i);
+    return marginals;
+  }
+  const View view = read(sweep, Sweep::outflow(tile.step), tile, sweep.results[tile.step.target]);
+  for (Index r = 0; r < tile.step.entries; ++r) {
+    if (pitch == 1) {
+      marginals[r] = view.data[r * view.stride];
+    } else {
+      add_row<true>(view, r, pitch, marginals + r * pitch);
+    }
+  }
+  return marginals;
+}
+
+void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* joint) {
+  const Index states = tile.step.states, entries = tile.step.entries, pitch = tile.pitch;
+  for (const Inflow& inflow : inflows) {
+    if (!sweep.results[inflow.source]) continue;
+    const Layout& layout = sweep.plan.layouts[inflow.layout];
+    const double* marginals = joint;
+    if (!layout.is_identity) {
+      double* sums = sweep.column.reserve(layout.reach * pitch);
+      collect(layout, pitch, joint, sums);
+      marginals = sums;
+    }
+    write(sweep.plan, inflow, tile, marginals, sweep.results[inflow.source]);
+  }
+  if (!sweep.request.marginals) return;
+  double* sums = sweep.column.reserve(states * pitch);
+  clear(sums, states * pitch);
+  for (Index x = 0; x < states; ++x) {
+    const View rows{joint + x * entries * pitch, pitch, false};
+    if (pitch == 1) sums[x] = sum(rows.data, entries);
+    for (Index r = 0; pitch > 1 && r < entries; ++r) add_row<false>(rows, r, pitch, sums + x * pitch);
+  }
+  report_marginals(sweep, tile, sums);
+}
+
+void distribute_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* marginals) {
+  for (const Inflow& inflow : inflows) {
+    if (double* results = sweep.results[inflow.source]) write(sweep.plan, inflow, tile, marginals, results);
+  }
+  if (sweep.request.marginals) report_marginals(sweep, tile, marginals);
+}
+
+}  // namespace sumout

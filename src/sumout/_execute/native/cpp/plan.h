@@ -1,0 +1,109 @@
+// The plan that `plan.py` encodes, which also says what its parts mean.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+namespace sumout {
+
+using Index = std::ptrdiff_t;
+using Word = std::int32_t;
+
+template <class T>
+struct Span {
+  const T* data = nullptr;
+  Index size = 0;
+
+  const T* begin() const { return data; }
+  const T* end() const { return data + size; }
+  const T& operator[](Index i) const { return data[i]; }
+};
+
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(otherwise);
+}
+
+// The most nodes that a kernel takes at once.
+constexpr Index kMaxTile = 256;
+
+// Who reads each column of a source.
+enum Readers : Word { kOneNode, kOnePart, kManyParts };
+
+// A factor group's table, or all of a part's messages of one size.
+struct Source {
+  Word entries, width, entry_stride, column_stride, readers;
+
+  Index size() const { return Index{entries} * width; }
+};
+
+// Columns of one source that join a step's tables.
+struct Inflow {
+  Word source, layout;
+  // If `listed` is negative, node i of the step reads the column `column + stride * i`.
+  Word column, stride;
+  // Otherwise `indices` has, from `first`, that many nodes in order and then the column that each reads.
+  Word listed, first;
+};
+
+// Nodes with tables of `states` x `entries`, whose messages go to consecutive columns of `target`.
+struct Step {
+  Word first_node, nodes, states, entries, tile;
+  Word target, column;  // The target of roots is -1.
+  Word first_inflow, inflows;
+  // If set, the first inflow is the message of the node before.
+  Word is_chain;
+  // Unless `matrix` is -1, the last `shared` inflows are the same for all nodes, and the others read only
+  // the node's own variable.
+  Word matrix, shared;
+
+  Index size() const { return Index{states} * entries; }
+};
+
+struct Part {
+  Word first_step, steps;
+};
+
+// Table entry `i * inner.size + j` reads the source's entry `outer[i] + inner[j]`.
+struct Layout {
+  enum Pattern { kConstant, kContiguous, kScattered };
+
+  Span<Word> outer, inner;
+  Pattern pattern;  // of `inner`
+  bool is_identity;
+  Word states, state_stride;
+  Word reach;  // The source's entries.
+
+  Index at(Index entry) const {
+    if (entry < inner.size) return inner[entry];
+    return outer[entry / inner.size] + inner[entry % inner.size];
+  }
+};
+
+// A view of the encoded words. Making one checks that no sweep can leave its arrays.
+struct Plan {
+  explicit Plan(Span<Word> words);
+  Plan(const Plan&) = delete;
+
+  Span<Step> steps_of(const Part& part) const { return {steps.data + part.first_step, part.steps}; }
+  Span<Inflow> inflows_of(const Step& step) const { return {inflows.data + step.first_inflow, step.inflows}; }
+
+  Index groups = 0, nodes = 0, matrices = 0, tape = 0, work = 0;
+  Span<Source> sources;  // The groups come first.
+  Span<Part> parts;
+  Span<Step> steps;
+  Span<Inflow> inflows;
+  Span<Word> indices;
+  Span<Word> copies;  // By node, or empty.
+  std::vector<Layout> layouts;
+
+ private:
+  void expand_layouts(Span<Word> rows, Index axes);
+  void check(const Step& step) const;
+  void check(const Step& step, const Inflow& inflow) const;
+
+  std::vector<Word> offsets_;
+};
+
+}  // namespace sumout

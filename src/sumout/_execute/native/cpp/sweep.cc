@@ -1,0 +1,110 @@
+#include "sweep.h"
+
+namespace sumout {
+namespace {
+
+// What the forward sweep did with a tile. `kept` is null if the tape had no room for it.
+struct Record {
+  Tile tile;
+  const Kernel* kernel;
+  double* kept;
+};
+
+// The records of a forward sweep, and as much of what they keep as fits.
+class Tape {
+ public:
+  Tape(bool is_on, Index capacity) : is_on_(is_on), capacity_(is_on ? capacity : 0) {
+    if (is_on) records_.reserve(64), memory_.reserve(capacity_);
+  }
+
+  bool run(Sweep& sweep, const Kernel& kernel, const Tile& tile) {
+    const Index size = padded(kernel.kept_size(tile));
+    double* kept = used_ + size <= capacity_ ? memory_.data() + used_ : nullptr;
+    if (!kernel.forward(sweep, tile, kept ? kept : scratch_.reserve(size), false)) return false;
+    if (is_on_) records_.push_back({tile, &kernel, kept});
+    if (kept) used_ += size;
+    return true;
+  }
+
+  void run_backward(Sweep& sweep) {
+    for (auto record = records_.rbegin(); record != records_.rend(); ++record) {
+      auto [tile, kernel, kept] = *record;
+      if (!kept) kernel->forward(sweep, tile, kept = scratch_.reserve(kernel->kept_size(tile)), true);
+      kernel->backward(sweep, tile, kept);
+    }
+  }
+
+ private:
+  bool is_on_;
+  Index capacity_, used_ = 0;
+  Buffer memory_, scratch_;
+  std::vector<Record> records_;
+};
+
+// With `only`, every tile goes to that kernel. Otherwise each goes to the fastest one that is exact for it.
+void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only) {
+  sweep.total = 0;
+  for (const Step& step : sweep.plan.steps_of(part)) {
+    const Kernel& kernel = only ? *only : step.matrix < 0 ? kDense : kShared;
+    const bool is_scaled = step.is_chain && !only;
+    if (step.is_chain) {  // Its first node has no node before it, and reads a column of zeros.
+      const Inflow& link = sweep.plan.inflows_of(step)[0];
+      double* zeros = sweep.message.reserve(step.entries);
+      std::fill_n(zeros, step.entries, 0);
+      write(sweep.plan, link, {step, 0, 1, 1}, zeros, sweep.messages[link.source]);
+    }
+    for_each_tile(step, is_scaled, false, [&](const Tile& tile) {
+      if (!is_scaled) {
+        tape.run(sweep, kernel, tile);
+      } else if (!tape.run(sweep, kChain, tile)) {
+        for (Index i = 0; i < tile.count; ++i) tape.run(sweep, kernel, tile.node(i));
+      }
+    });
+  }
+}
+
+}  // namespace
+
+Sweep::Sweep(const Plan& plan, const Request& request)
+    : plan(plan),
+      request(request),
+      values(plan.sources.size),
+      messages(plan.sources.size),
+      results(plan.sources.size),
+      matrices(plan.matrices),
+      storage_(2 * (plan.sources.size - plan.groups)) {
+  std::copy(request.tables.begin(), request.tables.end(), values.begin());
+  std::copy(request.results.begin(), request.results.end(), results.begin());
+  for (Index i = plan.groups; i < plan.sources.size; ++i) {
+    Buffer* own = &storage_[2 * (i - plan.groups)];
+    values[i] = results[i] = messages[i] = own[0].reserve(plan.sources[i].size());
+    if (request.query == Query::kAdjoints) results[i] = own[1].reserve(plan.sources[i].size());
+  }
+}
+
+double run_part(const Plan& plan, const Part& part, const Request& request) {
+  const Query query = request.query;
+  const bool is_maximum = query == Query::kMaximum || query == Query::kMode;
+  const bool wants_marginals = query == Query::kFactorMarginals || query == Query::kMarginals;
+  Sweep sweep(plan, request);
+  Tape tape(wants_marginals, plan.tape);
+  run_forward(sweep, part, tape, is_maximum ? &kMaximum : nullptr);
+  if (sweep.needs_log_space) {
+    Tape unused(false, 0);
+    run_forward(sweep, part, unused, &kDense);
+  }
+  if (wants_marginals && !sweep.needs_log_space && finite_or_zero(sweep.total) == sweep.total) {
+    tape.run_backward(sweep);
+    distribute_matrices(sweep);
+  } else if (query == Query::kAdjoints) {
+    const Span<Step> steps = plan.steps_of(part);
+    for (Index i = steps.size - 1; i >= 0; --i) {
+      for_each_tile(steps[i], false, true, [&](const Tile& tile) { pass_adjoints(sweep, tile); });
+    }
+  } else if (query == Query::kMode || query == Query::kSample) {
+    decode(sweep, part);
+  }
+  return sweep.total;
+}
+
+}  // namespace sumout

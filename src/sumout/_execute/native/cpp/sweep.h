@@ -1,0 +1,153 @@
+// One part's sweeps, and the kernels that they are made of.
+//
+// Kernels work on a tile: some consecutive nodes of a step. A tile's arrays have the node last, so a table is
+// (states, entries, pitch) and a message is (entries, pitch). Between tiles, messages are logs that peak at
+// zero; what is taken out of them goes to the total. The backward sweep replaces each by its marginal.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "buffer.h"
+#include "matrix.h"
+#include "query.h"
+#include "simd.h"
+
+namespace sumout {
+
+struct Tile {
+  const Step& step;
+  Index first, count;
+  Index pitch;  // 1 for a node alone, or `count` rounded up to whole vectors.
+
+  Tile node(Index i) const { return {step, first + i, 1, 1}; }
+  Index message_size() const { return step.entries * pitch; }
+  Index table_size() const { return step.size() * pitch; }
+};
+
+// An inflow's values for a tile. Entry e of node i is `data[e * stride + i]`, without the i if `is_shared`.
+struct View {
+  const double* data;  // Null if the inflow reaches none of the tile's nodes.
+  Index stride;
+  bool is_shared;
+};
+
+struct Sweep {
+  Sweep(const Plan& plan, const Request& request);
+
+  Span<Inflow> inflows(const Tile& tile) const { return plan.inflows_of(tile.step); }
+  // Those that are not part of a shared matrix.
+  Span<Inflow> varying(const Tile& tile) const {
+    return {inflows(tile).data, tile.step.inflows - tile.step.shared};
+  }
+  double copies(const Tile& tile, Index i) const {
+    return plan.copies.size ? plan.copies[tile.step.first_node + tile.first + i] : 1;
+  }
+  // A tile's own messages, as the inflow that would read them.
+  static Inflow outflow(const Step& step) { return {step.target, 0, step.column, 1, -1, 0}; }
+
+  const Plan& plan;
+  const Request& request;
+  std::vector<const double*> values;  // By source.
+  std::vector<double*> messages;      // The same where it holds messages, and null for a group.
+  std::vector<double*> results;       // By source: its marginals or adjoints, or null.
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  double total = 0;
+  // Whether a scaled kernel met a NaN or +inf, which only log space treats by the rules.
+  bool needs_log_space = false;
+  // Scratch, named for the shape that it usually holds.
+  Buffer table, weights, message, column, nodes, work;
+
+ private:
+  std::vector<Buffer> storage_;
+};
+
+// Calls `visit(i, column)` for each column that the inflow gives to the tile's node i, in order of the nodes.
+template <class Visit>
+void for_each_column(const Plan& plan, const Inflow& inflow, const Tile& tile, Visit visit) {
+  if (inflow.listed < 0) {
+    for (Index i = 0; i < tile.count; ++i) visit(i, inflow.column + inflow.stride * (tile.first + i));
+    return;
+  }
+  const Word *start = plan.indices.data + inflow.first, *end = start + inflow.listed;
+  for (const Word* node = std::lower_bound(start, end, tile.first);
+       node < end && *node < tile.first + tile.count; ++node) {
+    visit(*node - tile.first, Index{node[inflow.listed]});
+  }
+}
+
+// Calls `visit(table entry, source entry)`.
+template <class Visit>
+void for_each_entry(const Layout& layout, Visit visit) {
+  Index entry = 0;
+  for (const Index outer : layout.outer) {
+    for (const Index inner : layout.inner) visit(entry++, outer + inner);
+  }
+}
+
+// flows.cc: between sources and tiles.
+
+// The inflow's columns of `values`, added up for each node. It may use `sweep.column`.
+View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* values);
+// The sum of the inflows, but for `skipped`, over the whole table.
+void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* table,
+              const Inflow* skipped = nullptr);
+// The sum of inflows that read only the node's variable, as (states, pitch).
+void assemble_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* logs);
+// Sums a table down to the source's entries, as (source entries, pitch).
+void collect(const Layout& layout, Index pitch, const double* table, double* sums);
+// Puts (source entries, pitch) into the inflow's columns of `results`, adding where columns are shared.
+void write(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* from, double* results);
+// Subtracts each message's peak, unless it is infinite and the node is no root. Gives the peaks.
+const double* normalise(Sweep& sweep, const Tile& tile, double* message);
+// Normalises the tile's messages, counts their peaks in the total, and stores them.
+void send(Sweep& sweep, const Tile& tile, double* message);
+// The marginals of the tile's messages, in `sweep.message`; zero past its last node.
+double* receive(Sweep& sweep, const Tile& tile);
+// Hands the marginals of (states, entries, pitch) or of (states, pitch) to the inflows and the request.
+void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* joint);
+void distribute_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* marginals);
+
+// A way to sum a tile's variables out.
+struct Kernel {
+  // How many values `forward` leaves for `backward`.
+  Index (*kept_size)(const Tile& tile);
+  // Sends the messages, unless it is run `again` only to fill `kept`. False if it cannot be exact.
+  bool (*forward)(Sweep& sweep, const Tile& tile, double* kept, bool again);
+  void (*backward)(Sweep& sweep, const Tile& tile, double* kept);
+};
+
+extern const Kernel kDense;    // dense.cc: independent nodes in log space.
+extern const Kernel kMaximum;  // dense.cc: the same with a maximum for the sum, and forward only.
+extern const Kernel kShared;   // shared.cc: independent nodes that share a matrix.
+extern const Kernel kChain;    // chain.cc: a stretch of a chain, in scaled arithmetic.
+
+// dense.cc: the log of the sum over the table's first axis, in `sweep.message`.
+double* sum_out(Sweep& sweep, const Tile& tile, const double* table, double* kept);
+// shared.cc
+Matrix& matrix_of(Sweep& sweep, const Step& step);
+void distribute_matrices(Sweep& sweep);
+// adjoints.cc: the backward sweep for adjoints, on independent nodes.
+void pass_adjoints(Sweep& sweep, const Tile& tile);
+// decode.cc: the states of the part's variables, from its messages.
+void decode(Sweep& sweep, const Part& part);
+
+// Calls `visit` on a step's tiles, from the first or the last. Those of a chain are single nodes unless
+// `whole`.
+template <class Visit>
+void for_each_tile(const Step& step, bool whole, bool backward, Visit visit) {
+  const Index length = step.is_chain && !whole ? 1 : step.tile, tiles = (step.nodes + length - 1) / length;
+  for (Index i = 0; i < tiles; ++i) {
+    const Index first = (backward ? tiles - 1 - i : i) * length, count = std::min(length, step.nodes - first);
+    const Tile tile{step, first, count, padded(count)};
+    // Vectors run along a large table rather than across mostly missing nodes.
+    if ((step.is_chain && whole) || (count > 1 && (step.entries < kWidth || 4 * count > 3 * kWidth))) {
+      visit(tile);
+    } else {
+      for (Index j = 0; j < count; ++j) visit(tile.node(j));
+    }
+  }
+}
+
+}  // namespace sumout

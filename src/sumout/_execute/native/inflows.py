@@ -1,0 +1,59 @@
+"""Everything that joins a node's table: its factors, and its children's messages."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sumout._base.arrays import unique_rows
+from sumout._plan.tree import EliminationTree, earliest, locate
+
+
+class Inflows(NamedTuple):
+    """One entry for each factor and each message, in the first four arrays.
+
+    A factor's `source` is its group. A message's is -1, and its `column` is the node that sends it. Each row
+    of `layouts`, of shape (layouts, 2, axes), has a table's sizes and the source's stride along each axis.
+    """
+
+    node: np.ndarray
+    source: np.ndarray
+    column: np.ndarray
+    layout: np.ndarray
+    layouts: np.ndarray
+
+    @property
+    def reads_message_axes(self) -> np.ndarray:
+        """Whether each depends on more than its node's own variable."""
+        return np.asarray(self.layouts[:, 1, 1:].any(1)[self.layout])
+
+
+def find_inflows(tree: EliminationTree, shapes: np.ndarray, shape_of: np.ndarray) -> Inflows:
+    """`shapes` has the distinct rows of `tree.sizes`, and `shape_of` each node's."""
+    parts, layouts, count = [], [], 0
+
+    def add(node: np.ndarray, source: int, column: np.ndarray, place: np.ndarray) -> None:
+        nonlocal count
+        kinds, which = unique_rows(np.column_stack([shape_of[node].astype(np.int32), place]))
+        parts.append((node, np.full(len(node), source, np.int32), column.astype(np.int32), count + which))
+        layouts.append(_layouts(shapes[kinds[:, 0]], kinds[:, 1:]))
+        count += len(kinds)
+
+    for source, group in enumerate(tree.groups):
+        scopes = tree.node_of[group.scopes]
+        node = earliest(scopes)
+        add(node, source, group.columns, locate(scopes, tree.scopes[node]))
+    senders = np.flatnonzero(tree.parent >= 0)
+    add(tree.parent[senders], -1, senders, tree.links[senders])
+    node, source, column, layout = map(np.concatenate, zip(*parts, strict=True))
+    distinct, which = unique_rows(np.concatenate(layouts))
+    return Inflows(node, source, column, which[layout], distinct.reshape(-1, 2, shapes.shape[1]))
+
+
+def _layouts(sizes: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """Sizes and then strides, for row-major sources whose axes lie on the tables' axes `place`, or -1."""
+    rows, strides, stride = np.arange(len(sizes)), np.zeros_like(sizes), np.ones(len(sizes), int)
+    for axis in place.T[::-1]:
+        size = np.where(axis >= 0, sizes[rows, axis], 1)
+        strides[rows, axis] += np.where(size > 1, stride, 0)
+        stride *= size
+    return np.column_stack([sizes, strides])
