@@ -29,7 +29,7 @@ def test_an_interrupt_leaves_nothing_behind(monkeypatch, capsys):
     x, threads = np.arange(5.0), threading.active_count()
     monkeypatch.setattr(batches._ProgressBar, "update", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        batches.map_draws(lambda x: x + 1, x, memory=0, description="Adding")
+        batches.map_draws(lambda x: x + 1, x, memory=0, description="Adding", progress_bar=True)
     assert "Adding" in capsys.readouterr().err
     assert not batches._ProgressBar._instances
     assert threading.active_count() == threads

@@ -333,12 +333,24 @@ def test_an_unbounded_site_is_summed_over_the_given_support():
         numpyro.sample("y", dist.Binomial(n, 0.4), obs=jnp.array([2, 0]))
 
     with pytest.raises(
-        sumout.SumoutError, match=r'(?s)`n` \(.*test_density.py:\d+.*Poisson.*support=\{"n": range'
+        sumout.SumoutError, match=r"(?s)`n` \(.*test_density.py:\d+.*Poisson.*support=\{'n': range"
     ):
         summed(model, (), {})
     np.testing.assert_allclose(
         summed(model, (), {}, support={"n": range(40)}), stats.poisson.logpmf([2, 0], 1.2).sum()
     )
+
+
+def test_a_support_with_gaps():
+    def model(valid):
+        with handlers.mask(mask=valid):
+            n = numpyro.sample("n", dist.Poisson(3.0).expand([3]))
+            numpyro.sample("y", dist.Normal(n), obs=Y)
+
+    values = np.array([0, 2, 5])
+    rows = stats.poisson.pmf(values, 3) * stats.norm.pdf(Y[:2, None], values)
+    found = summed(model, (np.array([True, True, False]),), {}, support={"n": [5, 0, 2]})
+    np.testing.assert_allclose(found, np.log(rows.sum(1)).sum())
 
 
 def test_var_names_leaves_the_other_discrete_sites():
@@ -390,7 +402,7 @@ def test_traced_data_are_parameters_and_traced_indices_are_named():
         z = numpyro.sample("z", dist.Bernoulli(0.3).expand([60]))
         numpyro.sample("y", dist.Normal(z[item], 1), obs=Y)
 
-    with pytest.raises(sumout.TracedStructureError, match=r"(?s)`item`.*jit_model_args"):
+    with pytest.raises(sumout.TracedStructureError, match=r"(?s)'item'.*jit_model_args"):
         jax.jit(lambda item: log_density(sumout.numpyro.marginalize(indexed), (item,), {}, {})[0])(
             jnp.arange(3)
         )

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer import SVI, Predictive, Trace_ELBO
 from numpyro.infer.autoguide import AutoDelta
 from numpyro.infer.util import initialize_model
 from scipy import stats
@@ -39,14 +39,28 @@ def log_posterior(shift, scale):
 
 @pytest.mark.filterwarnings("error")
 def test_nuts_matches_quadrature():
-    mcmc = MCMC(
-        NUTS(sumout.numpyro.marginalize(mixture)), num_warmup=200, num_samples=1500, progress_bar=False
+    samples = sumout.numpyro.sample(
+        mixture, KEY, Y, num_warmup=200, num_samples=1500, num_chains=1, progress_bar=False
     )
-    mcmc.run(KEY, Y)
-    samples, grid = mcmc.get_samples(), np.linspace(0, 6, 600)
-    assert set(samples) == {"shift", "half"}
+    assert set(samples) == {"shift", "half", "z", "count"} and samples["z"].shape == (1, 1500, 40)
+    grid = np.linspace(0, 6, 600)
     exact = np.average(grid, weights=np.exp(log_posterior(grid, np.ones(1))))
     np.testing.assert_allclose(samples["shift"].mean(), exact, atol=0.04)
+
+
+def test_sampling_a_model_with_discrete_sites_alone():
+    def model():
+        numpyro.sample("y", dist.Bernoulli(0.1 + 0.8 * numpyro.sample("z", dist.Bernoulli(0.5))), obs=1)
+
+    z = sumout.numpyro.sample(model, KEY, num_warmup=1, num_chains=2, progress_bar=False)["z"]
+    assert z.shape == (2, 1000) and abs(z.mean() - 0.9) < 0.03
+
+
+def test_recovery_reuses_the_analysis_of_the_density(monkeypatch):
+    marginal, point = sumout.numpyro.marginalize(mixture), {"shift": 3.0, "scale": 1.0}
+    density(marginal, (Y,), point)
+    monkeypatch.setattr("sumout._marginal.density.Analysis", None)
+    assert sumout.numpyro.mode(mixture, point, Y, progress_bar=False)["count"] == (Y > 1.5).sum()
 
 
 def test_svi_finds_the_maximum_with_a_param():
@@ -83,7 +97,7 @@ def test_a_failed_start_names_the_term():
         numpyro.sample("seen", dist.Binomial(n, p), obs=jnp.array([1, 4, 2]))
 
     with pytest.raises(
-        RuntimeError, match=r"initial parameters.*`seen` \(.*py:\d+.* at element \[1\] is -inf"
+        RuntimeError, match=r"initial parameters.*`seen` \(.*py:\d+.* log density -inf .* at element \[1\]"
     ):
         initialize_model(KEY, sumout.numpyro.marginalize(model))
 
@@ -93,7 +107,7 @@ def test_a_failed_start_names_the_site_without_a_gradient():
         b, z = numpyro.sample("b", dist.Normal()), numpyro.sample("z", dist.Bernoulli(0.5))
         numpyro.factor("kink", (1 + z) * jnp.sqrt(b - jax.lax.stop_gradient(b)))
 
-    with pytest.raises(RuntimeError, match=r"gradient in `b`"):
+    with pytest.raises(RuntimeError, match=r"`kink` \(.*test_inference.py:\d+.*gradient in `b` is"):
         initialize_model(KEY, sumout.numpyro.marginalize(model))
 
 
@@ -124,7 +138,7 @@ def under_a_plate():
         (noisy, {}, sumout.SumoutError, r"`f`.*random numbers"),
         (under_a_plate, {}, sumout.SumoutError, "under a `plate`"),
         (mixture, {"support": {"zz": range(2)}}, ValueError, r"\['zz'\].*\['z'\]"),
-        (mixture, {"support": {"z": [0, 2]}}, ValueError, "consecutive"),
+        (mixture, {"support": {"z": [0, 0.5]}}, TypeError, "must be integers"),
         (mixture, {"var_names": "shift"}, ValueError, r"\['shift'\].*\['z'\]"),
         ("mixture", {}, TypeError, "must be a function"),
     ],

@@ -175,7 +175,9 @@ def test_an_event_that_reads_many_variables_gets_advice():
 
 def test_a_draw_without_a_posterior_is_named():
     y = np.array([1.0, 2.0, np.nan, 0.0])
-    with pytest.raises(sumout.ImpossibleModelError, match=r"draw \[0\].*`y` .* at element \[2\] is nan"):
+    with pytest.raises(
+        sumout.ImpossibleModelError, match=r"draw \[0\].*`y` .* log density nan .* at element \[2\]"
+    ):
         sumout.numpyro.recover(chain, KEY, {"b": np.ones(2)}, y, **QUIET)
 
 

@@ -25,7 +25,7 @@ from tests.pymc.reference import compiled
 def test_unbounded_variable(make):
     with pm.Model() as model:
         make()
-    with pytest.raises(sumout.SumoutError, match=r"`n` .*no known bound.*Truncated.*support=\{'n': range"):
+    with pytest.raises(sumout.SumoutError, match=r"`n` .*no known bound.*Truncate.*support=\{'n': range"):
         marginalize(model)
 
 
@@ -52,6 +52,14 @@ def test_intractable_model_names_the_term_and_its_line():
         pm.Normal("y", pm.Bernoulli("z", 0.5, shape=80) @ np.arange(80.0), observed=1)
     with pytest.raises(sumout.IntractableError, match=r"(?s)z\[1\].*`y` \(test_refusals.py:\d+\)"):
         marginalize(model)
+
+
+def test_explain_names_variables_and_lines():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Categorical("z", [0.2, 0.3, 0.5], shape=7), observed=np.arange(7))
+        text = str(sumout.pymc.explain())
+    assert "z: shape (7,), 3 states" in text and "`y` (test_refusals.py:" in text
+    assert str(sumout.pymc.explain(marginalize(model))) == text
 
 
 def _read(z, mu):

@@ -1,11 +1,10 @@
 """Map a JAX function over posterior draws, a batch at a time, in bounded memory."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -17,11 +16,6 @@ class _ProgressBar(tqdm):
     monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
 
-def everywhere(flags: Iterable[jax.Array]) -> jax.Array:
-    """Whether every element of every array is true."""
-    return jnp.array([own.all() for own in flags], bool).all()
-
-
 def batch_size(count: int, bytes_per_draw: int) -> int:
     """The size that splits `count` draws most evenly into batches that fit `BATCH_BYTES`."""
     largest = min(max(BATCH_BYTES // max(bytes_per_draw, 1), 1), _MAX_BATCH)
@@ -29,7 +23,12 @@ def batch_size(count: int, bytes_per_draw: int) -> int:
 
 
 def map_draws(
-    function: Callable[[Any], Any], draws: Any, *, memory: int, description: str, progress_bar: bool = True
+    function: Callable[[Any], Any],
+    draws: Any,
+    *,
+    memory: int = 0,
+    description: str = "",
+    progress_bar: bool = False,
 ) -> Any:
     """`function` of each draw, stacked in NumPy arrays. It is compiled once; `draws` are not changed.
 

@@ -22,12 +22,13 @@ def check_leave_one_out(
     call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
 ) -> None:
     """An observation may feed a term through the result of its `sample`, its array, or a copy of that."""
+    draw = {**draw, RANDOM_KEY: jax.random.key(0)}
     try:
         # NumPy would slice an argument unseen.
         flow = _Flow(call.with_jax_arrays(), summed, draw, observed)
     except (TypeError, AttributeError):
         flow = _Flow(call, summed, draw, observed)
-    places = {name: str(site) for name, site in summed.traced.sites.items()}
+    places = summed.places
     predictors = {name: flow.data_read_by(name) for name in places}
     series = summed.traced.evaluate(summed.traced.fields(observed, ["value"]), {**draw, **flow.states[0]})
 
@@ -61,7 +62,7 @@ class _Flow:
         rng, self.observed = np.random.default_rng(0), observed
         self.shifts = [np.zeros((), dtypes.default_int()) for _ in observed]
         self.states = [
-            {name: own.low + rng.integers(own.size, size=own.shape) for name, own in summed.supports.items()}
+            {name: rng.choice(latent.values, latent.shape) for name, latent in summed.latents.items()}
             for _ in range(_PROBED_STATES)
         ]
         jaxpr, results = jax.make_jaxpr(run, return_shape=True)(self.shifts, self.states[0])

@@ -1,37 +1,35 @@
 """`marginalize`: a NumPyro model whose discrete sites, and the terms that read them, are one `factor`."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro
-from numpyro import distributions as dist
-from numpyro import handlers
 
-from sumout._frontend.advice import advice_on_supports
+from sumout._frontend.supports import Supports, read_supports
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
-from sumout.errors import SumoutError, TracedStructureError
+from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context
-from sumout.numpyro._diagnosis import bad_gradient, bad_term
+from sumout.numpyro._diagnosis import SummedOut
 from sumout.numpyro._handlers import Call
 from sumout.numpyro._outer import run_for_caller
 from sumout.numpyro._summed import Options, SummedModel
-from sumout.numpyro._supports import read_given_supports
 from sumout.numpyro._tracing import Input, kind_of, survey, trace_model
 
 _CACHED_MODELS = 8
+_in_use: "weakref.WeakSet[MarginalModel]" = weakref.WeakSet()
 
 
 def marginalize(
     model: Callable[..., Any],
     var_names: str | Iterable[str] | None = None,
     *,
-    support: Mapping[str, Any] | None = None,
+    support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
     mesh: jax.sharding.Mesh | None = None,
 ) -> "MarginalModel":
@@ -40,14 +38,14 @@ def marginalize(
     Args:
         model: a NumPyro model. It is not changed.
         var_names: the sites to sum out; by default every discrete site that is not observed.
-        support: a `range` of values for each site that has no bounds of its own.
+        support: the values to sum over, such as `{"n": range(50)}`, for a site without bounds.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
     """
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
     names = None if var_names is None else (var_names,) if isinstance(var_names, str) else tuple(var_names)
-    supports = read_given_supports(support)
+    supports = read_supports(support)
     if isinstance(model, MarginalModel):  # One sum over the sites of both calls keeps their structure.
         model, earlier = model.model, model.options
         names = None if names is None or earlier.var_names is None else (*earlier.var_names, *names)
@@ -60,16 +58,19 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     marginal = as_marginal(model)
     call, inputs = survey(Call(marginal.model, args, kwargs))
     summed, held = marginal.summed(call, inputs)
-    values = held | {name: jax.tree.map(jnp.zeros_like, own.kind) for name, own in inputs.items()}
-    return summed.marginal.explain(**{name: values[name] for name in summed.inputs})
+    values = held | {name: own.kind for name, own in inputs.items()}
+    return summed.from_shapes(summed.marginal.explain, {name: values[name] for name in summed.inputs})
 
 
-def as_marginal(model: Callable[..., Any], support: Any = None) -> "MarginalModel":
+def as_marginal(model: Callable[..., Any], support: Supports | None = None) -> "MarginalModel":
+    """The marginal model for queries. One that a sampler has used is preferred, as it has the analysis."""
     if not isinstance(model, MarginalModel):
-        return marginalize(model, support=support)
-    if support is None:
+        wanted = marginalize(model, support=support)
+    elif support is None:
         return model
-    return MarginalModel(model.model, model.options._replace(support=read_given_supports(support)))
+    else:
+        wanted = MarginalModel(model.model, model.options._replace(support=read_supports(support)))
+    return next((x for x in list(_in_use) if x.model is wanted.model and x.options == wanted.options), wanted)
 
 
 class MarginalModel:
@@ -118,41 +119,24 @@ class MarginalModel:
             retyped = {name: inputs[name]._replace(kind=kind_of(x)) for name, x in changed.items()}
             summed, held = self.summed(call, inputs | retyped)
         values |= held
-        with _advice_on_traced_data(), advice_on_supports(summed.inferred):
-            log_factor = summed.marginal(**{name: values[name] for name in summed.inputs})
-        factor = _SummedOut(log_factor if summed.weight == 1 else summed.weight * log_factor)
-        factor.diagnose = lambda: bad_term(summed, values) or bad_gradient(summed, values)
-        name = f"{next(iter(summed.supports))}_summed_out"
+        # Weak types would key a second analysis.
+        parameters = {name: jax.tree.map(_with_dtype, values[name]) for name in summed.inputs}
+        try:
+            with summed.advice_on_supports():
+                log_factor = summed.marginal(parameters)
+        except TracedStructureError as error:
+            error.add_note(
+                "Leave `jit_model_args` off in MCMC. Under `jax.jit`, close over the indices and masks in "
+                "place of passing them as arguments."
+            )
+            raise
+        factor = SummedOut(log_factor if summed.weight == 1 else summed.weight * log_factor)
+        factor.start = summed, values
+        name = f"{next(iter(summed.latents))}_summed_out"
         numpyro.sample(name, factor, obs=factor.sample(None), infer={"is_auxiliary": True})
+        _in_use.add(self)
         return None
 
 
-@contextlib.contextmanager
-def _advice_on_traced_data() -> Iterator[None]:
-    try:
-        yield
-    except TracedStructureError as error:
-        error.add_note(
-            "Leave `jit_model_args` off in MCMC. Under `jax.jit`, close over the indices and masks in place "
-            "of passing them as arguments."
-        )
-        raise
-
-
-class _SummedOut(dist.Unit):
-    """A factor. NumPyro validates a factor's value only when it has found no valid start, to say why."""
-
-    diagnose: Callable[[], str | None] | None = None
-
-    def _validate_sample(self, value: Any) -> Any:
-        is_concrete = not isinstance(self.log_factor, jax.core.Tracer)
-        if self.diagnose is not None and is_concrete:
-            with handlers.block():
-                reason = self.diagnose()
-            if reason is not None:
-                raise _FailedStart(f"Cannot find valid initial parameters. {reason}")
-        return super()._validate_sample(value)
-
-
-class _FailedStart(SumoutError, RuntimeError):
-    """A RuntimeError, as NumPyro's own is."""
+def _with_dtype(x: jax.Array) -> jax.Array:
+    return jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x

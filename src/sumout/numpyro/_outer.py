@@ -82,7 +82,7 @@ class _Remainder(Messenger):
         if self._masked and (key := numpyro.prng_key()) is not None:
             with contextlib.suppress(NotImplementedError):
                 return msg["fn"].sample(key, msg["kwargs"]["sample_shape"]).astype(dtypes.default_int())
-        return jnp.full(latent_shape(msg), self.summed.supports[name].low, dtypes.default_int())
+        return jnp.full(latent_shape(msg), self.summed.latents[name].values[0], dtypes.default_int())
 
     def _on_fixed_support(self, name: str, fn: Any) -> Any:
         if fn.support.is_discrete:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,16 +10,53 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.infer import MCMC, NUTS
 
 from sumout import dtypes
-from sumout._frontend.batches import everywhere, map_draws
-from sumout._marginal.leave_one_out import LeaveOneOut
-from sumout.errors import ImpossibleModelError, IntractableError, SumoutError
-from sumout.numpyro._diagnosis import bad_term
+from sumout._frontend.batches import map_draws
+from sumout._frontend.posterior import AtEachDraw, Results
+from sumout._frontend.supports import Supports
+from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._feedback import check_leave_one_out
 from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._model import MarginalModel, as_marginal
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
+
+
+def sample(
+    model: Callable[..., Any],
+    key: Array,
+    *args: Any,
+    num_warmup: int = 1000,
+    num_samples: int = 1000,
+    num_chains: int = 4,
+    support: Supports | None = None,
+    progress_bar: bool = True,
+    **kwargs: Any,
+) -> dict[str, Array]:
+    """Run NumPyro's NUTS on the marginal model, and then `recover`, whose other arguments these are.
+
+    Each site's draws have the leading axes chain and draw. Divergences raise a warning.
+    """
+    for_sampler, for_states = jax.random.split(dtypes.require_key(key))
+    marginal = as_marginal(model, support)
+    marginal = MarginalModel(FullData(marginal.model), marginal.options)
+    mcmc = MCMC(
+        NUTS(marginal),
+        num_warmup=num_warmup,
+        num_samples=num_samples,
+        num_chains=num_chains,
+        chain_method="parallel" if jax.local_device_count() >= num_chains else "sequential",
+        progress_bar=progress_bar,
+    )
+    mcmc.run(for_sampler, *args, **kwargs)
+    if divergences := int(mcmc.get_extra_fields()["diverging"].sum()):
+        warnings.warn(
+            f"{divergences} steps diverged, so the draws may miss part of the posterior.", stacklevel=2
+        )
+    samples = mcmc.get_samples(group_by_chain=True)
+    draws = _Draws(marginal, samples, args, kwargs, progress_bar, (num_chains, num_samples))
+    return draws.with_states(draws.at_each().sample(for_states), for_states)
 
 
 def recover(
@@ -26,7 +64,7 @@ def recover(
     key: Array,
     samples: Mapping[str, Any],
     *args: Any,
-    support: Mapping[str, Any] | None = None,
+    support: Supports | None = None,
     num_samples: int | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
@@ -42,31 +80,29 @@ def recover(
         num_samples: how many draws to make, if `samples` is empty or is one point without a leading axis.
         progress_bar: whether to show one.
     """
-    key = dtypes.require_key(key)
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs, num_samples)
-    choose = lambda key, inputs: draws.summed.marginal.sample(key, **inputs)  # noqa: E731
-    return {**draws.samples, **draws.states(choose, key, "Recovering", progress_bar)}
+    key, shape = dtypes.require_key(key), None if num_samples is None else (operator.index(num_samples),)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape)
+    return draws.with_states(draws.at_each().sample(key), key)
 
 
 def mode(
     model: Callable[..., Any],
     samples: Mapping[str, Any],
     *args: Any,
-    support: Mapping[str, Any] | None = None,
+    support: Supports | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
     """As `recover`, but with the jointly most probable values of the discrete sites at each draw."""
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs)
-    choose = lambda key, inputs: draws.summed.marginal.mode(**inputs)  # noqa: E731
-    return {**draws.samples, **draws.states(choose, jax.random.key(0), "Finding modes", progress_bar)}
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
+    return draws.with_states(draws.at_each().mode(), jax.random.key(0))
 
 
 def marginals(
     model: Callable[..., Any],
     samples: Mapping[str, Any],
     *args: Any,
-    support: Mapping[str, Any] | None = None,
+    support: Supports | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
@@ -75,13 +111,8 @@ def marginals(
     The last axis runs over the site's values from the least that any element can take. The mean over the
     draws is the posterior probability.
     """
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs)
-
-    def probabilities(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
-        found = draws.summed.marginal.marginals(**_only(draws.summed.inputs, values))
-        return found, everywhere(jnp.isfinite(p) for p in found.values())
-
-    return draws.map(probabilities, jax.random.key(0), "Finding marginals", progress_bar)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
+    return draws.shaped(draws.at_each().marginals())
 
 
 def log_likelihood(
@@ -89,7 +120,7 @@ def log_likelihood(
     samples: Mapping[str, Any],
     *args: Any,
     var_names: str | Iterable[str] | None = None,
-    support: Mapping[str, Any] | None = None,
+    support: Supports | None = None,
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
@@ -98,7 +129,7 @@ def log_likelihood(
     `var_names` are the observed sites, by default all. The other arguments are `recover`'s. An observation
     that the model shows to feed another term is refused.
     """
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
     summed = draws.summed
     observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
     if var_names is not None:
@@ -106,22 +137,10 @@ def log_likelihood(
         if unknown := sorted(set(wanted).difference(observed)):
             raise ValueError(f"`var_names` names {unknown}, but the observed sites are {observed}.")
         observed = [name for name in observed if name in wanted]
-    sites = list(dict.fromkeys([*summed.coupled, *observed]))
-    read = draws.require(summed.read_by(sites))
-    check_leave_one_out(draws.call, summed, draws.one(0), observed)
-
-    def log_density(z: dict[str, Array], /, **inputs: Any) -> tuple[Array, dict[str, Array]]:
-        terms = summed.terms(sites, inputs | z)
-        return summed.total({n: x for n, x in terms.items() if n not in observed}), _only(observed, terms)
-
-    leave_one_out = LeaveOneOut(log_density, summed.supports, memory_budget=summed.memory_budget)
-
-    def pointwise(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
-        found = leave_one_out(**_only(read, values))
-        return found, everywhere(~jnp.isnan(x) for x in found.values())
-
+    posterior = draws.at_each(observed)
+    check_leave_one_out(draws.call, summed, jax.tree.map(lambda x: x[0], draws.values), observed)
     try:
-        memory = leave_one_out.explain(**_only(read, draws.one(0))).memory
+        return draws.shaped(posterior.leave_one_out(observed))
     except IntractableError as error:
         if events := [str(summed.traced.sites[n]) for n in observed if summed.traced.sites[n].event_dim]:
             error.add_note(
@@ -129,11 +148,13 @@ def log_likelihood(
                 "observations, use a `plate` in place of `to_event`."
             )
         raise
-    return draws.map(pointwise, jax.random.key(0), "Leaving one out", progress_bar, memory)
 
 
 class _Draws:
-    """A model's analysis, and the draws of its inputs along one axis."""
+    """A model's analysis on the full data, and the draws of its inputs, with their leading axes as one.
+
+    If `samples` is one point, it is repeated to the leading axes `shape`.
+    """
 
     def __init__(
         self,
@@ -141,7 +162,8 @@ class _Draws:
         samples: Mapping[str, Any],
         args: Any,
         kwargs: Any,
-        count: int | None = None,
+        progress_bar: bool,
+        shape: tuple[int, ...] | None = None,
     ) -> None:
         if not isinstance(samples, Mapping):
             raise TypeError(f"`samples` must be a dict such as `mcmc.get_samples()`, not {samples!r:.60}.")
@@ -158,70 +180,52 @@ class _Draws:
             for name, own in inputs.items()
             if name in samples and name not in names
         }
-        self.samples, self.shape = dict(samples), _leading_shape(given, inputs)
-        if count is not None:
-            if self.shape or operator.index(count) < 1:
+        self.samples, self.shape, self.progress_bar = (
+            dict(samples),
+            _leading_shape(given, inputs),
+            progress_bar,
+        )
+        if shape not in (None, self.shape):
+            if self.shape or min(shape) < 1:
                 raise ValueError("`num_samples` must be positive, and `samples` then one point or empty.")
-            self.shape = (count,)
-            given = jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), given)
-            self.samples = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *np.shape(x))), self.samples)
+            self.shape, given = shape, jax.tree.map(lambda x: np.broadcast_to(x, shape + x.shape), given)
+            self.samples = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + np.shape(x)), self.samples)
         self.count = math.prod(self.shape)
         if not self.count:
             raise ValueError("`samples` holds no draws.")
         self.values = jax.tree.map(lambda x: x.reshape(self.count, *x.shape[len(self.shape) :]), given)
-        self.require(self.summed.inputs)
 
-    def require(self, names: set[str]) -> set[str]:
+    def _read(self, names: set[str], key: Array) -> dict[str, Any]:
+        """The draws of these inputs. `key` gives any random numbers that are not a site."""
         if missing := sorted(names.difference(self.values, [RANDOM_KEY])):
             raise ValueError(f"`samples` has no draws of {missing}. It has {sorted(self.samples)}.")
-        return names
+        return {
+            name: jax.random.split(key, self.count) if name == RANDOM_KEY else self.values[name]
+            for name in names
+        }
 
-    def one(self, index: int) -> dict[str, Any]:
-        return jax.tree.map(lambda x: x[index], self.values) | {RANDOM_KEY: jax.random.key(0)}
-
-    def states(
-        self, choose: Callable[..., Any], key: Array, label: str, progress_bar: bool
-    ) -> dict[str, Array]:
-        """The values of the summed sites that `choose` gives, and the deterministics that read them."""
-        summed = self.summed
-        positions = {name: summed.traced.outputs[name]["value"] for name in summed.dependent}
-        self.require(summed.traced.reads(positions) - summed.names)
-
-        def states(key: Array, values: dict[str, Any]) -> tuple[Any, Array]:
-            z = choose(key, _only(summed.inputs, values))
-            exists = everywhere(z[name] >= support.low for name, support in summed.supports.items())
-            return z | summed.traced.evaluate(positions, values | z), exists
-
-        return self.map(states, key, label, progress_bar)
-
-    def map(
-        self,
-        function: Callable[..., Any],
-        key: Array,
-        label: str,
-        progress_bar: bool,
-        memory: int | None = None,
-    ) -> dict[str, Array]:
-        """`function(key, values)` gives one draw's results, and whether it has a posterior."""
-        if memory is None:
-            memory = self.summed.marginal.explain(**_only(self.summed.inputs, self.one(0))).memory
-
-        def one_draw(draw: tuple[Array, dict[str, Any]]) -> Any:
-            key, model_key = jax.random.split(draw[0])
-            return function(key, draw[1] | {RANDOM_KEY: model_key})
-
-        draws = (jax.random.split(key, self.count), self.values)
-        found, exists = map_draws(
-            one_draw, draws, memory=memory, description=label, progress_bar=progress_bar
-        )
-        if not exists.all():
-            first = int(np.argmin(exists))
-            index = [int(i) for i in np.unravel_index(first, self.shape)]
-            raise ImpossibleModelError(
-                f"The discrete sites have no posterior at {f'draw {index}' if index else 'this point'}. "
-                f"{bad_term(self.summed, self.one(first)) or ''}"
+    def at_each(self, observed: Iterable[str] = ()) -> AtEachDraw:
+        def place(position: int) -> str:
+            return (
+                f"draw {[int(i) for i in np.unravel_index(position, self.shape)]}"
+                if self.shape
+                else "this point"
             )
-        return jax.tree.map(lambda x: jnp.asarray(x.reshape(self.shape + x.shape[1:])), found)
+
+        parameters = self._read(self.summed.inputs | self.summed.read_by(observed), jax.random.key(0))
+        return AtEachDraw(self.summed, parameters, self.count, place, self.progress_bar)
+
+    def with_states(self, z: Results, key: Array) -> dict[str, Array]:
+        """The samples, with these values of the summed sites and the deterministics that read them."""
+        traced = self.summed.traced
+        if positions := {name: traced.outputs[name]["value"] for name in self.summed.dependent}:
+            # The draws of `z` took the keys that `key` folds to below `count`.
+            values = z | self._read(traced.reads(positions) - set(z), jax.random.fold_in(key, self.count))
+            z = z | map_draws(lambda draw: traced.evaluate(positions, draw), values)
+        return self.samples | self.shaped(z)
+
+    def shaped(self, results: Results) -> dict[str, Array]:
+        return jax.tree.map(lambda x: jnp.asarray(x.reshape(self.shape + x.shape[1:])), results)
 
 
 def _as_array(kind: Any, value: Any) -> np.ndarray:
@@ -244,7 +248,3 @@ def _leading_shape(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> tup
         listed = " and ".join(f"`{name}` has {leading}" for leading, name in found.items())
         raise ValueError(f"All sites in `samples` need the same leading axes, but {listed}.")
     return next(iter(found), ())
-
-
-def _only(names: Iterable[str], values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values[name] for name in names}

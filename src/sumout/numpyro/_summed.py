@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sumout._marginal.marginal import Marginal
+from sumout import dtypes
+from sumout._frontend.supports import Latent
+from sumout._frontend.terms import Arrays, SummedTerms
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
 from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel
@@ -20,29 +22,42 @@ _TERM = ("value", "log_prob", "mask", *BOUNDS)
 
 class Options(NamedTuple):
     var_names: tuple[str, ...] | None
-    support: Mapping[str, range]
+    support: Mapping[str, Sequence[int]]
     memory_budget: float
     mesh: Mesh | None = None
 
 
-class SummedModel:
-    """The sites `names` are summed out. The terms of the sites `coupled` read them and make `marginal`."""
+class SummedModel(SummedTerms):
+    """The sites `names` are summed out. The parameters are a dict of the `inputs` that their terms read.
+
+    `dependent` has the deterministic sites that read a summed one.
+    """
 
     def __init__(self, traced: TracedModel, names: Sequence[str], options: Options) -> None:
-        self.traced, self.names, self.memory_budget = traced, frozenset(names), options.memory_budget
-        self.supports, self._uniform = find_supports(traced, names, options.support)
-        self.inferred = {n: self.supports[n] for n in names if n not in {*self._uniform, *options.support}}
-        self.coupled = [
-            name
-            for name in traced.sites
-            if name in names or self._depends(name, "log_prob", "other", *BOUNDS)
-        ]
+        self.traced, self.names = traced, frozenset(names)
+
+        def latent(name: str, values: Sequence[int]) -> Latent:
+            return Latent(values, traced.kinds[name].shape, dtypes.default_int())
+
+        given = {name: latent(name, values) for name, values in options.support.items()}
+        self._bounds, self._uniform = find_supports(
+            traced, names, {name: x.bounds for name, x in given.items()}
+        )
+        super().__init__(
+            {name: latent(name, range(x.low, x.low + x.size)) for name, x in self._bounds.items()} | given,
+            [
+                name
+                for name in traced.sites
+                if name in names or self._depends(name, "log_prob", "other", *BOUNDS)
+            ],
+            {name: str(site) for name, site in traced.sites.items()},
+            [name for name in names if name not in {*self._uniform, *given}],
+            options.memory_budget,
+            options.mesh,
+        )
         self.dependent = [n for n in traced.outputs if n not in traced.sites and self._depends(n, "value")]
         self.inputs = self.read_by(self.coupled)
         self._refuse_the_inexact()
-        self.marginal = Marginal(
-            self._log_density, self.supports, memory_budget=options.memory_budget, mesh=options.mesh
-        )
 
     def _depends(self, name: str, *fields: str) -> bool:
         return not self.names.isdisjoint(self.traced.reads(self.traced.fields([name], fields)))
@@ -97,33 +112,25 @@ class SummedModel:
     def _extreme(self, name: str, side: str, position: int) -> float | None:
         if self.traced.reads(position) <= self.names:
             with contextlib.suppress(IntractableError):
-                extremes = bound_ranges(self.traced, {name: {side: position}}, self.supports)[name][side]
+                extremes = bound_ranges(self.traced, {name: {side: position}}, self._bounds)[name][side]
                 if np.isfinite(extreme := extremes[BOUNDS.index(side)]):
                     return float(extreme)
         return None
 
-    def terms(self, sites: Iterable[str], values: Mapping[str, Any]) -> dict[str, Array]:
-        """Each site's log density, element by element, in the order of `sites`."""
-        positions, found = self.traced.fields(sites, _TERM), {}
-        results = self.traced.evaluate(positions, values)
+    def at_source(self, name: str) -> Any:
+        return self.traced.sites[name].at_source()
+
+    def terms(self, names: Sequence[str], z: Arrays, parameters: Mapping[str, Any]) -> Arrays:
+        positions, found = self.traced.fields(names, _TERM), {}
+        results = self.traced.evaluate(positions, {**parameters, **self.decoded(z)})
         for name in positions:
             site = self.traced.sites[name]
             with site.at_source():
                 found[name] = self._term(site, {k: jnp.asarray(x) for k, x in results[name].items()})
         return found
 
-    def total(self, terms: Mapping[str, Array]) -> Array:
-        found = jnp.zeros(())
-        for name, term in terms.items():
-            with self.traced.sites[name].at_source():
-                found += term.sum()
-        return found
-
-    def _log_density(self, z: dict[str, Array], /, **inputs: Any) -> Array:
-        return self.total(self.terms(self.coupled, inputs | z))
-
     def _term(self, site: Site, own: dict[str, Array]) -> Array:
-        """Distributions do not always rule out what lies beyond their bounds, so that is done here."""
+        """A site's log density from its traced results. It checks bounds, as NumPyro may not."""
         value, log_prob, event = own["value"], own["log_prob"], tuple(range(-site.event_dim, 0))
         is_summed = site.name in self.names
         bounded = site.name not in self._uniform if is_summed else self._depends(site.name, *BOUNDS)
@@ -133,12 +140,15 @@ class SummedModel:
             within |= ~own["mask"]
         elif "mask" in own:
             # A masked element is absent from the model, so its values share a weight of one.
-            support = self.supports[site.name]
-            count = jnp.minimum(high, support.low + support.size - 1) - jnp.maximum(low, support.low) + 1
+            values = self.latents[site.name].values
+            count = jnp.minimum(high, values[-1]) - jnp.maximum(low, values[0]) + 1
+            if self.latents[site.name].has_gaps:
+                listed = np.reshape(values, (-1,) + (1,) * value.ndim)
+                count = ((low <= listed) & (listed <= high)).sum(0)
             is_padding = ~own["mask"] & ~(count > 0)
             within |= is_padding
             if not self._is_flat_prior(site):
-                share = jnp.where(own["mask"], 0, -jnp.log(jnp.where(count > 0, count, support.size)))
+                share = jnp.where(own["mask"], 0, -jnp.log(jnp.where(count > 0, count, len(values))))
                 log_prob += jnp.broadcast_to(share, value.shape).sum(event)
         if not bounded:
             return log_prob

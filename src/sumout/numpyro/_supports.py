@@ -1,44 +1,19 @@
 """The values that each discrete site can take, from the bounds of its distribution."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
-from sumout import dtypes
 from sumout._discover.ranges import ranges
+from sumout._frontend.supports import needs_support, values_between
 from sumout._graph.support import Discrete
-from sumout.errors import IntractableError, SumoutError
+from sumout.errors import IntractableError
 from sumout.numpyro._tracing import Site, TracedModel
 
 BOUNDS = ("low", "high")
 _MAX_ROUNDS = 500
 
 type Range = tuple[float, float]
-
-
-def read_given_supports(support: Any) -> dict[str, range]:
-    if not isinstance(support, Mapping | None):
-        raise TypeError(f"`support` must be a dict such as {{'n': range(50)}}, not {support!r:.60}.")
-    found = {}
-    for name, values in (support or {}).items():
-        if not isinstance(values, range):
-            array = np.asarray(values)
-            if (
-                array.ndim == 1
-                and array.size
-                and dtypes.is_integer(array.dtype)
-                and (np.diff(array) == 1).all()
-            ):
-                values = range(int(array[0]), int(array[-1]) + 1)
-        if not isinstance(values, range) or values.step != 1 or not values:
-            raise ValueError(
-                f"The support of `{name}` must be consecutive integers, as in range(50), not {values!r:.60}."
-            )
-        found[name] = values
-    return found
 
 
 def bound_ranges(
@@ -51,15 +26,13 @@ def bound_ranges(
 
 
 def find_supports(
-    traced: TracedModel, summed: Sequence[str], given: Mapping[str, range]
+    traced: TracedModel, summed: Sequence[str], given: Mapping[str, Discrete]
 ) -> tuple[dict[str, Discrete], set[str]]:
-    """One range for each site that covers all its elements, and the sites where all of it is always valid."""
+    """A range for each site that covers all its elements, and the sites whose bounds are just that range."""
     bounds, shapes = traced.fields(summed, BOUNDS), {name: traced.kinds[name].shape for name in summed}
-    supports = {name: Discrete(len(own), shapes[name], own.start) for name, own in given.items()}
-    for name in summed:
-        if name not in given:
-            _require_bounds(traced, traced.sites[name], summed)
-    open_ended = [name for name in summed if name not in given]
+    supports, open_ended = dict(given), [name for name in summed if name not in given]
+    for name in open_ended:
+        _require_bounds(traced, traced.sites[name], summed)
     from_data = {name: bounds[name] for name in open_ended if not traced.reads(bounds[name])}
     uniform = set()
     for name, own in bound_ranges(traced, from_data, {}).items():
@@ -89,37 +62,29 @@ def _propagated(traced: TracedModel, name: str, known: Mapping[str, Discrete]) -
             try:
                 extremes = bound_ranges(traced, {member: own}, {**known, **found})[member]
             except IntractableError:
-                raise _needs_support(
-                    traced.sites[member], "has bounds that couple too many variables"
-                ) from None
+                place = str(traced.sites[member])
+                raise needs_support(member, place, "has bounds that couple too many variables") from None
             found[member] = _covering(traced.sites[member], extremes, found[member].shape)
         if found == before:
             return found
     if rounds > _MAX_ROUNDS:
-        raise _needs_support(site, "has bounds that widen with every step")
+        raise needs_support(site.name, str(site), "has bounds that widen with every step")
     return found
 
 
 def _require_bounds(traced: TracedModel, site: Site, summed: Collection[str]) -> None:
     bounds = traced.fields([site.name], BOUNDS)
     if len(bounds[site.name]) < 2:
-        error = _needs_support(site, f"is a {site.family}, which has no bound")
+        error = needs_support(site.name, str(site), f"is a {site.family}, which has no bound")
         error.add_note("If it is an observation, pass its data. To predict it, use the original model.")
         raise error
     if others := sorted(traced.reads(bounds).difference(summed)):
         listed = ", ".join(f"`{name}`" for name in others)
-        raise _needs_support(site, f"has bounds that depend on the parameters or traced arguments {listed}")
+        raise needs_support(
+            site.name, str(site), f"has bounds that depend on the parameters or traced arguments {listed}"
+        )
 
 
 def _covering(site: Site, extremes: Mapping[str, Range], shape: tuple[int, ...]) -> Discrete:
-    low, high = extremes["low"][0], extremes["high"][1]
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise _needs_support(site, "has an infinite bound")
-    return Discrete(max(math.floor(high) - math.ceil(low) + 1, 1), shape, math.ceil(low))
-
-
-def _needs_support(site: Site, reason: str) -> SumoutError:
-    return SumoutError(
-        f"The discrete site {site} {reason}. Truncate its distribution, or pass "
-        f'`support={{"{site.name}": range(...)}}` with the values to sum over.'
-    )
+    values = values_between(extremes["low"][0], extremes["high"][1], site.name, str(site))
+    return Discrete(len(values), shape, values.start)

@@ -1,4 +1,4 @@
-"""Run the Ops of the sum under Numba, PyTensor's JAX backend and sumout's linker."""
+"""Run the Ops of the sum under Numba and under PyTensor's JAX backend."""
 
 import hashlib
 import itertools
@@ -15,9 +15,7 @@ from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_njit, register_funcify_and_cache_key
 
 from sumout.errors import SumoutError
-from sumout.pymc._op import Curvature, Sum, SumAndGradient, SummedOut
-from sumout.pytensor._registry import Conversion, plans
-from sumout.pytensor._trace import Call
+from sumout.pymc._joint import JointOp
 from sumout.pytensor._values import is_traced
 
 _numbered: "weakref.WeakValueDictionary[int, Apply]" = weakref.WeakValueDictionary()
@@ -30,8 +28,8 @@ def _perform(number: int, inputs: tuple[Any, ...]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@register_funcify_and_cache_key(SummedOut)
-def _for_numba(op: SummedOut, node: Apply, **options: Any) -> tuple[Callable[..., Any], str]:
+@register_funcify_and_cache_key(JointOp)
+def _for_numba(op: Any, node: Apply, **options: Any) -> tuple[Callable[..., Any], str]:
     """Call back into Python. The code holds only the node's number, so Numba can cache the whole graph."""
     node = op.make_node(*(x.type() for x in node.inputs))
     op.evaluators.compiled_nodes.append(node)
@@ -48,17 +46,8 @@ def _for_numba(op: SummedOut, node: Apply, **options: Any) -> tuple[Callable[...
     return summed_out, hashlib.sha256(f"{__name__} {number} {kind}".encode()).hexdigest()
 
 
-@plans(Sum, SumAndGradient, Curvature)
-def _for_sumout(node: Apply) -> Conversion:
-    def rule(call: Call, *inputs: Any) -> list[Any]:
-        return op.in_jax(op.evaluators.for_data(inputs[op.data]).summation, inputs)
-
-    op = node.op
-    return Conversion(rule, tuple(range(op.data.start, op.data.stop)), folds="never", falls_back=False)
-
-
-@jax_funcify.register(SummedOut)
-def _for_stock_jax(op: SummedOut, node: Apply, **options: Any) -> Callable[..., Any]:
+@jax_funcify.register(JointOp)
+def _for_stock_jax(op: Any, node: Apply, **options: Any) -> Callable[..., Any]:
     def function(*inputs: Any) -> Any:
         # This backend traces shared variables. Their values now are taken as the data, and checked later.
         given = inputs[op.data]

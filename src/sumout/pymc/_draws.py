@@ -77,7 +77,8 @@ class Draws:
     def as_dataset(
         self, arrays: Mapping[str, np.ndarray], last: Mapping[str, Any] | None = None
     ) -> xr.Dataset:
-        """`last` gives the labels of a further axis, for each variable that has one."""
+        """The model's variables among the arrays. `last` has the labels of any further axis."""
+        arrays = {name: arrays[name] for name in self.model.named_vars if name in arrays}
         coords, dims = coords_and_dims_for_inferencedata(self.model)
         coords |= {dim: self.posterior[dim].values for dim in SAMPLE_DIMS}
         named: dict[Any, Any] = {}
@@ -85,7 +86,7 @@ class Draws:
             states = [f"{name}_state"] if last and name in last else []
             own = [*dims.get(name, ()), *[None] * x.ndim][: x.ndim - 1 - len(states)]
             named[name] = [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)] + states
-        coords |= {f"{name}_state": labels for name, labels in (last or {}).items()}
+        coords |= {f"{name}_state": labels for name, labels in (last or {}).items() if name in arrays}
         shaped = {name: x.reshape(*self.shape, *x.shape[1:]) for name, x in arrays.items()}
         return dict_to_dataset(
             shaped, coords=coords, dims=named, sample_dims=SAMPLE_DIMS, inference_library=pm
@@ -127,9 +128,7 @@ def computed(
         with contextlib.suppress(TracedStructureError), jax.enable_x64(True):
             function = jaxify(inputs, outputs)
             batch = list(draws), np.arange(count)
-            return map_draws(
-                lambda draw: function(*draw[0]), batch, memory=0, description="", progress_bar=False
-            )
+            return map_draws(lambda draw: function(*draw[0]), batch)
     # Where a shape depends on a draw, as in `x[z == 1].mean()`, only the host will do.
     seed = int(rng.integers(2**63))
     on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore", random_seed=seed)

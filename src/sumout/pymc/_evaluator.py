@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sumout._frontend.advice import advice_on_supports
 from sumout.pymc._fork import Remote, in_parent
 from sumout.pymc._graphs import listed
 from sumout.pymc._summation import Summation
@@ -104,8 +103,7 @@ class Evaluator(Remote):
     @in_parent
     def analyse(self) -> bool:
         """Plan the sum, which refuses an intractable one. True if the parameters need to be verified."""
-        with advice_on_supports(self.summation.inferred):
-            self.summation.abstractly(self.summation.marginal.explain)
+        self.summation.explain()
         return self.summation.may_fail
 
     @in_parent

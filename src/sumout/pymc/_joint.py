@@ -1,11 +1,9 @@
 """The terms of a model's log density that read the variables to be summed out."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from jax.sharding import Mesh
@@ -23,13 +21,13 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from sumout._frontend.supports import Supports, read_supports
 from sumout.errors import SumoutError
 from sumout.pymc._discreteness import Values, values_of
 from sumout.pymc._graphs import as_plain, described, like, listed, plain_graph, readers
 from sumout.pytensor._rewrites import rewrite_for_tracing
 
 type Names = str | Variable | Iterable[str | Variable]
-type Supports = Mapping[str, Iterable[int]]
 
 # Enough for PyMC's numerics. The later rewrites tune for speed, which is the core's business.
 # A check's condition keeps its axes, which tell what elements of a term it is about.
@@ -56,7 +54,7 @@ class Joint:
     outputs: list[Variable]
     draws: dict[str, Variable]
     """The graph that draws each summed variable and parameter, which tells shapes and supports."""
-    supports: dict[str, np.ndarray]
+    supports: dict[str, Sequence[int]]
     check_bounds: bool
     memory_budget: float
     mesh: Mesh | None
@@ -109,27 +107,6 @@ def as_model(model: pm.Model | None) -> pm.Model:
             f"The model {model.name!r} is nested in another. Pass the outermost one, `model.root`."
         )
     return model
-
-
-def _read_supports(
-    model: pm.Model, support: Supports | None, summed: list[Variable]
-) -> dict[str, np.ndarray]:
-    if not isinstance(support, Mapping | None):
-        raise TypeError(f"`support` must be a dict such as {{'n': range(50)}}, not {support!r:.60}.")
-    found = {}
-    for name, values in (support or {}).items():
-        (rv,) = variables_named(model, name, summed, "a summed-out variable")
-        if isinstance(values, range) and len(values) > 2**28:
-            raise ValueError(f"The support of {name!r} has {len(values):,} values, too many to sum over.")
-        try:
-            found[rv.name] = np.unique(np.fromiter(map(operator.index, values), np.int64))
-        except TypeError:
-            raise TypeError(
-                f"The support of {name!r} must be integers, such as range(50), not {values!r:.60}."
-            ) from None
-        if not found[rv.name].size:
-            raise ValueError(f"The support of {name!r} is empty. Give it at least one value.")
-    return found
 
 
 def _refuse_subsampling(variable: Variable, term: Variable) -> None:
@@ -222,7 +199,10 @@ def read_joint(
 ) -> Joint:
     """The terms that read the `summed` variables, and those of the variables in `also`."""
     _require_integers(model, summed)
-    supports = _read_supports(model, support, summed)
+    supports = {
+        variables_named(model, name, summed, "a summed-out variable")[0].name: values
+        for name, values in read_supports(support).items()
+    }
     values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
     # Copies, because two variables may observe the same data.

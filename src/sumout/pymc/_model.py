@@ -10,11 +10,13 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 
 from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._marginal.explain import Explanation
 from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
 from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint, sum_in
 from sumout.pymc._op import Evaluators, Sum
+from sumout.pymc._summation import Summation
 from sumout.pymc._unscored import Unscored, mark_summed_out
 
 
@@ -38,6 +40,25 @@ def marginalize(
     model = as_model(model)
     joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget, mesh)
     return marginal_model(model, Evaluators(joint))
+
+
+def explain(
+    model: pm.Model | None = None,
+    var_names: Names | None = None,
+    *,
+    support: Supports | None = None,
+    memory_budget: float = DEFAULT_BUDGET,
+    mesh: Mesh | None = None,
+) -> Explanation:
+    """The factors found in a model, their source lines, the plan and its cost. Print it.
+
+    The arguments are those of `marginalize`. If the model is a result of that, its own sum is explained.
+    """
+    model = as_model(model)
+    if var_names is None and (node := next(filter(None, map(sum_in, model.potentials)), None)):
+        return node.op.evaluators.current().summation.explain()
+    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget, mesh)
+    return Summation.of_current_data(joint).explain()
 
 
 def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:

@@ -22,6 +22,8 @@ from sumout.pymc._evaluator import Evaluator, join, split
 from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
 from sumout.pymc._joint import Joint, JointOp, sum_in
 from sumout.pymc._summation import Summation
+from sumout.pytensor._registry import Conversion, plans
+from sumout.pytensor._trace import Call
 
 _KEPT_DATA_SETS = 4
 
@@ -118,9 +120,9 @@ class SummedOut(JointOp):
 
         return function, [jnp.asarray(parameters[i]) for i in self.continuous]
 
-    def _spread(self, inputs: Sequence[Variable], slopes: Sequence[Variable]) -> list[Variable]:
+    def _spread(self, inputs: Sequence[Variable], derivatives: Sequence[Variable]) -> list[Variable]:
         """A cotangent for every input, from those of the continuous parameters."""
-        given = dict(zip(self.continuous, slopes, strict=True))
+        given = dict(zip(self.continuous, derivatives, strict=True))
         return [
             given[i]
             if i in given
@@ -143,8 +145,8 @@ class Sum(SummedOut):
         return [function(continuous)]
 
     def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
-        _, *slopes = SumAndGradient(self.evaluators)(*inputs, return_list=True)
-        return self._spread(inputs, [cotangents[0] * slope for slope in slopes])
+        _, *derivatives = SumAndGradient(self.evaluators)(*inputs, return_list=True)
+        return self._spread(inputs, [cotangents[0] * derivative for derivative in derivatives])
 
 
 class SumAndGradient(SummedOut):
@@ -152,25 +154,27 @@ class SumAndGradient(SummedOut):
         return [pt.scalar(dtype=config.floatX), *(inputs[i] for i in self.continuous)]
 
     def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
-        value, *slopes = split(evaluator.value_and_gradient(flat), [(), *evaluator.summation.shapes])
-        return [value, *(slopes[i] for i in self.continuous)]
+        value, *derivatives = split(evaluator.value_and_gradient(flat), [(), *evaluator.summation.shapes])
+        return [value, *(derivatives[i] for i in self.continuous)]
 
     def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
         function, continuous = self._of_continuous(summation, inputs)
-        value, slopes = jax.value_and_grad(function)(continuous)
-        return [value, *slopes]
+        value, derivatives = jax.value_and_grad(function)(continuous)
+        return [value, *derivatives]
 
     def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
         weight, *directions = (
             pt.zeros_like(x) if isinstance(given.type, DisconnectedType) else given
             for x, given in zip(outputs, cotangents, strict=True)
         )
-        bends = Curvature(self.evaluators)(*inputs, *directions, return_list=True)
-        return self._spread(inputs, [weight * x + bend for x, bend in zip(outputs[1:], bends, strict=True)])
+        products = HessianProduct(self.evaluators)(*inputs, *directions, return_list=True)
+        return self._spread(
+            inputs, [weight * x + product for x, product in zip(outputs[1:], products, strict=True)]
+        )
 
 
-class Curvature(SummedOut):
-    """Its last inputs are a direction for each continuous parameter."""
+class HessianProduct(SummedOut):
+    """The Hessian times a vector. The last inputs are a direction for each continuous parameter."""
 
     def like_outputs(self, inputs: Sequence[Variable]) -> list[Variable]:
         return [inputs[i] for i in self.continuous]
@@ -181,8 +185,8 @@ class Curvature(SummedOut):
             dict(zip(self.continuous, inputs[self.data.stop :], strict=True)),
         )
         direction = join([given.get(i, np.zeros(shape)) for i, shape in enumerate(shapes)])
-        bends = split(evaluator.curvature(flat, direction), shapes)
-        return [bends[i] for i in self.continuous]
+        products = split(evaluator.curvature(flat, direction), shapes)
+        return [products[i] for i in self.continuous]
 
     def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
         function, continuous = self._of_continuous(summation, inputs)
@@ -194,6 +198,15 @@ class Curvature(SummedOut):
 
 def holds_sum(potential: Variable) -> bool:
     return sum_in(potential) is not None
+
+
+@plans(Sum, SumAndGradient, HessianProduct)
+def _for_sumout(node: Apply) -> Conversion:
+    def rule(call: Call, *inputs: Any) -> list[Any]:
+        return op.in_jax(op.evaluators.for_data(inputs[op.data]).summation, inputs)
+
+    op = node.op
+    return Conversion(rule, tuple(range(op.data.start, op.data.stop)), folds="never", falls_back=False)
 
 
 @register_canonicalize

@@ -1,30 +1,27 @@
 """The discrete variables given a trace of the others: draws, probabilities, modes, and leave-one-out."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 import xarray as xr
-from jax import Array
 from jax.sharding import Mesh
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
-from sumout._frontend.batches import everywhere, map_draws
+from sumout._frontend.posterior import AtEachDraw
 from sumout._graph.factors import DEFAULT_BUDGET
-from sumout.errors import ImpossibleModelError
 from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import readers
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
-from sumout.pymc._summation import States, Summation
+from sumout.pymc._summation import Summation
 
 
 class Options(TypedDict, total=False):
@@ -140,13 +137,11 @@ class Posterior:
 
     def drawn(self, random_seed: RandomState, names: Collection[str] | None = None) -> xr.Dataset:
         """The posterior group with the discrete variables and their Deterministics, or those in `names`."""
-
-        def draw(parameters: list[Array], key: Array) -> tuple[States, Array]:
-            return self._decoded(self.summation.marginal.sample(key, parameters))
-
-        found = self._at_each_draw(draw, "Recovering", random_seed)
+        rng = get_random_generator(random_seed)
+        key = jax.random.wrap_key_data(rng.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32")
+        found = self._at_each_draw().sample(key)
         names = self.draws.model.named_vars if names is None else names
-        found |= _deterministics(self.draws, found, names, get_random_generator(random_seed).spawn(1)[0])
+        found |= _deterministics(self.draws, found, names, rng)
         added = self.draws.as_dataset({name: x for name, x in found.items() if name in names})
         # A dimension that only the replaced variables had may have changed its length with the data.
         kept = self.draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
@@ -158,75 +153,28 @@ class Posterior:
             raise ValueError(f"The coordinates of the trace are not those of the model: {error}") from error
 
     def marginals(self) -> xr.Dataset:
-        def probabilities(parameters: list[Array], _: Array) -> tuple[States, Array]:
-            return _if_finite(self.summation.marginal.marginals(parameters))
-
-        states = {name: latent.values for name, latent in self.summation.latents.items()}
-        return self.draws.as_dataset(self._at_each_draw(probabilities, "Finding marginals"), states)
+        states = {name: np.array(latent.values) for name, latent in self.summation.latents.items()}
+        return self.draws.as_dataset(self._at_each_draw().marginals(), states)
 
     def mode(self) -> xr.Dataset:
-        def best(parameters: list[Array], _: Array) -> tuple[States, Array]:
-            return self._decoded(self.summation.marginal.mode(parameters))
-
-        return self.draws.as_dataset(self._at_each_draw(best, "Finding modes"))
+        return self.draws.as_dataset(self._at_each_draw().mode())
 
     def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
-        pointwise = self.summation.leave_one_out([rv.name for rv in observed])
-        found = self._at_each_draw(
-            lambda parameters, _: _if_finite(pointwise(parameters)), "Leaving one out", plan=pointwise.explain
-        )
-        return self.draws.as_dataset(found)
+        return self.draws.as_dataset(self._at_each_draw().leave_one_out([rv.name for rv in observed]))
 
-    def _decoded(self, z: States) -> tuple[States, Array]:
-        """Without a posterior the core gives states below the support."""
-        latents = self.summation.latents.items()
-        return self.summation.decoded(z), everywhere(z[name] >= own.support.low for name, own in latents)
-
-    def _at_each_draw(
-        self,
-        function: Callable[[list[Array], Array], tuple[States, Array]],
-        description: str,
-        random_seed: RandomState = 0,
-        plan: Callable[..., Any] | None = None,
-    ) -> dict[str, np.ndarray]:
-        """`function(parameters, key)` gives its results, and whether there was a posterior to find them."""
-        draws, summation, may_fail = self.draws, self.summation, self.summation.may_fail
+    def _at_each_draw(self) -> AtEachDraw:
+        draws, summation = self.draws, self.summation
         parameters = list(map(draws.read, summation.joint.parameters, summation.shapes))
-        seeds = get_random_generator(random_seed).integers(2**32, size=(draws.count, 2), dtype=np.uint32)
-
-        def at_draw(draw: tuple[list[Array], Array]) -> tuple[States, Array]:
-            found, is_sound = function(draw[0], jax.random.wrap_key_data(draw[1], impl="threefry2x32"))
-            return found, is_sound & ~summation.worst_state(draw[0])[1] if may_fail else is_sound
-
-        memory = summation.abstractly(plan or summation.marginal.explain).memory
-        with jax.enable_x64(True):
-            found, is_sound = map_draws(
-                at_draw,
-                (parameters, seeds),
-                memory=memory,
-                description=description,
-                progress_bar=self.progressbar,
-            )
-        if not is_sound.all():
-            first = int(np.argmin(is_sound))
-            summation.verify([x[first] for x in parameters])
-            reason = summation.why_not_finite([x[first] for x in parameters]) or "a term is not finite"
-            raise ImpossibleModelError(
-                f"There is no posterior at {draws.place(first)}: {reason}. "
-                "Check that the trace is of this model and these data."
-            )
-        return {name: found[name] for name in draws.model.named_vars if name in found}
-
-
-def _if_finite(found: States) -> tuple[States, Array]:
-    return found, everywhere(jnp.isfinite(x) for x in found.values())
+        return AtEachDraw(summation, parameters, draws.count, draws.place, self.progressbar)
 
 
 def _deterministics(
     draws: Draws, found: dict[str, np.ndarray], names: Collection[str], rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     model = draws.model
-    reading = readers(model.deterministics, [model[name] for name in found], opaque=set(model.basic_RVs))
+    reading = readers(
+        model.deterministics, [x for x in model.free_RVs if x.name in found], opaque=set(model.basic_RVs)
+    )
     wanted = [x for x in model.deterministics if x in reading and x.name in names]
     if not wanted:
         return {}

@@ -1,9 +1,8 @@
 """A `Joint` on one set of data: its states, and its sum over them as a JAX function."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,54 +15,20 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from scipy.sparse import issparse
 
+from sumout._frontend.supports import Latent, values_between
+from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._graph.support import Discrete
-from sumout._marginal.leave_one_out import LeaveOneOut
-from sumout._marginal.marginal import Marginal
-from sumout.errors import SumoutError
+from sumout._marginal.explain import Explanation
 from sumout.pymc._graphs import has_dims, like, shapes_of
 from sumout.pymc._joint import Joint
 from sumout.pymc._ranges import Range, Ranges
 from sumout.pymc._terms import CountingTrace, TermTrace
 
-type States = dict[str, Array]
-
-_MAX_STATES = 2**28
 # Outweighs any log prior in the search for a state that fails a check. What it finds is verified.
 _FAILURE_WEIGHT = 1e15
 
 
-class Latent(NamedTuple):
-    values: np.ndarray
-    """What each element can be, in rising order."""
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def has_gaps(self) -> bool:
-        return self.values[-1] - self.values[0] >= len(self.values)
-
-    @property
-    def support(self) -> Discrete:
-        return Discrete(len(self.values), self.shape, 0 if self.has_gaps else self.values[0])
-
-    def decoded(self, state: Any) -> Array:
-        return (jnp.asarray(self.values)[state] if self.has_gaps else state).astype(self.dtype)
-
-
-def _values_within(found: Range, name: str, place: str) -> np.ndarray:
-    if found.low > found.high:  # The variable has no elements, or its own term rules every value out.
-        return np.zeros(1, int)
-    if found.high - found.low < _MAX_STATES:
-        return np.arange(int(found.low), int(found.high) + 1)
-    problem = "has no known bound" if math.isinf(found.high - found.low) else "has too many values"
-    raise SumoutError(
-        f"{place} {problem} ({found.low:g} to {found.high:g}), so it cannot be summed out. Truncate it with "
-        f"`pm.Truncated`, pass `support={{{name!r}: range(...)}}`, or leave it to a sampler by naming "
-        "the others in `var_names` (in `sample`, `summed_out`)."
-    )
-
-
-class Summation:
+class Summation(SummedTerms):
     """Functions take the parameters as a list, in the order of `joint.parameters`. Call them with x64 on."""
 
     def __init__(self, joint: Joint, data: Sequence[Any]) -> None:
@@ -71,24 +36,21 @@ class Summation:
         draws = self._draws()
         shapes = dict(zip(draws, shapes_of(list(draws.values())), strict=True))
         ranges = Ranges({draws[name]: Range(x[0], x[-1]) for name, x in joint.supports.items()})
-        self.latents: dict[str, Latent] = {}
-        for name in joint.summed:
-            values = joint.supports.get(name)
-            if values is None:
-                values = _values_within(ranges.of(draws[name]), name, joint.places[name])
-            self.latents[name] = Latent(values, shapes[name], draws[name].type.dtype)
+        latents = {
+            name: Latent(
+                joint.supports.get(name) or values_between(*ranges.of(draws[name]), name, joint.places[name]),
+                shapes[name],
+                draws[name].type.dtype,
+            )
+            for name in joint.summed
+        }
+        inferred = [name for name in latents if ranges.ragged and name not in joint.supports]
+        super().__init__(latents, joint.terms, joint.places, inferred, joint.memory_budget, joint.mesh)
         self.shapes = [shapes[name] for name in joint.parameters]
         self.dtypes = [np.dtype(draws[name].type.dtype) for name in joint.parameters]
+        self._kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
         self._ragged = ranges.ragged or bool(joint.supports)
-        self._support = {name: latent.support for name, latent in self.latents.items()}
-        self.inferred = {n: x for n, x in self._support.items() if ranges.ragged and n not in joint.supports}
         self._traced = jax.jit(self._terms_and_failures)
-        self.marginal = Marginal(
-            lambda z, parameters: self._total(self._terms(z, parameters)),
-            self._support,
-            memory_budget=joint.memory_budget,
-            mesh=joint.mesh,
-        )
 
     @classmethod
     def of_current_data(cls, joint: Joint) -> "Summation":
@@ -107,26 +69,22 @@ class Summation:
             draws = rewrite_graph(draws, include=["lower_xtensor"], clone=True)
         return dict(zip(self.joint.draws, draws, strict=True))
 
-    def _summed(self, logp: Callable[..., Array], **more: Discrete) -> Marginal:
-        return Marginal(logp, self._support | more, memory_budget=self.joint.memory_budget)
-
-    def decoded(self, z: States) -> States:
-        """The variables' values, from the states that the core sums over."""
-        return {name: latent.decoded(z[name]) for name, latent in self.latents.items()}
-
-    def _terms_and_failures(self, z: States, parameters: list[Array]) -> tuple[list[Array], Array]:
+    def _terms_and_failures(self, z: Arrays, parameters: list[Array]) -> tuple[list[Array], Array]:
         trace = CountingTrace(self.joint)
         return trace.terms([*self.decoded(z).values(), *parameters, *self.data]), trace.status
 
-    def _terms(self, z: States, parameters: list[Array]) -> dict[str, Array]:
-        return dict(zip(self.joint.terms, self._traced(z, parameters)[0], strict=True))
+    def terms(self, names: Sequence[str], z: Arrays, parameters: list[Array]) -> Arrays:
+        found = dict(zip(self.joint.terms, self._traced(z, parameters)[0], strict=True))
+        return {name: found[name] for name in names}
 
-    def _total(self, terms: dict[str, Array], names: Sequence[str] | None = None) -> Array:
-        sums = []
-        for name in terms if names is None else names:
-            with jax.named_scope(self.joint.places[name]):
-                sums.append(jnp.sum(terms[name], dtype=float))
-        total = sum(sums, jnp.zeros(()))
+    def at_source(self, name: str) -> Any:
+        return jax.named_scope(self.places[name])
+
+    def precision(self) -> Any:
+        return jax.enable_x64(True)
+
+    def total(self, terms: Arrays) -> Array:
+        total = super().total(terms)
         if not self._ragged:
             return total
         # Outside a variable's own bounds other terms may be NaN, which a guard makes harmless.
@@ -134,21 +92,9 @@ class Summation:
         possible = functools.reduce(jnp.logical_and, [jnp.all(x != -np.inf) for x in priors], jnp.bool(True))
         return jnp.where(possible, total, -np.inf)
 
-    def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
-        def logp(z: States, parameters: list[Array]) -> tuple[Array, dict[str, Array]]:
-            terms = self._terms(z, parameters)
-            rest = self._total(terms, [name for name in terms if name not in observed])
-            return rest, {name: terms[name] for name in observed}
-
-        return LeaveOneOut(logp, self._support, memory_budget=self.joint.memory_budget)
-
-    def abstractly[T](self, function: Callable[[list[Array]], T]) -> T:
-        """What a function finds out from the shapes of the parameters alone."""
-        found = []
-        kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
-        with jax.enable_x64(True):
-            jax.eval_shape(lambda parameters: found.append(function(parameters)), kinds)
-        return found[0]
+    def explain(self) -> Explanation:
+        """Plan the sum, which refuses an intractable one."""
+        return self.from_shapes(self.marginal.explain, self._kinds)
 
     # Checks that raise: indices out of range, and asserts.
 
@@ -156,25 +102,28 @@ class Summation:
     def may_fail(self) -> bool:
         """False if every state passes every check, whatever the parameters are."""
         # The extra variable makes a factor even of a count that reads no other.
-        probe = self._summed(
+        probe = self.summed(
             lambda z, parameters: z["/"] * self._traced(_without(z, "/"), parameters)[1], **{"/": Discrete(2)}
         )
-        return self.abstractly(probe.explain).factors > 0
+        return self.from_shapes(probe.explain, self._kinds).factors > 0
 
     @functools.cached_property
-    def worst_state(self) -> Callable[[list[Array]], tuple[States, Array]]:
+    def worst_state(self) -> Callable[[list[Array]], tuple[Arrays, Array]]:
         """Gives a state, and whether the prior allows it and it fails a check. If any does, this one does."""
 
-        def prior(z: States, parameters: list[Array]) -> Array:
-            return self._total(self._terms(z, parameters), self.joint.summed)
+        def prior(z: Arrays, parameters: list[Array]) -> Array:
+            return self.total(self.terms(self.joint.summed, z, parameters))
 
-        search = self._summed(lambda z, x: prior(z, x) + _FAILURE_WEIGHT * self._traced(z, x)[1])
+        search = self.summed(lambda z, x: prior(z, x) + _FAILURE_WEIGHT * self._traced(z, x)[1])
 
-        def find(parameters: list[Array]) -> tuple[States, Array]:
+        def find(parameters: list[Array]) -> tuple[Arrays, Array]:
             z = search.mode(parameters)
             return z, jnp.isfinite(prior(z, parameters)) & (self._traced(z, parameters)[1] > 0)
 
         return jax.jit(find)
+
+    def fails_check(self, parameters: list[Array]) -> Array | bool:
+        return self.may_fail and self.worst_state(jax.lax.stop_gradient(parameters))[1]
 
     def verify(self, parameters: Sequence[Any]) -> None:
         """Raise PyTensor's own error if a possible state fails a check."""
@@ -198,29 +147,12 @@ class Summation:
     def checked(self, parameters: list[Array]) -> Array:
         """The sum, for JAX code that cannot call `verify` first."""
         if self.may_fail:
-            fails = self.worst_state(jax.lax.stop_gradient(parameters))[1]
-            jax.debug.callback(functools.partial(_raise_if, list(self.joint.places.values())), fails)
+            raise_if = functools.partial(_raise_if, list(self.places.values()))
+            jax.debug.callback(raise_if, self.fails_check(parameters))
         return self.marginal(parameters)
 
-    def why_not_finite(self, parameters: Sequence[Any]) -> str | None:
-        """Name the first term, in the model's order, with which the sum is not finite."""
 
-        def logp(z: States, parameters: list[Array], count: Array) -> Array:
-            terms = self._terms(z, parameters).items()
-            return self._total({name: jnp.where(i < count, x, 0) for i, (name, x) in enumerate(terms)})
-
-        first_terms = jax.jit(self._summed(logp))
-        for count, name in enumerate(self.joint.terms, 1):
-            with jax.enable_x64(True):
-                total = float(first_terms(list(parameters), float(count)))
-            if total == -np.inf:
-                return f"{self.joint.places[name]} has log density -inf in every otherwise possible state"
-            if not np.isfinite(total):
-                return f"{self.joint.places[name]} has log density {total} in a possible state"
-        return None
-
-
-def _without(z: States, name: str) -> States:
+def _without(z: Arrays, name: str) -> Arrays:
     return {own: x for own, x in z.items() if own != name}
 
 

@@ -1,18 +1,17 @@
 """Name the term of a model that makes its log density, or the gradient of that, infinite or NaN."""
 
 import bisect
-import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
-from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
-from sumout.pymc._evaluator import Evaluator, NonFiniteGradients, join, split
+from sumout.pymc._evaluator import NonFiniteGradients, join, split
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed
 from sumout.pymc._model import parameters_at
 from sumout.pymc._op import holds_sum
@@ -81,17 +80,10 @@ def _term_without_gradient(
 
 
 def _summed_term_without_gradient(summation: Summation, parameters: np.ndarray) -> str | None:
-    joint = summation.joint
-
-    def fails(count: int) -> list[str]:
-        outputs = [*joint.outputs[:count], *map(disconnected_grad, joint.outputs[count:])]
-        partly = Evaluator(Summation(dataclasses.replace(joint, outputs=outputs), summation.data))
-        return _not_finite(
-            joint.parameters, split(partly.value_and_gradient(parameters)[1:], summation.shapes)
-        )
-
-    found = _first(len(joint.terms) if joint.summed else 0, fails)
-    return found and _without_gradient(joint.places[joint.terms[found[0]]], found[1])
+    parts = zip(split(parameters, summation.shapes), summation.dtypes, strict=True)
+    if (found := summation.without_gradient([x.astype(dtype) for x, dtype in parts])) is None:
+        return None
+    return _without_gradient(summation.places[found[0]], list(compress(summation.joint.parameters, found[1])))
 
 
 def warn_of_gradients(

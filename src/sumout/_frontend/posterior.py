@@ -1,0 +1,94 @@
+"""The summed variables' posterior, and leave-one-out densities, at each draw of the parameters."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sumout._frontend.batches import map_draws
+from sumout._frontend.terms import Arrays, SummedTerms
+from sumout.errors import ImpossibleModelError
+
+type Results = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class AtEachDraw:
+    """The `parameters` and all results have one leading axis, of `count` draws. `place(i)` names draw i."""
+
+    summed: SummedTerms
+    parameters: Any
+    count: int
+    place: Callable[[int], str]
+    progress_bar: bool
+
+    def sample(self, key: Array) -> Results:
+        def draw(parameters: Any, index: Array) -> tuple[Arrays, Array]:
+            return self._decoded(self.summed.marginal.sample(jax.random.fold_in(key, index), parameters))
+
+        return self._map(draw, "Recovering")
+
+    def mode(self) -> Results:
+        return self._map(lambda x, _: self._decoded(self.summed.marginal.mode(x)), "Finding modes")
+
+    def marginals(self) -> Results:
+        """The probabilities have a last axis over each variable's `Latent.values`."""
+        return self._map(lambda x, _: _unless_nan(self.summed.marginal.marginals(x)), "Finding marginals")
+
+    def leave_one_out(self, observed: Sequence[str]) -> Results:
+        pointwise = self.summed.leave_one_out(observed)
+        return self._map(
+            lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
+        )
+
+    def _decoded(self, z: Arrays) -> tuple[Arrays, Array]:
+        """Where there is no posterior, the core gives states below the support."""
+        latents = self.summed.latents.items()
+        return self.summed.decoded(z), _everywhere(z[name] >= latent.states.low for name, latent in latents)
+
+    def _one(self, index: int) -> Any:
+        return jax.tree.map(lambda x: x[index], self.parameters)
+
+    def _map(
+        self,
+        query: Callable[[Any, Array], tuple[Arrays, Array]],
+        description: str,
+        explain: Callable[[Any], Any] | None = None,
+        observed: Sequence[str] = (),
+    ) -> Results:
+        """`query(parameters, index)` gives one draw's results, and whether it has a posterior."""
+        summed = self.summed
+
+        def checked(draw: tuple[Any, Array]) -> tuple[Arrays, Array]:
+            results, exists = query(*draw)
+            return results, exists & jnp.logical_not(summed.fails_check(draw[0]))
+
+        memory = summed.from_shapes(explain or summed.marginal.explain, self._one(0)).memory
+        draws = self.parameters, np.arange(self.count, dtype=np.uint32)
+        with summed.precision():
+            results, exists = map_draws(
+                checked, draws, memory=memory, description=description, progress_bar=self.progress_bar
+            )
+        if not exists.all():
+            first = int(np.argmin(exists))
+            summed.verify(self._one(first))
+            reason = summed.why_not_finite(
+                self._one(first), list(dict.fromkeys([*summed.coupled, *observed]))
+            )
+            raise ImpossibleModelError(
+                f"There is no posterior at {self.place(first)}: {reason or 'a term is not finite'}. Check "
+                "that the draws are of this model and these data."
+            )
+        return results
+
+
+def _everywhere(flags: Iterable[Array]) -> Array:
+    return jnp.array([own.all() for own in flags], bool).all()
+
+
+def _unless_nan(results: Arrays) -> tuple[Arrays, Array]:
+    return results, _everywhere(~jnp.isnan(x) for x in results.values())

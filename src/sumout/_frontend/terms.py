@@ -1,0 +1,165 @@
+"""A model's named terms with its discrete variables summed out, and which term is to blame for a NaN."""
+
+import abc
+import bisect
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from sumout import dtypes
+from sumout._frontend.supports import Latent
+from sumout._graph.support import Discrete
+from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.marginal import Marginal
+from sumout.errors import IntractableError
+
+type Arrays = dict[str, Array]
+
+
+class SummedTerms(abc.ABC):
+    """A front end says how to compute the terms. `parameters` is a pytree of all else that they read.
+
+    Args:
+        latents: the variables to sum out.
+        coupled: the terms that read them, in the model's order. `marginal(parameters)` is their sum.
+        places: for each term, its name and source line.
+        inferred: the variables whose values were found from bounds that vary, and so may be too many.
+    """
+
+    def __init__(
+        self,
+        latents: Mapping[str, Latent],
+        coupled: Sequence[str],
+        places: Mapping[str, str],
+        inferred: Collection[str],
+        memory_budget: float,
+        mesh: Mesh | None,
+    ) -> None:
+        self.latents, self.coupled, self.places, self._inferred = latents, coupled, places, inferred
+        self._options: dict[str, Any] = {"memory_budget": memory_budget}
+        self._states = {name: latent.states for name, latent in latents.items()}
+        self.marginal = Marginal(
+            lambda z, parameters: self.total(self.terms(coupled, z, parameters)),
+            self._states,
+            mesh=mesh,
+            **self._options,
+        )
+
+    @abc.abstractmethod
+    def terms(self, names: Sequence[str], z: Arrays, parameters: Any) -> Arrays:
+        """The log densities of these terms, element by element, in the states `z` (see `decoded`)."""
+
+    @abc.abstractmethod
+    def at_source(self, name: str) -> AbstractContextManager:
+        """Within this, new equations carry the term's name and line."""
+
+    def precision(self) -> AbstractContextManager:
+        """The setting of JAX's floating type under which the terms are computed."""
+        return contextlib.nullcontext()
+
+    def fails_check(self, parameters: Any) -> Array | bool:
+        """Whether a possible state fails a check for which the framework would raise."""
+        return False
+
+    def verify(self, parameters: Any) -> None:  # noqa: B027 - a framework may have no such checks
+        """Raise the framework's error, if `fails_check`."""
+
+    def decoded(self, z: Arrays) -> Arrays:
+        """The variables' values, from the states that the core sums over."""
+        return {name: latent.decoded(z[name]) for name, latent in self.latents.items()}
+
+    def total(self, terms: Arrays) -> Array:
+        found = jnp.zeros(())
+        for name, term in terms.items():
+            with self.at_source(name):
+                found += term.sum(dtype=found.dtype)
+        return found
+
+    def summed(self, logp: Callable[..., Array], **more: Discrete) -> Marginal:
+        """Another density's sum over the same states, and over any `more`."""
+        return Marginal(logp, self._states | more, **self._options)
+
+    def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
+        def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
+            terms = self.terms(list(dict.fromkeys([*self.coupled, *observed])), z, parameters)
+            pointwise = {name: terms.pop(name) for name in observed}
+            return self.total(terms), pointwise
+
+        return LeaveOneOut(logp, self._states, **self._options)
+
+    def from_shapes[T](self, function: Callable[[Any], T], parameters: Any) -> T:
+        """What a function such as `explain` finds with the parameters traced, which may be mere shapes."""
+        found = []
+        with self.precision(), self.advice_on_supports():
+            jax.eval_shape(lambda traced: found.append(function(traced)), parameters)
+        return found[0]
+
+    @contextlib.contextmanager
+    def advice_on_supports(self) -> Iterator[None]:
+        """Adds to a refusal, where the front end and not the user chose the values to sum over."""
+        try:
+            yield
+        except IntractableError as error:
+            if self._inferred:
+                name = max(self._inferred, key=lambda name: len(self.latents[name].values))
+                values = self.latents[name].values
+                error.add_note(
+                    f"From its bounds, `{name}` is summed over {values[0]} to {values[-1]}. If it can take "
+                    f"fewer values, pass `support={{{name!r}: range(...)}}`."
+                )
+            raise
+
+    def why_not_finite(self, parameters: Any, names: Sequence[str] | None = None) -> str | None:
+        """Name the first element of these terms (by default `coupled`) that makes the sum not finite."""
+        names = self.coupled if names is None else names
+
+        def logp(z: Arrays, parameters: Any, counts: Array) -> Array:
+            terms = self.terms(names, z, parameters).items()
+            is_kept = lambda x, count: np.arange(x.size).reshape(x.shape) < count  # noqa: E731
+            return self.total(
+                {name: jnp.where(is_kept(x, counts[i]), x, 0) for i, (name, x) in enumerate(terms)}
+            )
+
+        with self.precision():
+            z = {name: jnp.zeros(latent.shape, dtypes.default_int()) for name, latent in self.latents.items()}
+            kinds = jax.eval_shape(lambda parameters: self.terms(names, z, parameters), parameters)
+            starts, marginal = np.cumsum([0, *(kinds[name].size for name in names)]), self.summed(logp)
+
+            def through(element: int) -> float:
+                return float(marginal(parameters, (element + 1.0 - starts[:-1])))
+
+            first = bisect.bisect_left(range(starts[-1]), True, key=lambda i: not math.isfinite(through(i)))
+            if first == starts[-1]:
+                return None
+            value, which = through(first), bisect.bisect_right(starts, first) - 1
+        index = [int(i) for i in np.unravel_index(first - starts[which], kinds[names[which]].shape)]
+        states = " in every otherwise possible state" if value == -math.inf else " in a possible state"
+        return (
+            f"{self.places[names[which]]} has log density {value}"
+            f"{states if names[which] in self.coupled else ''}{f', at element {index}' if index else ''}"
+        )
+
+    def without_gradient(self, parameters: Any, names: Sequence[str] | None = None) -> tuple[str, Any] | None:
+        """The first of these terms whose derivative is not finite, and a flag for each parameter to blame."""
+        names = self.coupled if names is None else names
+
+        # Each term has its own copy of the parameters, so that one gradient tells the terms apart.
+        def logp(z: Arrays, copies: list[Any]) -> Array:
+            pairs = zip(names, copies, strict=True)
+            return self.total({name: self.terms([name], z, copy)[name] for name, copy in pairs})
+
+        with self.precision():
+            gradients = jax.grad(self.summed(logp), allow_int=True)([parameters] * len(names))
+        for name, gradient in zip(names, gradients, strict=True):
+            flags = jax.tree.map(lambda x: dtypes.is_inexact(x.dtype) and not np.isfinite(x).all(), gradient)
+            if any(jax.tree.leaves(flags)):
+                return name, flags
+        return None
