@@ -12,7 +12,9 @@ SUPPORT = {"a": Discrete(2, (2, 2)), "b": Discrete(3, 2, low=-1), "c": Discrete(
 
 class Pool:
     def __init__(self, z, theta, seed):
+        self.z, self.zero, theta = z, lax.stop_gradient(theta[4]), theta[:4]
         self.rng, self.theta = np.random.default_rng(seed), theta
+        self.terms, self.has_guard = [], False  # Terms are added to the density as they are.
         self.arrays = [
             z["a"],
             z["b"],
@@ -166,13 +168,17 @@ def cond(p):
 OPERATIONS = [unary, binary, outer, select, logic, reduce, move, gather, scatter, dot, convolve, scan, cond]
 
 
-def density(operations, seed):
-    def logp(z, theta):
-        pool = Pool(z, theta, seed)
-        for operation in operations:
+class Density:
+    """Of four parameters, and a fifth that is exactly zero."""
+
+    def __init__(self, operations, seed):
+        self.operations, self.seed, self.has_guard = operations, seed, False
+
+    def __call__(self, z, theta):
+        pool = Pool(z, theta, self.seed)
+        for operation in self.operations:
             result = operation(pool)
             pool.arrays.append(result if result.size <= 24 else result.ravel()[:6])
-        total = sum((x * pool.rng.normal(size=x.shape) / 4).sum() for x in pool.arrays[-2:])
-        return jnp.where(jnp.all(pool.like((2,)) < 1.63), total, -np.inf) if seed % 3 == 0 else total
-
-    return logp
+        total = sum((x * pool.rng.normal(size=x.shape) / 4).sum() for x in pool.arrays[-2:]) + sum(pool.terms)
+        self.has_guard = pool.has_guard or self.seed % 3 == 0
+        return jnp.where(jnp.all(pool.like((2,)) < 1.63), total, -np.inf) if self.seed % 3 == 0 else total

@@ -2,12 +2,19 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.discover.programs import OPERATIONS, SUPPORT, density
+from tests.discover.fuzz import check
+from tests.discover.programs import OPERATIONS, SUPPORT, Density
 from tests.support.brute import assert_exact
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.lists(st.sampled_from(OPERATIONS), min_size=2, max_size=5), st.integers(0, 10_000))
 def test_generated_programs_match_brute_force(operations, seed):
-    theta = np.random.default_rng(seed).normal(size=4)
-    assert_exact(density(operations, seed), SUPPORT, theta, posterior=True)
+    theta = np.append(np.random.default_rng(seed).normal(size=4), 0)
+    assert_exact(Density(operations, seed), SUPPORT, theta, posterior=True)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6))
+def test_generated_programs_with_hazards(seed):
+    check(seed)

@@ -5,7 +5,7 @@ import math
 
 import jax
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 import sumout
 
@@ -33,12 +33,16 @@ def assert_exact(logp, support, theta, posterior=False):
     np.testing.assert_allclose(np.vdot(gradient, direction), (ahead - behind) / 2e-6, rtol=1e-5, atol=1e-6)
     if posterior:
         found, mode = jax.jit(lambda theta: (marginal.marginals(theta), marginal.mode(theta)))(theta)
-        for d, z, got in zip(*map(jax.tree.leaves, (support, states, found)), strict=True):
-            want = np.tensordot(np.exp(scores - value), z[..., None] == d.low + np.arange(d.size), 1)
-            np.testing.assert_allclose(got, want, atol=1e-10)
-        matches = [
-            (z == m).all(tuple(range(1, z.ndim)))
-            for z, m in zip(*map(jax.tree.leaves, (states, mode)), strict=True)
-        ]
-        np.testing.assert_allclose(scores[np.all(matches, 0)], [scores.max()], rtol=1e-10, atol=1e-10)
+        assert_posterior(found, mode, support, states, scores)
     return marginal
+
+
+def assert_posterior(marginals, mode, support, states, scores):
+    for d, z, got in zip(*map(jax.tree.leaves, (support, states, marginals)), strict=True):
+        want = np.tensordot(softmax(scores), z[..., None] == d.low + np.arange(d.size), 1)
+        np.testing.assert_allclose(got, want, atol=1e-10)
+    matches = [
+        (z == m).all(tuple(range(1, z.ndim)))
+        for z, m in zip(*map(jax.tree.leaves, (states, mode)), strict=True)
+    ]
+    np.testing.assert_allclose(scores[np.all(matches, 0)], [scores.max()], rtol=1e-10, atol=1e-10)

@@ -34,6 +34,10 @@ class Interpreter:
     graph: GraphBuilder | None = None
     keeps_rules: bool = True
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        return self.graph is None or self.graph.shortcuts
+
     def values_only(self) -> "Interpreter":
         return replace(self, keeps_rules=False)
 

@@ -301,6 +301,19 @@ def guarded(value: Number, broken: Number) -> Sum:
     return Sum(value.shape, value.dtype, parts, [value, broken], build, is_linear=False)
 
 
+def reset(total: Number) -> Sum:
+    """A total in which minus infinity replaces the terms before it, and so guards their NaNs."""
+    result = guarded(total, filled(0, _COUNT, total.shape))
+
+    def build(table: Table, _: Table) -> Table:
+        if table.slots and not (table.known and np.isfinite(table.values).all()):
+            sparsity.note_shortcut(table, jnp.isnan(table.values))
+        return table
+
+    result.build = build
+    return result
+
+
 # Logic
 
 

@@ -38,6 +38,16 @@ def accumulates(program: Program, carry: int, joiner: str = "and") -> bool:
     return program.outputs[0] in sums
 
 
+def is_reset(program: Program, carry: int) -> bool:
+    """For a program that `accumulates`: whether it may put minus infinity in the total's place."""
+    return any(
+        is_reset(step.bodies[0], positions[0])
+        if step.name == "scan"
+        else step.name == "select_n" and len(positions) < len(step.inputs) - 1
+        for step, positions in carrying_steps(program, [carry])
+    )
+
+
 def _kept_sum(program: Program, step: Step, positions: list[int], joiner: str) -> int | None:
     """The result that is again the carry plus something, if the operands at these positions are."""
     if step.name == "select_n":

@@ -12,6 +12,9 @@ class Interpreting(Protocol):
     @property
     def keeps_rules(self) -> bool: ...
 
+    @property
+    def takes_shortcuts(self) -> bool: ...
+
     def values_only(self) -> "Interpreting":
         """An interpreter that runs the body of a `custom_jvp`, and looks at no derivative rule."""
 

@@ -1,9 +1,8 @@
 """A scan, carry by carry. Once a carry is known at every step, the body runs on all steps at once."""
 
-import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +13,13 @@ from sumout._base.arrays import Array
 from sumout._discover import linear
 from sumout._discover.align import is_level, widen
 from sumout._discover.lazy import Value, force, reads_variables, size_of
-from sumout._discover.rebind import by_colour, call_plain, joint_slots, stand_in
+from sumout._discover.rebind import Function, by_colour, call_plain, joint_slots, stand_in
 from sumout._discover.rules import copies, indexing
 from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.table import Table, filled
 from sumout._ir import axes, views
-from sumout._ir.carries import accumulates, only_write
+from sumout._ir.carries import accumulates, is_reset, only_write
 from sumout._ir.program import Program, Step, through_carries, trace
 from sumout._ir.source import current_origin, describe
 from sumout.errors import IntractableError
@@ -48,7 +47,23 @@ def scan(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
     return results
 
 
+class _Group(NamedTuple):
+    """Carries that feed each other: their numbers, their positions among the body's inputs and their start.
+
+    `others` has the positions of the other inputs that they read, all of which are resolved.
+    """
+
+    carries: list[int]
+    positions: list[int]
+    start: list[Value]
+    others: list[int]
+    reads_itself: bool
+    is_read: bool  # by another carry or result, during the loop
+
+
 class _Loop:
+    """A scan whose carries become known, group by group, at all steps."""
+
     def __init__(
         self,
         interpreter: Interpreting,
@@ -65,9 +80,10 @@ class _Loop:
         self.end: list[Any] = [None] * len(start)
         stacked = [jax.ShapeDtypeStruct((length, *value.shape), value.dtype) for value in start]
         self.examples = [*consts, *stacked, *xs]
-        self.batched = self._batched(body)
+        self.batched = self.batch(body)
 
-    def _batched(self, body: Program) -> Program:
+    def batch(self, body: Program) -> Program:
+        """The same program on all steps at once."""
         in_axes = tuple(None if i < self.first else 0 for i in range(len(self.inputs)))
         return trace(jax.vmap(body.without_branches, in_axes, axis_size=self.length), self.examples)
 
@@ -85,80 +101,47 @@ class _Loop:
     def at_every_step(self, outputs: Sequence[int], inputs: Sequence[Any] | None = None) -> list[Value]:
         return self.interpreter.run(self.batched.keeping(outputs), inputs or self.inputs)
 
-    def resolve(self, group: list[int], wanted: list[int]) -> None:
-        own, start = [self.first + c for c in group], [self.start[c] for c in group]
-        read = frozenset().union(*(self.body.sources[c] for c in group))
-        others = sorted(read.difference(own))
-        if all(size_of(value) == 0 for value in start):
-            found = [filled(0, value.dtype, (self.length + 1, *value.shape)) for value in start]
-            return self._set_history(group, found)
-        if read.isdisjoint(own):
-            return self._set_steps(group[0], self.at_every_step(group)[0])
-        is_count = len(group) == 1 and not others and dtypes.is_integer(start[0].dtype)
-        if is_count and not reads_variables(start[0]) and accumulates(self.batched.keeping(group), own[0]):
-            return self._accumulate(group[0])  # in NumPy, where running the loop would compile it
-        if not any(map(reads_variables, [*start, *(self.inputs[i] for i in others)])):
-            tables = [force(value) for value in (*start, *(self.inputs[i] for i in others))]
-            return self._set_history(group, call_plain(self._as_scan(group, others), tables))
-        readers = {i for c in self.groups(wanted) for i in c}.union(wanted).difference(group)
-        is_unread = len(group) == 1 and not any(own[0] in self.body.sources[i] for i in readers)
-        if is_unread and (write := only_write(self.body.keeping(group), own[0])) is not None:
-            return self._fill_buffer(group[0], write)
-        batched = self.batched.keeping(group)
-        if len(group) == 1 and accumulates(batched, own[0]):
-            return self._accumulate(group[0])
-        if len(group) == 1 and accumulates(batched, own[0], "or"):
-            return self._accumulate(group[0], negated=True)
-        history: Sequence[Value] | None = copies.history(self.interpreter, batched, self.inputs, own, start)
-        if history is None:
-            with contextlib.suppress(IntractableError):
-                history = self._state_by_state(group, others)
-        return self._set_history(group, history or self._unrolled(group, others))
+    def resolve(self, carries: list[int], wanted: list[int]) -> None:
+        """Find the carries' values at every step, by the first of the `_STRATEGIES` that applies."""
+        positions = [self.first + c for c in carries]
+        read = frozenset().union(*(self.body.sources[c] for c in carries))
+        readers = {i for group in self.groups(wanted) for i in group}.union(wanted).difference(carries)
+        group = _Group(
+            carries,
+            positions,
+            [self.start[c] for c in carries],
+            others=sorted(read.difference(positions)),
+            reads_itself=not read.isdisjoint(positions),
+            is_read=any(not self.body.sources[i].isdisjoint(positions) for i in readers),
+        )
+        for strategy in _STRATEGIES:
+            if strategy(self, group):
+                return
 
-    def _set_history(self, group: list[int], history: Sequence[Value]) -> None:
-        """From each carry's value at the start and after every step."""
-        for c, values in zip(group, history, strict=True):
+    def set_history(self, group: _Group, history: Sequence[Value]) -> bool:
+        """From each carry's values, of shape `(length + 1, ...)`: at the start and after every step."""
+        for c, values in zip(group.carries, history, strict=True):
             self.inputs[self.first + c] = linear.rows(values, np.arange(self.length))
             self.end[c] = linear.rows(values, self.length)
+        return True
 
-    def _set_steps(self, carry: int, after: Value) -> None:
+    def set_steps(self, carry: int, after: Value) -> bool:
+        """From one carry's values after every step."""
         first = linear.stretch(self.start[carry], (1, *after.shape[1:]))
         later = [linear.rows(after, np.arange(self.length - 1))] if self.length > 1 else []
         self.inputs[self.first + carry] = linear.join([first, *later], 0)
         self.end[carry] = linear.rows(after, self.length - 1)
+        return True
 
-    def _accumulate(self, carry: int, negated: bool = False) -> None:
-        """A running total; or, of flags, a running `and`, or an `or` if negated."""
-        start, inputs = self.start[carry], list(self.inputs)
-        is_flag = dtypes.is_bool(start.dtype)
-        inputs[self.first + carry] = filled(is_flag and not negated, start.dtype, (self.length, *start.shape))
-        convert = functools.partial(linear.violations, negated=negated) if is_flag else linear.number
-        first, terms = convert(start), convert(self.at_every_step([carry], inputs)[0])
-        after = linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))
-        end = linear.add(first, linear.total(terms, [0]))
-        self._set_steps(carry, linear.flags(after, negated) if is_flag else after)
-        self.end[carry] = linear.flags(end, negated) if is_flag else end
-
-    def _fill_buffer(self, carry: int, write: Step) -> None:
-        """Nothing reads the carry during the loop, so all its writes are one scatter."""
-        operands = self.body.computing([var for var in write.inputs[1:] if var is not None])
-        indices, updates = axes.indices_and_updates(
-            write, self.interpreter.run(self._batched(operands), self.inputs)
-        )
-        view = axes.indexing(write).repeated(self.length)
-        self.end[carry] = indexing.write(
-            write.name, self.start[carry], view, [force(x) for x in indices], updates
-        )
-
-    def _as_scan(self, group: list[int], others: list[int]) -> Any:
+    def as_scan(self, group: _Group) -> Function:
         """A function from the group's start and the other inputs that it reads to its history."""
-        body = self.body.keeping(group)
+        body, count = self.body.keeping(group.carries), len(group.carries)
 
         def run(*values: Array) -> list[Array]:
-            start, given = list(values[: len(group)]), dict(zip(others, values[len(group) :], strict=True))
+            start, given = list(values[:count]), dict(zip(group.others, values[count:], strict=True))
 
             def advance(carry: list[Array], row: dict[int, Array]) -> tuple[list[Array], list[Array]]:
-                inputs = {**given, **row, **{self.first + c: x for c, x in zip(group, carry, strict=True)}}
+                inputs = {**given, **row, **dict(zip(group.positions, carry, strict=True))}
                 return body(*map(inputs.get, range(len(self.inputs)))), carry
 
             rows = {i: x for i, x in given.items() if i >= self.first}
@@ -167,40 +150,134 @@ class _Loop:
 
         return run
 
-    def _state_by_state(self, group: list[int], others: list[int]) -> list[Table] | None:
-        """Run the loop itself in each state, if the steps bring in no new variables."""
-        given = {i: force(self.inputs[i]) for i in others}
-        inputs: list[Any] = [given.get(i) for i in range(len(self.inputs))]
+
+def _empty(loop: _Loop, group: _Group) -> bool:
+    """Carries with no elements."""
+    if any(map(size_of, group.start)):
+        return False
+    return loop.set_history(group, [filled(0, x.dtype, (loop.length + 1, *x.shape)) for x in group.start])
+
+
+def _overwritten(loop: _Loop, group: _Group) -> bool:
+    """A carry that does not read itself, such as the previous state, is the body's result a step later."""
+    return not group.reads_itself and loop.set_steps(group.carries[0], loop.at_every_step(group.carries)[0])
+
+
+def _counter(loop: _Loop, group: _Group) -> bool:
+    """A count of steps is a running total in NumPy, where running the loop would compile it."""
+    start = group.start[0]
+    is_count = not group.others and dtypes.is_integer(start.dtype) and not reads_variables(start)
+    return is_count and _running_total(loop, group)
+
+
+def _without_variables(loop: _Loop, group: _Group) -> bool:
+    """Carries that read no discrete variable run as they are written."""
+    given = [*group.start, *(loop.inputs[i] for i in group.others)]
+    if any(map(reads_variables, given)):
+        return False
+    return loop.set_history(group, call_plain(loop.as_scan(group), [force(value) for value in given]))
+
+
+def _buffer(loop: _Loop, group: _Group) -> bool:
+    """If nothing reads a carry during the loop, all its writes are one scatter."""
+    is_unread = len(group.carries) == 1 and not group.is_read
+    if not is_unread or (write := only_write(loop.body.keeping(group.carries), group.positions[0])) is None:
+        return False
+    operands = loop.body.computing([var for var in write.inputs[1:] if var is not None])
+    indices, updates = axes.indices_and_updates(
+        write, loop.interpreter.run(loop.batch(operands), loop.inputs)
+    )
+    view, indices = axes.indexing(write).repeated(loop.length), [force(x) for x in indices]
+    loop.end[group.carries[0]] = indexing.write(write.name, group.start[0], view, indices, updates)
+    return True
+
+
+def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
+    """A carry that only adds to itself is a running Sum. Of flags, it counts violations."""
+    (carry, *more), position, start = group.carries, group.positions[0], group.start[0]
+    body = loop.batched.keeping(group.carries)
+    if more or not accumulates(body, position, joiner):
+        return False
+    if (has_guard := is_reset(body, position)) and not loop.interpreter.takes_shortcuts:
+        return False
+    is_flag, negated, inputs = dtypes.is_bool(start.dtype), joiner == "or", list(loop.inputs)
+    inputs[position] = filled(is_flag and not negated, start.dtype, (loop.length, *start.shape))
+    convert = functools.partial(linear.violations, negated=negated) if is_flag else linear.number
+    first, terms = convert(start), convert(loop.at_every_step([carry], inputs)[0])
+    after: Value = linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))
+    end: Value = linear.add(first, linear.total(terms, [0]))
+    if is_flag:
+        after, end = (linear.flags(linear.number(x), negated) for x in (after, end))
+    elif has_guard:
+        after, end = (linear.reset(linear.number(x)) for x in (after, end))
+    loop.set_steps(carry, after)
+    loop.end[carry] = end
+    return True
+
+
+def _copied(loop: _Loop, group: _Group) -> bool:
+    """Carries whose elements are only moved about are a gather."""
+    body = loop.batched.keeping(group.carries)
+    history = copies.history(loop.interpreter, body, loop.inputs, group.positions, group.start)
+    return history is not None and loop.set_history(group, history)
+
+
+def _state_by_state(loop: _Loop, group: _Group) -> bool:
+    """If the steps bring in no new variables, the loop itself runs in each of their states."""
+    try:
+        given = {i: force(loop.inputs[i]) for i in group.others}
+        inputs: list[Any] = [given.get(i) for i in range(len(loop.inputs))]
         for i, table in given.items():
-            if i >= self.first:
+            if i >= loop.first:
                 if not is_level(table, [0]):
-                    return None
+                    return False
                 slots = tuple(slot._replace(ids=slot.ids[0]) for slot in widen(table, [0]).slots)
                 inputs[i] = stand_in(slots, table.shape[1:], table.dtype)
-        start = [force(self.start[c]) for c in group]
-        positions = [self.first + c for c in group]
-        settled = settle(self.interpreter, self.body.keeping(group), inputs, positions, start)
+        start = [force(value) for value in group.start]
+        settled = settle(loop.interpreter, loop.body.keeping(group.carries), inputs, group.positions, start)
         reads = [[slot._replace(ids=slot.ids[None]) for slot in table.slots] for table in settled]
-        return by_colour(self._as_scan(group, others), [*start, *given.values()], reads)
+        history = by_colour(loop.as_scan(group), [*start, *given.values()], reads)
+    except IntractableError:
+        return False
+    return loop.set_history(group, history)
 
-    def _unrolled(self, group: list[int], others: list[int]) -> list[Value]:
-        body, history = self.body.keeping(group), [[self.start[c] for c in group]]
-        for t in range(self.length):
-            # Coupling that grows with each step is refused well before this, and with a better message.
-            if t == 64 and self.length > MAX_UNROLLED_STEPS:
-                raise IntractableError(
-                    f"A loop carries a value that reads the discrete variables of all earlier steps, at\n    "
-                    f"{describe(current_origin())}\nSuch a loop is unrolled, up to {MAX_UNROLLED_STEPS:,} "
-                    f"steps, and this one has {self.length:,}. Carry only recent states and running totals, "
-                    "or write the recurrence as a weighted sum."
-                )
-            inputs = {i: self.inputs[i] if i < self.first else linear.rows(self.inputs[i], t) for i in others}
-            inputs.update((self.first + c, value) for c, value in zip(group, history[-1], strict=True))
-            history.append(self.interpreter.run(body, [inputs.get(i) for i in range(len(self.inputs))]))
-        return [
-            linear.join([linear.stretch(x, (1, *x.shape)) for x in own], 0)
-            for own in zip(*history, strict=True)
-        ]
+
+def _unrolled(loop: _Loop, group: _Group) -> bool:
+    """Anything else is run one step at a time."""
+    body, history = loop.body.keeping(group.carries), [group.start]
+    for t in range(loop.length):
+        # Coupling that grows with each step is refused well before this, and with a better message.
+        if t == 64 and loop.length > MAX_UNROLLED_STEPS:
+            raise IntractableError(
+                f"A loop carries a value that reads the discrete variables of all earlier steps, at\n    "
+                f"{describe(current_origin())}\nSuch a loop is unrolled, up to {MAX_UNROLLED_STEPS:,} "
+                f"steps, and this one has {loop.length:,}. Carry only recent states and running totals, "
+                "or write the recurrence as a weighted sum."
+            )
+        inputs = {
+            i: loop.inputs[i] if i < loop.first else linear.rows(loop.inputs[i], t) for i in group.others
+        }
+        inputs.update(zip(group.positions, history[-1], strict=True))
+        history.append(loop.interpreter.run(body, [inputs.get(i) for i in range(len(loop.inputs))]))
+    by_carry = zip(*history, strict=True)
+    return loop.set_history(
+        group, [linear.join([linear.stretch(x, (1, *x.shape)) for x in steps], 0) for steps in by_carry]
+    )
+
+
+# From the cheapest on. Each gives False, having changed nothing, if it does not apply to the group.
+_STRATEGIES: Sequence[Callable[[_Loop, _Group], bool]] = (
+    _empty,
+    _overwritten,
+    _counter,
+    _without_variables,
+    _buffer,
+    _running_total,
+    functools.partial(_running_total, joiner="or"),
+    _copied,
+    _state_by_state,
+    _unrolled,
+)
 
 
 def settle(

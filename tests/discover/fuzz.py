@@ -1,0 +1,95 @@
+"""Check random programs against brute force: `python -m tests.discover.fuzz [COUNT [FIRST SEED]]`.
+
+Sizes that brute force can reach lie below most of sumout's thresholds, so every other program runs with some
+thresholds moved below them.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import sys
+import traceback
+from unittest import mock
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+import sumout
+from tests.discover.hazards import HAZARDS
+from tests.discover.programs import OPERATIONS, SUPPORT, Density
+from tests.support.brute import all_states, assert_posterior
+
+LOWERED = {
+    "_base.arrays._MIN_DOT_WORK": 0,
+    "_discover.align._CROWDED": 2,
+    "_discover.align._LARGE": 4,
+    "_discover.cancellation._MAX_FORCED_WIDTH": 0,
+    "_discover.rules.indexing._MAX_SELECTS": 0,
+    "_discover.table.MAX_RUNS": 2,
+    "_graph.builder._FEW_FACTORS": 0,
+    "_marginal.analysis._MIN_MERGED_COMPONENTS": 0,
+    "_optimize.distinct._MIN_POOLED": 0,
+    "_optimize.layout.MIN_TUNED": 2,
+}
+STATES = all_states(SUPPORT)
+
+
+def check(seed, thresholds=LOWERED):
+    """Raises unless the value is right; for some seeds also the gradient, or the marginals and the mode."""
+    rng = np.random.default_rng(seed)
+    operations = [*rng.choice(OPERATIONS, rng.integers(1, 4)), *rng.choice(HAZARDS, rng.integers(0, 3))]
+    logp, theta = Density(rng.permutation(operations), seed), np.append(rng.normal(size=4), 0.0)
+    score = jax.jit(jax.vmap(logp, (0, None)))
+    scores = np.asarray(score(STATES, theta))
+    with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+        for name, lowered in thresholds.items():
+            if seed % 2 and rng.random() < 0.5:
+                stack.enter_context(mock.patch(f"sumout.{name}", lowered))
+        marginal, want = sumout.marginalize(logp, SUPPORT), logsumexp(scores)
+        value, gradient = jax.value_and_grad(marginal)(theta) if seed % 5 == 0 else (marginal(theta), None)
+        if not want < np.inf:
+            # Behind a guard, a NaN counts only in a state that no other term rules out.
+            if not (logp.has_guard and np.isclose(value, logsumexp(scores[scores < np.inf]), rtol=1e-9)):
+                np.testing.assert_equal(bool(value < np.inf), False, f"{value} where brute force has {want}")
+            return
+        np.testing.assert_allclose(value, want, rtol=1e-9, atol=1e-9)
+        if gradient is not None and abs(want) < 1e4:
+            step = np.append(rng.normal(size=4), 0) * 1e-6
+            ahead, behind = (logsumexp(score(STATES, theta + sign * step)) for sign in (1, -1))
+            np.testing.assert_allclose(2 * gradient @ step, ahead - behind, rtol=1e-4, atol=1e-11)
+        if seed % 25 == 1 and abs(want) < 1e4:
+            assert_posterior(marginal.marginals(theta), marginal.mode(theta), SUPPORT, STATES, scores)
+
+
+def configure():
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def failure(seed):
+    try:
+        check(seed)
+    except Exception as error:
+        return f"seed {seed}: {' '.join(''.join(traceback.format_exception_only(error)).split())[:300]}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int, nargs="?", default=3000)
+    parser.add_argument("first", type=int, nargs="?", default=0)
+    parser.add_argument("--processes", type=int)
+    options = parser.parse_args()
+    seeds, failed = range(options.first, options.first + options.count), 0
+    # New processes from time to time, since compiled programs pile up.
+    with multiprocessing.get_context("spawn").Pool(options.processes, configure, maxtasksperchild=50) as pool:
+        for report in filter(None, pool.imap_unordered(failure, seeds, 10)):
+            failed += 1
+            print(report, flush=True)
+    print(f"{options.count - failed} programs passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
