@@ -121,7 +121,7 @@ def large_parts(p):
                 lambda: ((first + offset)[1:] - (first + offset)[:-1]) @ p.theta[:3],
                 lambda: p.theta[1] * ((first + offset).sum() - n * offset),
                 lambda: penalty * ((first >= second).sum() - n),
-                lambda: -penalty * (1 - (first >= second).mean(dtype=float)),
+                lambda: -penalty * (1 - (p.z["a"] >= p.z["b"]).mean(dtype=float)),
             ]
         )()
     )

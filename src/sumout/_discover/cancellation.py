@@ -26,7 +26,7 @@ _MAX_FORCED_WIDTH = math.log(2**12)
 
 
 class _Summary(NamedTuple):
-    """Of a linear function of known whole numbers. `offset` says that some part is never zero."""
+    """Of a linear function of whole numbers. `offset` says that some part is never zero."""
 
     positive: bool
     negative: bool
@@ -37,11 +37,12 @@ class _Summary(NamedTuple):
 def _of_table(table: Table) -> _Summary | None:
     shared = math.prod(table.run_counts) == 1
     if not table.known:
-        return None if table.slots else _Summary(True, True, True, shared)
+        is_whole = dtypes.is_integral(table.dtype) or not table.slots
+        return _Summary(True, True, True, shared) if is_whole else None
     values = table.values
     if not dtypes.is_numpy_real(values.dtype) or (table.slots and not _is_whole(values)):
         return None
-    low, high = (extreme(values, tuple(range(len(table.slots)))) for extreme in (np.min, np.max))
+    low, high = _extremes(table, values)
     return _Summary(
         bool((high > 0).any()), bool((low < 0).any()), bool(((low > 0) | (high < 0)).any()), shared
     )
@@ -120,7 +121,7 @@ class Cancellation:
             if not demand.use.centred:
                 yield table, demand
             elif table.slots:
-                wide = table.values.astype(np.int64 if dtypes.is_integral(table.dtype) else np.float64)
+                wide = table.values.astype(dtypes.default_int() if dtypes.is_integral(table.dtype) else float)
                 distances = (table.holding((wide - x).astype(demand.dtype)) for x in _extremes(table, wide))
                 yield replace(favoured(table, *distances), origin=table.origin), demand
 
@@ -136,6 +137,10 @@ class Cancellation:
             yield table, demand
 
 
-def _extremes(table: Table, values: np.ndarray) -> Iterator[np.ndarray]:
+def _extremes(table: Table, values: Array) -> list[Array]:
     """Each element's least value over all states, then its greatest."""
-    return (np.asarray(extreme(values, tuple(range(len(table.slots))))) for extreme in (np.min, np.max))
+    states = tuple(range(len(table.slots)))
+    return [
+        x.reshape(table.run_counts)
+        for x in (values.min(states, keepdims=True), values.max(states, keepdims=True))
+    ]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
+from sumout._base.keys import structure_key, value_key
 
 
 class Arguments(NamedTuple):
@@ -68,10 +69,10 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
         elif is_array and leaf.dtype != object:
             keys.append((leaf.shape, leaf.dtype, np.asarray(leaf).tobytes()))
         elif isinstance(leaf, Hashable):
-            keys.append((type(leaf), leaf))
+            keys.append(value_key(leaf))
         else:
             raise TypeError(
                 f"An argument of the log density holds {type(leaf).__name__} {leaf!r:.60}, which is neither "
                 "a numeric array nor hashable. Convert it to numbers, or close over it."
             )
-    return Arguments(tree, leaves, traced, (tree, tuple(keys), dtypes.default_float()))
+    return Arguments(tree, leaves, traced, (structure_key(tree, leaves), tuple(keys), dtypes.default_float()))

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from sumout import dtypes
+from sumout._base.keys import Key, structure_key, value_key
 from sumout._base.paths import argument_paths
 from sumout._debug.intercept import guards
-from sumout._debug.static.keys import Key, structure_key, value_key
 from sumout._debug.static.search import Search, Specialization, fits_default_int, is_array
 
 # For one signature: the positions of the needed leaves, then their values, lead to a program.
