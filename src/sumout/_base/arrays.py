@@ -229,7 +229,7 @@ def take(values: Array, index: Array) -> Array:
         view = None if form is None else strided(values, index.shape, *form)
         if view is not None:
             return view
-        index = index.astype(index_dtype(values.shape[-1]))
+        index = index.astype(index_dtype(values.shape[-1]), copy=False)
     return jnp.asarray(values).at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -14,6 +14,7 @@ from sumout._base.arrays import (
     broadcast,
     concatenate,
     cut,
+    index_dtype,
     reshape,
     shrink,
     take,
@@ -39,6 +40,8 @@ from sumout._ir.elementwise import SELECT, Op
 # A large table that is wide, or far outgrows its operands, is left to XLA even if it is known. That need
 # not store it, and a model that is past the budget is then refused before anything is allocated.
 _LARGE, _WIDE, _MAX_GROWTH = 2**22, math.log(4096), 64
+# So is one of which the budget could not hold this many, as the analysis keeps several at once.
+_HOST_TABLES = 8
 # Past this many entries for each element, save a slot even if that makes the layout irregular.
 _CROWDED = 16
 
@@ -139,15 +142,21 @@ def relaid(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequence[R
 
 
 def _gathered(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequence[Runs]) -> Array:
-    stride, ndim = math.prod(table.run_counts), len(sizes) + len(runs)
-    index = Table(np.arange(stride).reshape(table.run_counts), table.shape, (), table.runs).refined(runs)
-    index = index.reshape((1,) * len(sizes) + index.shape)
+    """The index is as large as the result, so it is built in place, in the narrowest dtype that XLA takes."""
+    stride, ndim, kind = math.prod(table.run_counts), len(sizes) + len(runs), index_dtype(table.values.size)
+    columns = Table(np.arange(stride, dtype=kind).reshape(table.run_counts), table.shape, (), table.runs)
+    parts = [(columns.refined(runs), np.True_)]
     for slot, place in reversed(list(zip(table.slots, places, strict=True))):
         place = np.asarray(place) if isinstance(place, int) else at_runs(place, runs)
-        for i in np.unique(place[place >= 0]):
-            states = along(np.arange(sizes[i]).clip(max=slot.size - 1), i, ndim)
-            index = index + states * stride * (place == i)
+        for i in range(len(sizes)):
+            if (there := place == i).any():
+                parts.append(
+                    (along(np.arange(sizes[i], dtype=kind).clip(max=slot.size - 1) * stride, i, ndim), there)
+                )
         stride *= slot.size
+    index = np.zeros(np.broadcast_shapes((1,) * ndim, *(x.shape for part in parts for x in part)), kind)
+    for offsets, there in parts:
+        np.add(index, offsets, out=index, where=there)
     return take(reshape(table.values, (table.values.size,)), index)
 
 
@@ -159,7 +168,8 @@ def apply(op: Op, *tables: Table, layout: Layout | None = None) -> Table:
     if all(table.known for table in tables):
         is_wide = sum(math.log(slot.size) for slot in layout.slots) > _WIDE
         limit = _LARGE if is_wide else max(_LARGE, _MAX_GROWTH * max(x.size for x in values))
-        if layout.entries <= limit:
+        fits = not layout.slots or layout.slots[0].variables.fits(_HOST_TABLES * layout.entries)
+        if layout.entries <= limit and (fits or layout.entries <= _LARGE):
             return tidy(layout.table(op.now(*values)))
         values = lax.optimization_barrier(values)
     return layout.table(op.device(*values))

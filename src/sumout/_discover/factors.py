@@ -13,6 +13,9 @@ from sumout._discover.table import Table
 from sumout._graph.factors import FactorGroup, Variables
 from sumout._ir.source import describe
 
+# The first factors of a much larger group may show that it is hopeless, before the rest take up memory.
+_SAMPLE = 2**20
+
 
 class Factors(NamedTuple):
     """Factors of one shape, which is () if they read no variable, and their positions among the elements."""
@@ -24,11 +27,10 @@ class Factors(NamedTuple):
 
 def factors(table: Table, elements: np.ndarray, variables: Variables) -> Iterator[Factors]:
     """One factor for each of these flat elements. Equal elements share a column."""
-    count, where = len(elements), unravel(elements, table.shape)
-    columns = np.broadcast_to(columns_at(table, where, 1), count)
-    scopes = np.empty((count, len(table.slots)), np.int32)
-    for i, slot in enumerate(table.slots):
-        scopes[:, i] = ids_at(slot, where, 1)
+    if len(table.slots) > 1 and len(elements) > 2 * _SAMPLE:
+        _refuse_if_dense(table, _scopes(table, elements[:_SAMPLE]), variables)
+    columns = np.broadcast_to(columns_at(table, unravel(elements, table.shape), 1), len(elements))
+    scopes = _scopes(table, elements)
     shapes, which = unique_rows(variables.sizes[scopes])
     for sizes, positions in zip(shapes.tolist(), members(which, len(shapes)), strict=True):
         values, shape = by_column(table), tuple(size for size in sizes if size > 1)
@@ -40,6 +42,23 @@ def factors(table: Table, elements: np.ndarray, variables: Variables) -> Iterato
         lines = [line] if shape and (line := describe(table.origin)) else []
         group = FactorGroup(read, (np.cumsum(used) - 1)[columns[positions]], shape, values.shape[-1], lines)
         yield Factors(group, values, positions)
+
+
+def _scopes(table: Table, elements: np.ndarray) -> np.ndarray:
+    """The variable in each slot of each element, or -1; of shape (elements, slots)."""
+    where, scopes = unravel(elements, table.shape), np.empty((len(elements), len(table.slots)), np.int32)
+    for i, slot in enumerate(table.slots):
+        scopes[:, i] = ids_at(slot, where, 1)
+    return scopes
+
+
+def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> None:
+    """In any order of elimination, some variable has as many neighbours as there are edges for each variable."""
+    pairs = np.sort(scopes[(scopes[:, :2] >= 0).all(1), :2], 1)
+    if len(ids := np.unique(pairs)):
+        entries = 2 ** (len(unique_rows(pairs)[0]) // len(ids) + 1)
+        if not variables.fits(entries):
+            raise variables.refusal(ids, entries, [describe(table.origin)])
 
 
 def observations(table: Table, variables: Variables) -> Iterator[Factors]:
