@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
 BIN := .venv/bin
 CPP := $(wildcard src/sumout/_execute/native/cpp/*)
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test fuzz test-oldest lint bench
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples
@@ -16,6 +16,9 @@ test: .venv/has-dev
 # A sample of every test file, on the oldest supported versions and beside pymc-extras.
 test-oldest: .venv-oldest/has-dev
 	.venv-oldest/bin/pytest -n 2 --one-in 10
+
+fuzz: .venv/has-dev
+	$(BIN)/python -m tests.discover.fuzz
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

@@ -188,8 +188,11 @@ def affine_form(index: np.ndarray) -> tuple[int, list[int]] | None:
     strides = [int(cut(index, a, 1, 2).flat[0]) - start if n > 1 else 0 for a, n in enumerate(index.shape)]
     if int(index.flat[-1]) != start + sum(s * (n - 1) for s, n in zip(strides, index.shape, strict=True)):
         return None
-    steps = (along(np.arange(index.shape[a]) * stride, a, index.ndim) for a, stride in enumerate(strides))
-    return (start, strides) if (index == sum(steps, start)).all() else None
+    # From the last axis on, each is checked within the first row of those before it.
+    for axis in reversed(range(index.ndim)):
+        if not (np.diff(index[(0,) * axis], axis=0) == strides[axis]).all():
+            return None
+    return start, strides
 
 
 def strided(values: Array, shape: Shape, start: int, strides: Sequence[int]) -> Array | None:

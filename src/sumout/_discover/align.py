@@ -164,12 +164,17 @@ def apply(op: Op, *tables: Table, layout: Layout | None = None) -> Table:
     """An element-wise function of tables of one shape."""
     layout = layout or common_layout(tables)
     require_room(layout.slots, layout.entries)
+    if (
+        layout.entries > _LARGE
+        and layout.slots
+        and not layout.slots[0].variables.fits(_HOST_TABLES * layout.entries)
+    ):
+        tables = tuple(x.holding(lax.optimization_barrier(x.values)) if x.known else x for x in tables)
     values = layout.values(tables)
     if all(table.known for table in tables):
         is_wide = sum(math.log(slot.size) for slot in layout.slots) > _WIDE
         limit = _LARGE if is_wide else max(_LARGE, _MAX_GROWTH * max(x.size for x in values))
-        fits = not layout.slots or layout.slots[0].variables.fits(_HOST_TABLES * layout.entries)
-        if layout.entries <= limit and (fits or layout.entries <= _LARGE):
+        if layout.entries <= limit:
             return tidy(layout.table(op.now(*values)))
         values = lax.optimization_barrier(values)
     return layout.table(op.device(*values))

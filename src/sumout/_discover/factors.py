@@ -53,7 +53,7 @@ def _scopes(table: Table, elements: np.ndarray) -> np.ndarray:
 
 
 def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> None:
-    """In any order of elimination, some variable has as many neighbours as there are edges for each variable."""
+    """In any order, some variable goes with as many neighbours as there are edges for each variable."""
     pairs = np.sort(scopes[(scopes[:, :2] >= 0).all(1), :2], 1)
     if len(ids := np.unique(pairs)):
         entries = 2 ** (len(unique_rows(pairs)[0]) // len(ids) + 1)

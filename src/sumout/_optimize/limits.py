@@ -20,8 +20,7 @@ from jax import lax
 from sumout import dtypes
 from sumout._base.arrays import Array, is_known
 from sumout._ir import primitives, rules, views
-from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import is_elementwise
+from sumout._ir.carries import carrying_steps, moved_operands
 from sumout._ir.program import Program, Step, flatten
 
 # An adjoint that overflows is held this far below the largest float, so that times zero it is still zero.
@@ -102,7 +101,7 @@ def _select(condition: Array, first: _Value, second: _Value) -> _Value:
 
 
 class _Limits:
-    """Runs a program on `_Value`s. `unresolved` adds up the orders that reached a step with no rule."""
+    """Runs a program on `_Value`s. `unresolved` adds up the zeros whose limit no rule gives."""
 
     def __init__(self) -> None:
         self.unresolved: Array | None = None
@@ -112,16 +111,23 @@ class _Limits:
 
     def _give_up(self, operands: Sequence[_Value], where: Array = True) -> None:
         for order in (x.order for x in operands if x.order is not None):
-            total = jnp.where(where & (order != 0), jnp.abs(order), 0).sum(dtype=np.float32)
-            self.unresolved = total if self.unresolved is None else self.unresolved + total
+            self._flag(jnp.where(where & (order != 0), jnp.abs(order), 0))
+
+    def _flag(self, zeros: Array) -> None:
+        total = zeros.sum(dtype=np.float32)
+        self.unresolved = total if self.unresolved is None else self.unresolved + total
 
     def _apply(self, step: Step, operands: list[_Value]) -> list[_Value]:
         name, values = step.name, [x.value for x in operands]
         is_real = all(dtypes.is_floating(kind.dtype) for kind in step.result_types)
+        if name in ("eq", "ne") and any(map(_varies, values)) and step.inputs[0] != step.inputs[1]:
+            # A branch that is taken at one point alone has the derivative of neither side.
+            gap = values[0] - values[1]
+            self._flag(jnp.where(gap == 0, gap, 0))
         if not any(map(_varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
             return [_Value(x) for x in step.bind(*values)]
-        if is_real and name == "custom_jvp_call" and (body := _plain_body(step)) is not None:
-            return [self._custom(step, body, operands)]
+        if is_real and name == "custom_jvp_call" and (results := self._custom(step, operands)):
+            return results
         if is_real and any(x.order is not None for x in operands):
             if name in primitives.LINEAR or moved_operands(step) is not None:
                 return self._linear(step, operands)
@@ -183,23 +189,25 @@ class _Limits:
         finite = lax.is_finite(value)
         return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, _constant(value), 0))
 
-    def _custom(self, step: Step, body: Program, operands: list[_Value]) -> _Value:
-        """The call's own rule wherever that is finite, and its body elsewhere."""
-        values = [_constant(x.value) for x in operands]
+    def _custom(self, step: Step, operands: list[_Value]) -> list[_Value] | None:
+        """The call's own rule for the results where that is finite, and its body for the others."""
+        values, body = [_constant(x.value) for x in operands], flatten(views.custom_body(step.eqn))
         varying = [i for i in rules.differentiable_operands(step) if _varies(values[i])]
-        (result,), derivatives = step.bind(*values), []
-        for i in varying:
-
-            def of_one(x: Array, i: int = i) -> Array:
-                return step.bind(*values[:i], x, *values[i + 1 :])[0]
-
-            derivatives.append(jax.jvp(of_one, [values[i]], [jnp.ones_like(values[i])])[1])
-        checked = [result, *derivatives, *(values[i] for i in varying)]
-        regular = functools.reduce(jnp.logical_and, map(lax.is_finite, checked))
-        for i, derivative in zip(varying, derivatives, strict=True):
-            x = jnp.where(regular, operands[i].value, 0)
-            result = result + (jnp.where(regular, derivative, 0) * (x - _constant(x))).astype(result.dtype)
-        return _select(regular, _Value(result), self.run(body, operands)[0])
+        if not all(map(_is_arithmetic, body.steps)) or not (rule := rules.tangents_if_linear(step, varying)):
+            return None
+        finite = [(operands[i].value, lax.is_finite(values[i])) for i in varying]
+        probes = rule(*values, *(jnp.where(where, jnp.ones_like(x), np.nan) for x, where in finite))
+        steps = {step for step, _ in carrying_steps(rule, list(range(len(values), len(rule.inputs))))}
+        changes = rule.walk(
+            [*values, *(jnp.where(where, x - _constant(x), 0) for x, where in finite)],
+            lambda value: value,
+            lambda step, given: _past_overflow(step, given) if step in steps else step.bind(*given),
+        )
+        results = zip(step.bind(*values), probes, changes, self.run(body, operands), strict=True)
+        return [
+            _select(lax.is_finite(value) & lax.is_finite(probe), _Value(value + change), by_body)
+            for value, probe, change, by_body in results
+        ]
 
 
 _RULES: dict[str, Callable[..., _Value | None]] = {
@@ -211,11 +219,15 @@ _RULES: dict[str, Callable[..., _Value | None]] = {
 }
 
 
-def _plain_body(step: Step) -> Program | None:
-    """The body of a custom call, if it is element-wise and can be differentiated without the call's rule."""
-    body = flatten(views.custom_body(step.eqn))
-    has_derivative = not any(inner.name in primitives.NO_DERIVATIVE for inner in body.steps)
-    return body if has_derivative and is_elementwise(body) else None
+def _is_arithmetic(step: Step) -> bool:
+    """Whether the step's plain derivative can stand in for a custom rule. That of a loop cannot."""
+    families = (
+        primitives.ELEMENTWISE
+        | primitives.LINEAR
+        | primitives.REDUCTIONS
+        | {"custom_jvp_call", "dot_general", "iota"}
+    )
+    return step.name in families - primitives.NO_DERIVATIVE or bool(step.inputs and moved_operands(step))
 
 
 def _log(step: Step, x: Array) -> _Value:
