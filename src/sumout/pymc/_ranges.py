@@ -21,7 +21,6 @@ from pymc.distributions.multivariate import DirichletMultinomialRV
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, ViewOp
-from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort, walk
 from pytensor.raise_op import CheckAndRaise
@@ -41,6 +40,7 @@ from sumout.pymc._graphs import is_discrete, plain_graph, shapes_of
 from sumout.pytensor._host import HostNode
 from sumout.pytensor._jaxify import trace_graph
 from sumout.pytensor._values import is_array
+from sumout.pytensor._versions import IfElse
 
 
 class Range(NamedTuple):

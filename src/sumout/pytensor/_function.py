@@ -1,4 +1,4 @@
-"""A shorter way through a call. PyTensor's general one takes longer than a small program does."""
+"""A faster `Function.__call__`. PyTensor's own takes longer than a small compiled program does."""
 
 import copyreg
 from typing import Any

@@ -73,7 +73,7 @@ class Plan:
 
 
 class StagedFunction:
-    """What a compiled `pytensor.function` runs."""
+    """What a compiled `pytensor.function` runs: a plan, which is replaced if JAX fails on a node."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.graph = Graph.lowered(inputs, outputs, staged=True)

@@ -46,7 +46,7 @@ type Table[T] = dict[type | str, T]
 _planners: Table[Planner] = {}
 
 
-def plans[P: Planner](*classes: type) -> Callable[[P], P]:
+def plans[P: Planner](*classes: type | str) -> Callable[[P], P]:
     """Register a function that gives a node's conversion, or None if the host must run it."""
 
     def register(planner: P) -> P:

@@ -21,10 +21,6 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.linalg import cho_solve, cholesky, solve
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.products import KroneckerProduct
-from pytensor.tensor.rewriting.linalg.utils import (
-    clients_through_expand_dims,
-    strip_left_expand_dims_and_transpose,
-)
 
 type _Condition = Callable[[FunctionGraph, Apply], bool]
 
@@ -37,8 +33,27 @@ def _setting(node: Apply | None, name: str) -> Any:
     return None if node is None else getattr(getattr(node.op, "core_op", None), name, None)
 
 
+def _unwrapped(x: Variable) -> tuple[Variable, bool]:
+    """The matrix behind added batch axes and a transpose, and whether there was a transpose."""
+    transposed = getattr(x.owner_op, "is_left_expanded_matrix_transpose", False)
+    return x.owner.inputs[0] if transposed or _adds_batch_axes(x.owner) else x, transposed
+
+
+def _adds_batch_axes(node: Apply | None) -> bool:
+    return node is not None and getattr(node.op, "is_left_expand_dims", False)
+
+
 def _matrix(node: Apply) -> Variable:
-    return strip_left_expand_dims_and_transpose(node.inputs[0])[0]
+    return _unwrapped(node.inputs[0])[0]
+
+
+def _is_factorized_by_cholesky(fgraph: FunctionGraph, x: Variable) -> bool:
+    return any(
+        _is_factorized_by_cholesky(fgraph, client.outputs[0])
+        if _adds_batch_axes(client)
+        else isinstance(getattr(client.op, "core_op", client.op), Cholesky)
+        for client, _ in fgraph.clients[x]
+    )
 
 
 def _is_general_solve(fgraph: FunctionGraph, node: Apply) -> bool:
@@ -64,9 +79,7 @@ def _splits_into_factors(fgraph: FunctionGraph, node: Apply) -> bool:
 
 def _factors_are_of_the_matrix(fgraph: FunctionGraph, node: Apply) -> bool:
     """A Cholesky factor has the matrix's determinant only if the matrix is positive definite."""
-    matrices = node.inputs[0], _matrix(node)
-    ops = [client.op for x in matrices for client, _ in clients_through_expand_dims(fgraph, x)]
-    has_cholesky = any(isinstance(getattr(op, "core_op", op), Cholesky) for op in ops)
+    has_cholesky = any(_is_factorized_by_cholesky(fgraph, x) for x in (node.inputs[0], _matrix(node)))
     return not has_cholesky or check_assumption(fgraph, node.inputs[0], POSITIVE_DEFINITE)
 
 
@@ -102,7 +115,7 @@ def _solve_by_cholesky(fgraph: FunctionGraph, node: Apply) -> list[Variable] | N
         return None
     (a, b), [x], lower = node.inputs, node.outputs, _setting(node, "lower")
     if not a.dtype.startswith("complex"):
-        a, transposed = strip_left_expand_dims_and_transpose(a)
+        a, transposed = _unwrapped(a)
         lower = lower != transposed
     factor = cholesky(a.astype(x.dtype), lower=lower)
     return [pt.atleast_Nd(cho_solve((factor, lower), b, b_ndim=_setting(node, "b_ndim")), n=x.ndim)]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from pytensor import gradient
 from pytensor.compile.builders import OpFromGraph
-from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.ops import JAXOp
 
@@ -17,6 +16,7 @@ from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import PASSED, Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, is_concrete
+from sumout.pytensor._versions import LAZY_IF_ELSE, IfElse
 
 
 @converts(ElementwiseCheck, folds="for shapes")
@@ -43,7 +43,7 @@ def _if_else(call: Call, condition: Value, *values: Value) -> list[Value]:
     return [jnp.where(cast(condition, bool), a, b) for a, b in zip(first, second, strict=True)]
 
 
-@plans(LazyIfElse)
+@plans(LAZY_IF_ELSE)
 def plan_lazy_if_else(node: Apply) -> Conversion:
     inner = [branch.fgraph for branch in (node.op.true_branch, node.op.false_branch)]
     branches = tuple(Graph.lowered(graph.inputs, graph.outputs) for graph in inner)

@@ -35,16 +35,18 @@ def _evaluate(inputs: list[Variable], outputs: list[Variable], values: Sequence[
 
 
 def _elementwise(call: Call, forward: Forward) -> Callable[..., Any]:
-    """Partial derivatives serve both modes."""
+    """For an element-wise Op: a JVP from its partial derivatives, which JAX can also transpose."""
     function = jax.custom_jvp(lambda *values: forward(*values))
 
     def jvp(primals: Sequence[Value], tangents: Sequence[Value]) -> tuple[Any, Any]:
         [result], extra = function(*primals)
         vectors = [pt.vector(dtype=x.type.dtype) for x in call.node.inputs]
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        slopes = pytensor.grad(call.op(*vectors).sum(), [vectors[i] for i in moving])
-        slopes = _evaluate(vectors, slopes, [x.ravel() for x in jnp.broadcast_arrays(*primals)])
-        terms = [slope.reshape(result.shape) * tangents[i] for i, slope in zip(moving, slopes, strict=True)]
+        partials = pytensor.grad(call.op(*vectors).sum(), [vectors[i] for i in moving])
+        partials = _evaluate(vectors, partials, [x.ravel() for x in jnp.broadcast_arrays(*primals)])
+        terms = [
+            partial.reshape(result.shape) * tangents[i] for i, partial in zip(moving, partials, strict=True)
+        ]
         tangent = sum(terms, jnp.zeros_like(result)).astype(result.dtype)
         no_tangent = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jax.dtypes.float0), extra)
         return ([result], extra), ([tangent], no_tangent)

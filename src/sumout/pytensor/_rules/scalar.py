@@ -10,6 +10,7 @@ from jax.scipy import special
 from pytensor.scalar import basic, math
 
 from sumout import dtypes
+from sumout._ir.versions import special_function
 from sumout.pytensor._registry import Rule, Table, inherited
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import Call, NeedsHostError
@@ -66,7 +67,7 @@ def _round_half_away(x: Value) -> Value:
 
 
 def _softplus(x: Value) -> Value:
-    # `where` rather than `maximum` and `abs`, whose slopes at zero would not add up to a half.
+    # `where` rather than `maximum` and `abs`, whose derivatives at zero would not add up to a half.
     return jnp.where(x >= 0, x, 0) + jnp.log1p(jnp.exp(jnp.where(x >= 0, -x, x)))
 
 
@@ -140,7 +141,8 @@ _BY_NAME = [
 ]
 for _cls in _BY_NAME:
     _package, _, _name = _cls.nfunc_spec[0].rpartition(".")
-    _FUNCTIONS[_cls] = getattr(special if _package else jnp, _name)
+    if (_function := special_function(_name) if _package else getattr(jnp, _name)) is not None:
+        _FUNCTIONS[_cls] = _function
 
 rules |= {cls: _promoted(function) for cls, function in _FUNCTIONS.items()}
 rules |= {
