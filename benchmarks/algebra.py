@@ -19,6 +19,7 @@ from funsor.adjoint import forward_backward
 from funsor.interpretations import reflect
 from funsor.optimizer import apply_optimizer
 from funsor.sum_product import sequential_sum_product, sum_product
+from timing import least_seconds, print_table, timed
 
 from sumout import algebra
 from sumout.algebra import ops
@@ -126,17 +127,6 @@ def funsor_chain(model, terms):
 LIBRARIES = with_sumout, with_funsor
 
 
-def seconds(call, clock):
-    start = clock()
-    call()
-    return clock() - start
-
-
-def least(calls, rounds, clock):
-    """The least seconds for each call, taking turns."""
-    return np.min([[seconds(call, clock) for call in calls] for _ in range(rounds)], 0)
-
-
 def traced(library, model, arrays):
     return jax.jit(functools.partial(library, model)).trace(arrays)
 
@@ -146,11 +136,8 @@ def first_use(library, model):
     arrays = model.arrays()
     jax.jit(lambda x: x + x).lower(arrays[0])
     gc.collect()
-    start = time.thread_time()
-    program = traced(library, model, arrays)
-    middle = time.thread_time()
-    program.lower()
-    return middle - start, time.thread_time() - start
+    program, tracing = timed(lambda: traced(library, model, arrays), time.thread_time)
+    return tracing, tracing + timed(program.lower, time.thread_time)[1]
 
 
 def in_new_process(function, *arguments):
@@ -170,19 +157,18 @@ def main(only=""):
         name: np.min([[in_new_process(first_use, each, model) for each in LIBRARIES] for _ in range(3)], 0)
         for name, model in models.items()
     }
-    print(
-        "| Model | First trace | Later trace | First trace and lowering | Compiled |\n|---|---|---|---|---|"
-    )
+    rows = {}
     for name, model in models.items():
         arrays = model.arrays()
         traces = [functools.partial(traced, library, model, arrays) for library in LIBRARIES]
-        later = least(traces, 6, time.thread_time)
+        later = least_seconds(traces, seconds=0, rounds=4, clock=time.thread_time)
         programs = [trace().lower().compile() for trace in traces]
         for ours, theirs in zip(*(jax.tree.leaves(program(arrays)) for program in programs), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-9)
-        runs = [lambda run=run, arrays=arrays: jax.block_until_ready(run(arrays)) for run in programs]
-        columns = firsts[name][:, 0], later, firsts[name][:, 1], least(runs, 100, time.perf_counter)
-        print(f"| {name} | {' | '.join(cell(*column) for column in columns)} |", flush=True)
+        runs = [functools.partial(run, arrays) for run in programs]
+        columns = firsts[name][:, 0], later, firsts[name][:, 1], least_seconds(runs)
+        rows[name] = [cell(*column) for column in columns]
+    print_table("Model", ["First trace", "Later trace", "First trace and lowering", "Compiled"], rows)
 
 
 if __name__ == "__main__":

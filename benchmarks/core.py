@@ -7,8 +7,8 @@ JAX's caches cleared. Memory is the peak that XLA allocates for one call.
 A full run redraws docs/benchmarks.png.
 """
 
+import functools
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from core_models import MODELS
+from timing import least_seconds, print_table, timed
 
 jax.config.update("jax_enable_x64", True)
 
@@ -31,10 +32,9 @@ class Figures(NamedTuple):
 
 def first_call(build, theta):
     jax.clear_caches()
-    start = time.perf_counter()
-    compiled = jax.jit(jax.value_and_grad(build())).lower(theta).compile()
-    result = jax.block_until_ready(compiled(theta))
-    return compiled, result, time.perf_counter() - start
+    compiled, building = timed(lambda: jax.jit(jax.value_and_grad(build())).lower(theta).compile())
+    result, running = timed(lambda: compiled(theta))
+    return compiled, result, building + running
 
 
 def measure(theta, engines):
@@ -43,23 +43,12 @@ def measure(theta, engines):
     for name, (_, result, _) in runs.items():
         for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(runs["sumout"][1]), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-6, err_msg=name)
-    least, end = dict.fromkeys(runs, np.inf), time.perf_counter() + SECONDS_PER_MODEL
-    while time.perf_counter() < end:
-        for name in [name for name in runs for _ in range(5)]:
-            start = time.perf_counter()
-            jax.block_until_ready(runs[name][0](theta))
-            least[name] = min(least[name], time.perf_counter() - start)
+    calls = [functools.partial(compiled, theta) for compiled, _, _ in runs.values()]
+    least = dict(zip(runs, least_seconds(calls, SECONDS_PER_MODEL), strict=True))
     return {
         name: Figures(1e3 * least[name], first, compiled.memory_analysis().temp_size_in_bytes / 1e6)
         for name, (compiled, _, first) in runs.items()
     }
-
-
-def print_table(title, columns, rows):
-    print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
-    for model, cells in rows.items():
-        texts = ("" if x is None else f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f}" for x in cells)
-        print(f"| {model} | {' | '.join(texts)} |")
 
 
 def plot(results):

@@ -4,28 +4,13 @@ Run `python benchmarks/interception.py`. It needs the `bench` extra. Times are p
 threads, which other work on the machine disturbs less than it does the clock.
 """
 
-import time
-
 import equinox
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from timing import CPU, least_seconds, timed
 
 import sumout
-
-
-def fastest(calls, repeats, rounds=30):
-    """Seconds per call of each, taking turns so that a busy machine slows all alike."""
-    best = np.full(len(calls), np.inf)
-    for _ in range(rounds + 1):
-        for i, call in enumerate(calls):
-            start = time.process_time()
-            for _ in range(repeats):
-                result = call()
-            jax.block_until_ready(result)
-            best[i] = min(best[i], (time.process_time() - start) / repeats)
-    return best
 
 
 def running_total(xs):
@@ -44,7 +29,7 @@ def identity_callback():
     xs = jnp.ones((10_000, 32))
     watched = sumout.callback_transform(recurrent, lambda primitive, v, p: primitive.bind(*v, **p))
     plain, watched = jax.jit(recurrent), jax.jit(watched)
-    seconds = fastest([lambda: plain(xs), lambda: watched(xs)], 1)
+    seconds = least_seconds([lambda: plain(xs), lambda: watched(xs)], clock=CPU)
     print(f"recurrent net under jit: {1e3 * seconds[0]:.2f} ms, intercepted {1e3 * seconds[1]:.2f} ms")
 
 
@@ -57,9 +42,8 @@ def long_scans():
         xs, seconds = jnp.ones(shape).at[9_000].set(-1.0), []
         for _ in range(3):
             jax.clear_caches()
-            start = time.process_time()
-            origin = sumout.find_nan(fun)(xs)
-            seconds.append(time.process_time() - start)
+            origin, elapsed = timed(lambda fun=fun, xs=xs: sumout.find_nan(fun)(xs), CPU)
+            seconds.append(elapsed)
         print(f"find_nan, {name}: step {origin.iteration[0]} in {min(seconds):.2f} s with compilation")
 
 
@@ -76,7 +60,8 @@ def warm_calls():
         ("100 arrays and a size", lambda layers, n: sum(p["w"] @ p["b"] for p in layers[:n]), (layers, 3)),
     ]:
         wrapped = [sumout.jit(fun), equinox.filter_jit(fun)]
-        ours, theirs = fastest([lambda f=f, args=args: f(*args) for f in wrapped], 50)
+        calls = [lambda f=f, args=args: f(*args) for f in wrapped]
+        ours, theirs = least_seconds(calls, clock=CPU, waits=False)
         print(f"warm call, {name}: sumout.jit {1e6 * ours:.0f} us, filter_jit {1e6 * theirs:.0f} us")
 
 

@@ -6,11 +6,11 @@ since the JAX mode returns before it has computed them.
 
 import argparse
 import warnings
-from time import perf_counter as clock
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from timing import least_seconds, print_table
 
 import sumout.pytensor  # noqa: F401
 
@@ -18,25 +18,6 @@ MODES = {"SUMOUT": "SUMOUT", "JAX": "JAX mode", "NUMBA": "Numba mode"}
 DRAWS = 500_000
 PROBABILITIES = np.array([0.6, 0.3, 0.1])
 data = np.random.default_rng(0)
-
-
-def fastest(functions, seconds):
-    """The least time per call of each function. The order is shuffled, since the caches depend on it."""
-    repeats = []
-    for function in functions:
-        function()
-        start = clock()
-        function()
-        repeats.append(max(1, int(0.005 / (clock() - start))))
-    best, rounds, deadline = [np.inf] * len(functions), 0, clock() + seconds
-    while rounds < 3 or clock() < deadline:
-        rounds += 1
-        for i in data.permutation(len(functions)):
-            function, start = functions[i], clock()
-            for _ in range(repeats[i]):
-                function()
-            best[i] = min(best[i], (clock() - start) / repeats[i])
-    return best
 
 
 def caller(inputs, outputs, arguments, mode, **options):
@@ -117,16 +98,6 @@ SAMPLERS = [
 ]
 
 
-def print_row(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def print_header(*cells):
-    print()
-    print_row(*cells)
-    print("|---|" + "--:|" * (len(cells) - 1))
-
-
 def print_claim(claim, ratios, worst, target):
     name = worst(ratios, key=ratios.get)
     bound = "at most" if worst is max else "at least"
@@ -134,15 +105,15 @@ def print_claim(claim, ratios, worst, target):
 
 
 def time_graphs():
-    print_header("Graph, microseconds per call", *MODES.values(), "SUMOUT / JAX")
-    ratios = {}
+    ratios, rows = {}, {}
     for build in [trivial, *GRAPHS]:
         graph, name = build(), build.__name__.replace("_", " ")
         *close, numba = (caller(*graph, mode) for mode in MODES)
         # The first two differ by less than the noise of a few rounds, so they get most of the time.
-        times = fastest(close, seconds=12) + fastest([numba], seconds=2)
+        times = [*least_seconds(close, 12, waits=False), *least_seconds([numba], 2, waits=False)]
         ratios[name] = times[0] / times[1]
-        print_row(name, *(f"{t * 1e6:,.0f}" for t in times), f"{ratios[name]:.2f}")
+        rows[name] = [*(1e6 * t for t in times), ratios[name]]
+    print_table("Graph, microseconds per call", [*MODES.values(), "SUMOUT / JAX"], rows)
     print()
     print_claim("A call over the JAX mode's", {"trivial": ratios.pop("trivial")}, max, 1)
     print_claim("The worst ordinary graph over the JAX mode's", ratios, max, 1.1)
@@ -158,17 +129,18 @@ def sampler(name, parameters, mode):
 
 
 def time_draws():
-    print_header("Milliseconds per million draws", *MODES.values(), "NumPy", "JAX / SUMOUT", "SUMOUT / NumPy")
-    gains, costs = {}, {}
+    gains, costs, rows = {}, {}, {}
     for name, parameters, in_numpy in SAMPLERS:
         in_numpy = in_numpy or getattr(data, name)
         functions = [sampler(name, parameters, mode) for mode in MODES]
-        times = fastest([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=0.5)
+        times = least_seconds([*functions, lambda f=in_numpy, p=parameters: f(*p, size=DRAWS)], seconds=0.5)
         label = " ".join([name, *(str(p) for p in parameters if np.ndim(p) == 0)])
         gain, costs[label] = times[1] / times[0], times[0] / times[-1]
         if name in ("gamma", "beta", "dirichlet", "binomial"):
             gains[label] = gain
-        print_row(label, *(f"{t * 1e9 / DRAWS:,.1f}" for t in times), f"{gain:.1f}", f"{costs[label]:.1f}")
+        rows[label] = [*(t * 1e9 / DRAWS for t in times), gain, costs[label]]
+    columns = [*MODES.values(), "NumPy", "JAX / SUMOUT", "SUMOUT / NumPy"]
+    print_table("Milliseconds per million draws", columns, rows)
     print()
     print_claim("The least gain on the JAX mode among gamma, beta, Dirichlet and binomial", gains, min, 5)
     print_claim("The worst sampler over NumPy's", costs, max, 4)

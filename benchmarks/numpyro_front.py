@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from fresh import CLOCK, afresh, least_milliseconds, print_table
 from jax.scipy import stats
 from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_value
 from numpyro.infer.util import initialize_model, log_density
+from timing import CPU, afresh, least_milliseconds, print_table, timed
 
 import sumout
 import sumout.numpyro
@@ -125,31 +125,35 @@ def density(engine, model):
 
 def gradient_call(function, point):
     compiled = jax.jit(jax.value_and_grad(function))
-    return lambda: jax.block_until_ready(compiled(point))
+    return lambda: compiled(point)
 
 
 def first_gradient(engine, model, point):
-    start = CLOCK()
-    gradient_call(density(engine, model), point)()
-    return CLOCK() - start
+    return timed(lambda: gradient_call(density(engine, model), point)(), CPU)[1]
+
+
+def for_nuts(engine, model):
+    return sumout.numpyro.marginalize(model) if engine == "sumout" else model
 
 
 def start_of_nuts(engine, model, point):
-    start = CLOCK()
-    model = sumout.numpyro.marginalize(model) if engine == "sumout" else model
-    found = initialize_model(jax.random.key(0), model, init_strategy=init_to_value(values=point))
-    jax.block_until_ready(found.param_info.z_grad)
-    return CLOCK() - start
+    def start():
+        found = initialize_model(
+            jax.random.key(0), for_nuts(engine, model), init_strategy=init_to_value(values=point)
+        )
+        return found.param_info.z_grad
+
+    return timed(start, CPU)[1]
 
 
 def effective_per_second(engine, model, point):
-    start = CLOCK()
-    model = sumout.numpyro.marginalize(model) if engine == "sumout" else model
-    kernel = NUTS(model, init_strategy=init_to_value(values=point))
-    mcmc = MCMC(kernel, num_warmup=1000, num_samples=4000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
-    seconds = CLOCK() - start
+    def sample():
+        kernel = NUTS(for_nuts(engine, model), init_strategy=init_to_value(values=point))
+        mcmc = MCMC(kernel, num_warmup=1000, num_samples=4000, progress_bar=False)
+        mcmc.run(jax.random.key(0))
+        return jax.device_get(mcmc.get_samples(group_by_chain=True))
+
+    samples, seconds = timed(sample, CPU)
     return min(float(effective_sample_size(x).min()) for x in samples.values()) / seconds
 
 

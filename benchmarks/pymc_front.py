@@ -25,9 +25,9 @@ import pymc as pm
 import pymc_extras as pmx
 import pytensor.link.jax.dispatch
 import pytensor.link.numba.dispatch  # noqa: F401
-from fresh import CLOCK, afresh, least_milliseconds, print_table
 from jax.scipy import stats
 from pymc_extras.distributions import DiscreteMarkovChain
+from timing import CPU, afresh, least_milliseconds, print_table, timed
 
 import sumout
 import sumout.pymc
@@ -129,25 +129,25 @@ def plain_call(model, density):
     return lambda: [np.asarray(x) for x in jax.tree.leaves(function(*parameters))]
 
 
-def effective_per_second(engine, model):
-    start = CLOCK()
+def sample(engine, model):
     if engine == "sumout":
-        trace = sumout.pymc.sample(model=model, **RUN)
-    elif engine == "pymc-extras":
-        trace = pm.sample(model=ENGINES[engine](model), **RUN)
-    else:
-        occupied = {"z": np.ones(model["z"].type.shape, int)} if "p" in model else None
-        trace = pm.sample(model=model, initvals=occupied, **GIBBS_RUN)
-    seconds = CLOCK() - start
+        return sumout.pymc.sample(model=model, **RUN)
+    if engine == "pymc-extras":
+        return pm.sample(model=ENGINES[engine](model), **RUN)
+    occupied = {"z": np.ones(model["z"].type.shape, int)} if "p" in model else None
+    return pm.sample(model=model, initvals=occupied, **GIBBS_RUN)
+
+
+def effective_per_second(engine, model):
+    trace, seconds = timed(lambda: sample(engine, model), CPU)
     sizes = az.ess(trace, var_names=[rv.name for rv in model.free_RVs if rv.name != "z"])
     return min(float(x.min()) for x in sizes.values()) / seconds
 
 
 def in_this_process(engine, name, sampling=False):
     model, _ = SMALL[name]()
-    start = CLOCK()
-    gradient_call(ENGINES[engine](model))()
-    return [CLOCK() - start, *([effective_per_second(engine, model)] if sampling else [])]
+    _, seconds = timed(lambda: gradient_call(ENGINES[engine](model))(), CPU)
+    return [seconds, *([effective_per_second(engine, model)] if sampling else [])]
 
 
 def in_two_processes(case):
