@@ -1,6 +1,7 @@
 """What importing the package needs and does, and that the reference lists all of it."""
 
 import importlib
+import math
 import subprocess
 import sys
 import tomllib
@@ -24,6 +25,22 @@ for extra in ("pymc", "numpyro", "pytensor"):
     except ImportError as error:
         print(error)
 """
+
+WITHOUT_DEBUGGING = """
+import sys
+sys.modules["sumout._debug"] = None
+import jax, sumout, sumout.algebra, sumout.numpyro, sumout.pymc, sumout.pytensor
+assert set(sumout.__all__) <= set(dir(sumout)) and not hasattr(sumout, "no_such_name")
+print(*jax.value_and_grad(sumout.marginalize(lambda z, a: a * z.sum(), sumout.Discrete(2, 3)))(0.0))
+del sys.modules["sumout._debug"]
+from sumout import *
+assert find_nan is sumout.find_nan and jit(abs)(-1.0) == 1
+"""
+
+
+def test_summing_out_does_not_need_the_debugging_tools():
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_DEBUGGING], text=True)
+    assert [float(x) for x in output.split()] == pytest.approx([3 * math.log(2), 1.5])
 
 
 def test_the_core_needs_no_extra_and_a_missing_one_is_named():

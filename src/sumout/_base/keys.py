@@ -83,17 +83,17 @@ def _state(value: Any) -> Any:
         return value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
-    if isinstance(value, type) or not _holds_data(type(value)):
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
+    if isinstance(value, type) or not _holds_data(type(value).__module__):
         return None
     return object.__getstate__(value)
 
 
-@functools.lru_cache(maxsize=256)
-def _holds_data(kind: type) -> bool:
+def _holds_data(module: str) -> bool:
     """JAX's and the standard library's objects, such as jitted functions and loggers, hold caches instead."""
-    if kind.__module__ == "builtins" or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
-        return kind is types.SimpleNamespace
-    return kind.__module__.partition(".")[0] not in ("jax", "jaxlib", "numpy", "sumout")
+    package = module.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("jax", "jaxlib", "numpy", "sumout")
 
 
 def structure_key(structure: Any, leaves: list[Any]) -> Key:

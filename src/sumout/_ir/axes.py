@@ -1,4 +1,4 @@
-"""What primitives do to axes: where elements move, which axes are worked along, and which are lanes."""
+"""What primitives do to axes: where elements move, which axes are reduced, and which are batch axes."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,10 @@ def rearrangement(step: Step) -> list[int | None] | None:
 
 
 def reshape_coordinates(given: Shape, shape: Shape) -> list[np.ndarray]:
-    """Each coordinate varies only along the result axes that it shares a stretch of memory with."""
+    """For each axis of `given`, the operand's index at every element of a reshape to `shape`.
+
+    Each array broadcasts to `shape`, and has length 1 on the axes along which it does not vary.
+    """
     coordinates = []
     for axis, size in enumerate(given):
         stride, flat = math.prod(given[axis + 1 :]), np.zeros((1,) * len(shape), int)
@@ -90,7 +93,7 @@ def _undilated(position: np.ndarray, size: int, dilation: int) -> np.ndarray:
 
 
 class Reach(NamedTuple):
-    """One operand axis is read or written at `offset` past a start, which should be in 0..limit."""
+    """How a gather or scatter indexes one operand axis: at start + `offset`, for a start in 0..`limit`."""
 
     start: int | None  # which column of the indices, or which index operand
     offset: np.ndarray
@@ -107,7 +110,7 @@ class Indexing(NamedTuple):
     fill: Any = None
 
     def repeated(self, count: int) -> "Indexing":
-        """With a new first axis, on the indices too."""
+        """The same indexing for a batch of `count` sets of indices, along a new first axis."""
         index_axes = self.index_axes
         return self._replace(
             shape=(count, *self.shape),
@@ -153,12 +156,15 @@ def is_plain_write(step: Step) -> bool:
 
 
 def indices_and_updates[T](step: Step, others: Sequence[T]) -> tuple[Sequence[T], T]:
-    """From a write's operands after the first."""
+    """Split a write's operands after the first, which scatters and dynamic updates order differently."""
     return (others[:-1], others[-1]) if step.name.startswith("scatter") else (others[1:], others[0])
 
 
 class Dot(NamedTuple):
-    """Operand axes for each of (batch, left, right, contracted) axes, of which `count` are contracted."""
+    """A `dot_general` as a product over (batch, left, right, contracted) axes, summed over the last `count`.
+
+    `left` and `right` give each operand's axis for each of those, or None where it has none.
+    """
 
     left: list[int | None]
     right: list[int | None]
@@ -192,7 +198,7 @@ def runs_backwards(step: Step) -> bool:
 
 
 def lanes(step: Step) -> tuple[Axes, Axes] | None:
-    """The axes of every operand, and of every result, along which the primitive is a plain map."""
+    """The batch axes of the operands and of the results: no element reads another along them."""
     params, ndim = step.eqn.params, step.operand_types[0].ndim
     if step.name in REDUCTIONS or step.name in ("reduce_xor", "argmax", "argmin"):
         kept = other_axes(ndim, params["axes"])

@@ -19,14 +19,17 @@ def carrying_steps(program: Program, inputs: list[int]) -> Iterator[tuple[Step, 
             carrying.update(var for var, own in found if var is not None and own.intersection(positions))
 
 
-def _only_renames(step: Step) -> bool:
+def _is_identity(step: Step) -> bool:
     given, result = step.operand_types[0], step.result_types[0]
     same = (given.shape, given.dtype) == (result.shape, result.dtype)
     return same and step.name in ("convert_element_type", "copy", "broadcast_in_dim")
 
 
 def accumulates(program: Program, carry: int, joiner: str = "and") -> bool:
-    """Whether the only output is this input plus terms that do not read it. `joiner` adds up flags."""
+    """Whether the body's one output is input `carry` plus terms that do not read it.
+
+    For a Boolean carry, the primitive `joiner` takes the place of addition.
+    """
     sums: set[int | None] = {program.inputs[carry]}
     for step, positions in carrying_steps(program, [carry]):
         kept = _kept_sum(program, step, positions, joiner)
@@ -49,7 +52,7 @@ def is_reset(program: Program, carry: int) -> bool:
 
 
 def _kept_sum(program: Program, step: Step, positions: list[int], joiner: str) -> int | None:
-    """The result that is again the carry plus something, if the operands at these positions are."""
+    """If the operands at `positions` are the carry plus other terms: the result that is too, if any."""
     if step.name == "select_n":
         # Minus infinity absorbs whatever was added before.
         others = [var for i, var in enumerate(step.inputs) if i and i not in positions]
@@ -65,7 +68,7 @@ def _kept_sum(program: Program, step: Step, positions: list[int], joiner: str) -
     if step.name == joiner:
         return 0 if step.result_types[0].dtype == bool else None
     adds = step.name == "add" or (step.name in ("sub", "scatter-add") and positions == [0])
-    return 0 if adds or _only_renames(step) else None
+    return 0 if adds or _is_identity(step) else None
 
 
 def _feeds_back(loop: Step, carry: int) -> bool:
@@ -85,7 +88,7 @@ def _is_minus_infinity(program: Program, var: int | None) -> bool:
 
 
 def moved_operands(step: Step) -> range | None:
-    """If the step only copies elements: the operands that it copies from. The others steer."""
+    """If the step only copies elements, the operands that it copies from. The rest are indices or masks."""
     count = len(step.inputs)
     if step.name == "select_n":
         return range(1, count)
@@ -94,12 +97,12 @@ def moved_operands(step: Step) -> range | None:
     if axes.scatter_sets(step):
         return range(0, 3, 2) if step.name == "scatter" else range(2)
     moves = step.name in MOVES | REARRANGING | READS
-    return range(1) if moves or _only_renames(step) else None
+    return range(1) if moves or _is_identity(step) else None
 
 
 def only_write(program: Program, carry: int) -> Step | None:
     """The step, if the only output is this input with elements written by values that do not read it."""
-    found = [(step, at) for step, at in carrying_steps(program, [carry]) if not _only_renames(step)]
+    found = [(step, at) for step, at in carrying_steps(program, [carry]) if not _is_identity(step)]
     if len(found) == 1 and found[0][1] == [0] and axes.is_plain_write(found[0][0]):
         return found[0][0]
     return None

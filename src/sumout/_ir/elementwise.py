@@ -15,7 +15,10 @@ from sumout._ir.program import Program, Step, eagerly, flatten
 
 
 class Op(NamedTuple):
-    """An element-wise function of arrays of one rank, in which axes of size 1 broadcast."""
+    """An element-wise function of arrays of one rank, in which axes of size 1 broadcast.
+
+    `device` computes it with JAX, and `host`, if there is one, gives the same result with NumPy.
+    """
 
     host: Callable[..., Any] | None
     device: Callable[..., Any]

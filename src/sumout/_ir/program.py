@@ -1,4 +1,4 @@
-"""A jaxpr as a flat list of steps: calls inlined, dead code gone, and dependence known by output."""
+"""A jaxpr as a flat list of steps, with calls inlined and dead code dropped."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -41,16 +41,10 @@ class Step:
         return [var.aval for var in self.eqn.outvars]
 
     def at_source(self) -> AbstractContextManager:
-        """Within this, new equations carry this one's source line and scopes."""
-        source = self.eqn.source_info
-        scopes = source_info_util.current_name_stack() + source.name_stack
-        return source_info_util.user_context(source.traceback, name_stack=scopes)
+        return views.at_source(self.eqn)
 
     def bind(self, *values: Any) -> list[Any]:
-        primitive = self.eqn.primitive
-        with self.eqn.ctx.manager:
-            result = primitive.bind(*values, **primitive.get_bind_params(self.eqn.params))
-        return list(result) if primitive.multiple_results else [result]
+        return views.bind(self.eqn, values)
 
     def sources(self) -> list[frozenset[int]]:
         """For each result, the positions of the operands that it reads."""
@@ -66,7 +60,11 @@ class Step:
 def through_carries(
     sources: Sequence[frozenset[int]], first: int, count: int, keep_start: bool = False
 ) -> list[frozenset[int]]:
-    """A loop body's sources over any number of steps. Its `count` carries are inputs from `first` on."""
+    """For each output of a loop's body, the inputs that it reads over any number of steps.
+
+    `sources` has those of one step. The `count` carries are the first outputs, and the inputs from position
+    `first` on. With `keep_start`, each carry also counts as reading its initial value.
+    """
     found = [own | {first + i} if keep_start and i < count else own for i, own in enumerate(sources)]
     while True:
         wider = [own.union(*(found[i - first] for i in own if first <= i < first + count)) for own in found]
@@ -77,6 +75,8 @@ def through_carries(
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Steps in order. `constants` and `types` are indexed by the numbers of the values."""
+
     inputs: tuple[int, ...]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
@@ -98,6 +98,7 @@ class Program:
         return self.computing([self.outputs[i] for i in positions])
 
     def computing(self, outputs: Sequence[int]) -> "Program":
+        """The part that computes these values, with dead steps, operands and constants dropped."""
         live: set[int | None] = set(outputs)
         steps = []
         for step in reversed(self.steps):
@@ -174,6 +175,7 @@ def _constant(value: Any, kind: Any) -> Any:
 
 
 def flatten(jaxpr: Jaxpr) -> Program:
+    """The jaxpr's program. Equations inlined from JAX's own functions take their caller's source line."""
     types: list[Any] = []
     constants: dict[int, Any] = {}
     steps: list[Step] = []

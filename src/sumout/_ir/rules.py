@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from sumout import dtypes
-from sumout._ir.calls import primal_call
 from sumout._ir.program import Program, Step, flatten, trace
+from sumout._ir.views import primal_call
 
 
 def body_of(step: Step) -> tuple[Program, Sequence[int]] | None:
@@ -23,7 +23,7 @@ def linear_system[T](step: Step, operands: Sequence[T]) -> tuple[Program, Sequen
 
 
 def differentiable_operands(step: Step) -> list[int]:
-    """What a custom derivative closes over comes first, and its rule gives it no tangent."""
+    """The positions of the inexact operands, except those that a custom derivative closes over."""
     first = step.eqn.params.get("num_consts", 0)
     return [i for i, kind in enumerate(step.operand_types) if i >= first and dtypes.is_inexact(kind.dtype)]
 
@@ -33,7 +33,7 @@ def inexact_results(step: Step) -> list[int]:
 
 
 def tangent_program(step: Step, active: Sequence[int]) -> Program:
-    """From all operands, then the tangents of the `active` ones, to the tangents of the inexact results."""
+    """The step's JVP: (all operands, tangents of the `active` ones) -> tangents of the inexact results."""
     count = len(step.inputs)
 
     def of_active(operands: Sequence[Any]) -> Callable[..., list[Any]]:
@@ -56,7 +56,7 @@ def tangent_program(step: Step, active: Sequence[int]) -> Program:
 
 
 def tangents_if_linear(step: Step, active: Sequence[int]) -> Program | None:
-    """None for a backward rule that is not linear, and for a rule that fails."""
+    """`tangent_program`, or None if the rule fails or is a backward rule that is not linear."""
     try:
         return tangent_program(step, active)
     except Exception:  # JAX raises it again if a derivative is ever asked for.

@@ -88,7 +88,7 @@ class Line:
         return _unless_refused(lambda: jax.tree.map(on_host, self._jvp(self.point, self._tangent)))
 
     def reverse(self) -> dict[Any, tuple[float, float]] | None:
-        """For each output, the slope of its `projection`, and the size of the terms that add up to it."""
+        """For each output, the derivative of its `projection`, and the sum of the sizes of its terms."""
         return _unless_refused(lambda: {path: self._pulled_back(path) for path in self.values})
 
     def _cotangent(self, path: Any) -> Any:
@@ -141,7 +141,7 @@ def derivatives(case: Case) -> Iterator[Finding]:
     forward, reverse = line.forward(), line.reverse()
     if forward is None or reverse is None or not (all_finite(forward) and all_finite(line.values)):
         return
-    lost = [path for path, (slope, _) in reverse.items() if not np.isfinite(slope)]
+    lost = [path for path, (derivative, _) in reverse.items() if not np.isfinite(derivative)]
     for path in lost[:1]:
         text = f"has a finite derivative in forward mode, but {reverse[path][0]} in reverse mode"
         yield Finding(path, text, line.nan_line(path, reverse=True))
@@ -152,8 +152,8 @@ def derivatives(case: Case) -> Iterator[Finding]:
 
 
 def _disagreements(line: Line, forward: Arrays, reverse: Any, *, strictly: bool) -> Iterator[Finding]:
-    for path, (slope, size) in reverse.items():
+    for path, (derivative, size) in reverse.items():
         expected = line.projection(path, forward[path])
-        apart = np.abs(slope - expected)
+        apart = np.abs(derivative - expected)
         if apart > (1e-4 * size if strictly else line.tolerance(size + np.abs(forward[path]).sum())):
-            yield Finding(path, f"reverse against forward mode, {describe(slope, expected, apart)}")
+            yield Finding(path, f"reverse against forward mode, {describe(derivative, expected, apart)}")

@@ -19,19 +19,19 @@ _STEPS = 4.0 ** np.arange(2, -4, -1)  # In units of the cube root of eps.
 
 @quietly
 def finite_differences(case: Case) -> Iterator[Finding]:
-    """Slopes are compared just beside the given point, since tests tend to sit on kinks and ties."""
-    if not is_differentiable(case) or _has_no_slope_to_measure(case):
+    """Compared just beside the given point, since tests tend to sit on kinks and ties."""
+    if not is_differentiable(case) or _has_no_derivative_to_measure(case):
         return
     with in_double_precision(case) as wide:
         if wide.eps > 1e-4:
             return
         line, rng = Line(wide), np.random.default_rng(2)
-        yield from _missing_slopes(line)
+        yield from _missing_derivatives(line)
         line.move_to(jax.tree.map(lambda x: shrunk(x, rng, 1e-2, move_zeros=True), line.point))
-        yield from _wrong_slopes(line)
+        yield from _wrong_derivatives(line)
 
 
-def _has_no_slope_to_measure(case: Case) -> bool:
+def _has_no_derivative_to_measure(case: Case) -> bool:
     """A gamma draw is differentiated as a quantile, and a complex eigenvector in JAX's own phase."""
     return (
         case.uses("random_gamma", "reduce_precision")
@@ -56,9 +56,12 @@ class _Quotients:
         settles = drift <= 1e-2 * np.abs(self.central[2]) + self.gap[0] + self.noise[2]
         return settles & (self.gap[2] <= self.gap[0] / 8 + self.noise[2])
 
-    def contradiction(self, slope: np.ndarray, tolerance: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The measured slope, and its distance from `slope` where no step confirms that and two refute it."""
-        apart = np.abs(self.central - slope)
+    def contradiction(self, derivative: np.ndarray, tolerance: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The best difference quotient, and its distance from `derivative`.
+
+        The distance is zero if any step agrees with `derivative`, or if no two steps agree on another value.
+        """
+        apart = np.abs(self.central - derivative)
         doubt = np.nan_to_num(np.abs(np.diff(self.central, axis=0)) + self.gap[1:], nan=np.inf)
         best = np.argmin(doubt + self.noise[1:], axis=0)[None]
         measured, distance, least = (
@@ -89,32 +92,34 @@ def _measure(line: Line, *, projected: bool) -> dict[Any, _Quotients]:
     }
 
 
-def _slopes(line: Line) -> tuple[Arrays, bool]:
-    """From forward mode if there is one; otherwise of the projections, which the flag then says."""
+def _derivatives(line: Line) -> tuple[Arrays, bool]:
+    """Each output's derivative in forward mode, or else its projection's in reverse mode; and which."""
     if (forward := line.forward()) is not None:
         return forward, False
-    return {path: np.asarray(slope) for path, (slope, _) in (line.reverse() or {}).items()}, True
+    return {path: np.asarray(derivative) for path, (derivative, _) in (line.reverse() or {}).items()}, True
 
 
-def _missing_slopes(line: Line) -> Iterator[Finding]:
-    slopes, projected = _slopes(line)
-    if all_finite(slopes) or not all_finite(line.values):
+def _missing_derivatives(line: Line) -> Iterator[Finding]:
+    derivatives, projected = _derivatives(line)
+    if all_finite(derivatives) or not all_finite(line.values):
         return
     measured = _measure(line, projected=False)
     if measured and all(quotients.is_smooth().all() for quotients in measured.values()):
-        path = next(path for path, slope in slopes.items() if not np.isfinite(slope).all())
+        path = next(path for path, derivative in derivatives.items() if not np.isfinite(derivative).all())
         yield Finding(
             path, "is smooth here, but its derivative is not finite", line.nan_line(path, reverse=projected)
         )
 
 
-def _wrong_slopes(line: Line) -> Iterator[Finding]:
-    slopes, projected = _slopes(line)
-    for path, quotients in _measure(line, projected=projected).items() if slopes else ():
-        slope = slopes[path]
+def _wrong_derivatives(line: Line) -> Iterator[Finding]:
+    derivatives, projected = _derivatives(line)
+    for path, quotients in _measure(line, projected=projected).items() if derivatives else ():
+        derivative = derivatives[path]
         measured, apart = quotients.contradiction(
-            slope, line.tolerance(np.abs(slope) + 0.01 * magnitude(slope))
+            derivative, line.tolerance(np.abs(derivative) + 0.01 * magnitude(derivative))
         )
         if apart.any():
             mode = "reverse" if projected else "forward"
-            yield Finding(path, f"{mode} mode against finite differences, {describe(slope, measured, apart)}")
+            yield Finding(
+                path, f"{mode} mode against finite differences, {describe(derivative, measured, apart)}"
+            )

@@ -1,1 +1,1 @@
-"""Run any JAX program with a hand on each of its primitives."""
+"""Replace or watch the primitives of any JAX function: `rewrite`, `find_by_value` and `find_nan`."""

@@ -1,5 +1,6 @@
 """Pass floats and NumPy arrays on as JAX arrays, so that arithmetic on them binds primitives."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -112,7 +113,7 @@ class _Conversion:
         else:
             visited = iter([False])  # The root is opened, and its children are the leaves.
             children, structure = jax.tree.flatten(value, is_leaf=lambda _: next(visited, True))
-            rebuild = structure.unflatten
+            rebuild = functools.partial(jax.tree.unflatten, structure)
         new = [child if child is value else self.of(child) for child in children]
         if all(map(operator.is_, new, children)):
             return value

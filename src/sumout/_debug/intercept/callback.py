@@ -15,8 +15,8 @@ from sumout._debug.intercept import guards
 from sumout._debug.intercept.arguments import call_on_arrays
 from sumout._debug.replay import bodies, late, trace
 from sumout._debug.replay.trace import Handler, Params
-from sumout._ir.calls import expansion
 from sumout._ir.compare import same_program
+from sumout._ir.views import expansion
 
 
 def callback_transform[**P, R](
@@ -94,7 +94,7 @@ class _Interceptor:
         return _checked_result(primitive, self._callback(primitive, values, params), expected)
 
     def _replace(self, body: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-        """The callback runs at every call, but JAX compiles again only if it then did something new."""
+        """The body under the callback. An equal earlier body is reused, to spare a compilation."""
         new, extra = bodies.retrace(body, self)
         if same_program(new, body):
             return body, extra

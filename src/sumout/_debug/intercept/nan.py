@@ -16,11 +16,11 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from sumout import dtypes
 from sumout._base.paths import argument_paths, result_paths
-from sumout._debug.intercept import guards, payload, solvers, tags
+from sumout._debug.intercept import flow, guards, payload, solvers, tags
 from sumout._debug.intercept.arguments import call_on_arrays, is_plain
 from sumout._debug.intercept.origin import NanOrigin
 from sumout._debug.intercept.transcript import Transcript
-from sumout._debug.replay import bodies, flow, trace, walk
+from sumout._debug.replay import bodies, trace, walk
 from sumout._debug.replay.trace import Params
 from sumout._debug.replay.walk import NEVER
 from sumout._ir.primitives import CUSTOM_DERIVATIVES
@@ -199,7 +199,7 @@ def _handed_to_solver(tape: _Tape, hit: _Hit, output: str) -> NanOrigin | None:
 
 
 def _converted(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any], output: str) -> NanOrigin:
-    """For an output that no primitive made, such as `float(loss)`."""
+    """The origin for an output that Python or NumPy converted from a JAX array, such as `float(loss)`."""
     made = (x for step in reversed(tape.steps) for x in step.outputs if not walk.is_ref(x) and _holds_nan(x))
     last = next((x for x in made if np.shape(x) == np.shape(outputs[output])), None)
     if last is None or isinstance(outputs[output], jax.Array):

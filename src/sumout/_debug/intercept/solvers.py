@@ -1,7 +1,7 @@
 """Trace a NaN that a solver made back to the function that it was given.
 
-A vector field that returns infinity or NaN spoils a step size, which ends the solver's loop, and only then
-is the output's NaN made. No NaN flows from the cause to the output, so `tags.py` alone blames the solver.
+A vector field that returns infinity or NaN makes the step size NaN, which ends the solver's loop, and only
+then is the output's NaN made. No NaN flows from the cause to the output, so `tags.py` blames the solver.
 """
 
 import functools
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from sumout._debug.intercept import flow
 from sumout._debug.intercept.tags import OTHER, Tagged, Tagger, can_hold_nan, laid_out_like
-from sumout._debug.replay import flow, walk
+from sumout._debug.replay import walk
 from sumout._debug.replay.walk import NEVER, Place, Record
 from sumout._ir.source import SourceLine, is_installed, source_lines
 

@@ -14,7 +14,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from sumout import dtypes
-from sumout._debug.replay import flow, walk
+from sumout._debug.intercept import flow
+from sumout._debug.replay import walk
 from sumout._debug.replay.trace import is_traced
 from sumout._debug.replay.walk import NEVER, Place, Record
 from sumout._ir.source import source_line

@@ -22,7 +22,6 @@ from jax.sharding import PartitionSpec
 from sumout._debug.replay import bodies
 from sumout._debug.replay.trace import Params, has_python_bodies
 from sumout._ir import views
-from sumout._ir.calls import primal_call
 from sumout._ir.primitives import CALLBACKS
 from sumout._ir.source import SourceLine, is_stale, source_line
 
@@ -33,11 +32,11 @@ _MAX_DEPTH = 16
 class Record(NamedTuple):
     """What a replay has seen. All fields are arrays, so that it can be a loop's carry."""
 
-    clock: Any = np.int32(0)  # Orders events; each hook decides when it ticks.
-    site: Any = np.int32(-1)  # Of the first hit.
+    clock: Any = np.int32(0)  # Orders events. Each subclass decides when it advances.
+    site: Any = np.int32(-1)  # The first hit's position in `Sites.numbered`.
     element: Any = np.int32(0)
     position: Any = np.zeros(_MAX_DEPTH, np.int32)  # The step of each loop around the hit, or the device.
-    kept: Any = ()
+    kept: Any = ()  # Further arrays, for a subclass's own use.
 
     @property
     def is_hit(self) -> Any:
@@ -50,7 +49,7 @@ class Place(NamedTuple):
     equations: tuple[JaxprEqn, ...] = ()  # Outermost first.
     path: tuple[int, ...] = ()  # The same, as indices that are the same in every replay.
     position: tuple[Any, ...] = ()
-    tick: int = 1  # Devices take turns at the clock.
+    tick: int = 1  # The clock's step: the number of devices, so that each has times of its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,11 +200,13 @@ class Walker:
     ) -> tuple[list[Any], Record]:
         place = place or Place((eqn,))
         name = eqn.primitive.name
+        if (branch := views.platform_branch(eqn)) is not None:
+            return self.jaxpr(branch, operands[1:], record, place)
         if name in ("scan", "while", "cond", "shard_map"):
             return getattr(self, f"_{name}")(eqn.params, operands, record, place)
         arrays = [self.unwrap(operand) for operand in operands]
         if bodies.has_body(eqn.primitive, eqn.params):
-            if (call := primal_call(eqn, [jax.typeof(x) for x in arrays])) is not None:
+            if (call := views.primal_call(eqn, [jax.typeof(x) for x in arrays])) is not None:
                 return self.jaxpr(call[0], [operands[i] for i in call[1]], record, place)
             self.sites.unentered.add(name)
         return self.observe(place, operands, _bind(eqn, arrays), record)
@@ -278,13 +279,10 @@ class Walker:
         return carry, record
 
     def _cond(self, params: Params, operands: list[Any], record: Record, place: Place) -> Any:
-        cond = views.cond_view(params)
         branches = [
             functools.partial(self.jaxpr, branch, operands[1:], place=place, branch=index)
-            for index, branch in enumerate(cond.branches)
+            for index, branch in enumerate(params["branches"])
         ]
-        if cond.by_platform:
-            return branches[_branch_for_this_platform(params["branches_platforms"])](record)
         return lax.switch(self.unwrap(operands[0]), branches, record)
 
     def _shard_map(self, params: Params, operands: list[Any], record: Record, place: Place) -> Any:
@@ -320,7 +318,8 @@ def _bind(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
         return arrays
     if name == "psum_invariant":
         return lax.psum(arrays, eqn.params["axes"])
-    return views.bind(eqn, arrays)
+    with views.at_source(eqn):
+        return views.bind(eqn, arrays)
 
 
 def _by_lane(going: Any, ours: list[Any], theirs: list[Any]) -> list[Any]:
@@ -328,9 +327,3 @@ def _by_lane(going: Any, ours: list[Any], theirs: list[Any]) -> list[Any]:
         return lax.select(lax.broadcast_in_dim(going, jnp.shape(a), tuple(range(going.ndim))), a, b)
 
     return jax.tree.map(select, ours, theirs)
-
-
-def _branch_for_this_platform(platforms: Sequence[Sequence[str] | None]) -> int:
-    backend = jax.default_backend()
-    names = {"cuda", "rocm"} if backend == "gpu" else {backend}
-    return next(i for i, served in enumerate(platforms) if served is None or names & set(served))

@@ -99,7 +99,7 @@ def _operation(eqn: JaxprEqn) -> Callable[..., int] | None:
 
 
 def _closures(eqn: JaxprEqn) -> list[tuple[Jaxpr, Sequence[Any]]]:
-    """Each body, with the atoms behind those of its first inputs that never change."""
+    """Each body of a loop or cond, with the operands for its leading inputs, which no step changes."""
     if eqn.primitive.name == "scan":
         scan = views.scan_view(eqn.params)
         return [(scan.body, scan.split_inputs(eqn.invars)[0])]
@@ -108,5 +108,5 @@ def _closures(eqn: JaxprEqn) -> list[tuple[Jaxpr, Sequence[Any]]]:
         for_predicate, for_body, _ = loop.split_inputs(eqn.invars)
         return [(loop.predicate, for_predicate), (loop.body, for_body)]
     if eqn.primitive.name == "cond":
-        return [(branch, eqn.invars[1:]) for branch in views.cond_view(eqn.params).branches]
+        return [(branch, eqn.invars[1:]) for branch in eqn.params["branches"]]
     return []

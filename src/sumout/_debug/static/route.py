@@ -1,7 +1,8 @@
-"""The way that Python takes through the user's code during one trace.
+"""The branches that the user's Python code takes during one trace.
 
 `isinstance(n, int)` and a `try` around `int(n)` treat a tracer differently from a number and raise nothing,
-so a trace that succeeds may still be of the wrong program. Its route gives it away.
+so a trace that succeeds may still be of the wrong program. Comparing its branches with those taken
+for plain numbers shows that.
 """
 
 import functools
