@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.scalar import Exp
+from pytensor.scalar import Exp, upgrade_to_float
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.basic import NormalRV
@@ -84,7 +84,7 @@ def test_registered_scalar_op():
             return x**3
 
     register_op(Cube)(lambda op, x: x**3)
-    assert_agrees([x], Elemwise(Cube())(x), [normal(3)])
+    assert_agrees([x], Elemwise(Cube(upgrade_to_float))(x), [normal(3)])
 
 
 def test_conversion_registered_with_pytensor_is_used():

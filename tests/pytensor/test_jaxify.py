@@ -34,7 +34,7 @@ COSTS = {
     "mask": pt.log(x[x > 0.3] - 0.3).sum(),
     "cholesky": pt.linalg.cholesky(pt.outer(x, x**2) + 2 * pt.eye(3)),
     "scipy function": pt.kve(1.5, x),
-    "shape of betainc": pt.betainc(x, 2.0, 0.3),
+    "shape of betainc": pt.betainc(x, np.float64(2), 0.3),
     "sparse": sparse.dot(sparse.as_sparse_variable(scipy.sparse.csr_matrix(POINTS)), x) ** 2,
     "stopped gradients": x * disconnected_grad(x) + 9 * grad_clip(x, -1, 1),
     "own gradient": OpFromGraph([x], [x**2], pullback=lambda inputs, outputs, seeds: [7 * seeds[0]])(x),

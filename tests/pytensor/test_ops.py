@@ -232,6 +232,7 @@ def test_op_from_graph():
     assert_agrees([y, n], [*op(y, n), pt.grad(op(y, n)[0].prod(), y)], [normal(4), 2], [normal(4), 3])
 
 
+@pytest.mark.skipif(not hasattr(pytensor, "conditional"), reason="this PyTensor has no lazy ifelse")
 def test_ifelse_runs_only_the_chosen_branch():
     function = compiled([n, x], pytensor.ifelse(n < x.size, x[n] * 2, Assert("unreachable")(x.sum(), n > 5)))
     assert function(1, [1.0, 2.0]) == 4
@@ -240,6 +241,11 @@ def test_ifelse_runs_only_the_chosen_branch():
         function(3, [1.0, 2.0])
     function = compiled([n, x], pytensor.ifelse(n > 0, x.reshape((2, -1)).max(0).sum(), x.sum()))
     assert function(0, [1.0, 2.0, 3.0]) == 6
+
+
+def test_adding_to_every_element():
+    sums = [a[:].inc(a[0]), a[::-1].inc(a**2), a[:9, ::-1].inc(a[0]), pt.zeros_like(a)[::-1].inc(a)[::-1]]
+    assert_agrees([a], sums, [normal(2, 3)], mode=AS_WRITTEN)
 
 
 def test_ifelse_with_two_shapes():

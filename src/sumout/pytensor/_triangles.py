@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.assumptions import POSITIVE_DEFINITE, SYMMETRIC, check_assumption
+from pytensor.assumptions import SYMMETRIC, check_assumption
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -36,24 +36,12 @@ def _setting(node: Apply | None, name: str) -> Any:
 def _unwrapped(x: Variable) -> tuple[Variable, bool]:
     """The matrix behind added batch axes and a transpose, and whether there was a transpose."""
     transposed = getattr(x.owner_op, "is_left_expanded_matrix_transpose", False)
-    return x.owner.inputs[0] if transposed or _adds_batch_axes(x.owner) else x, transposed
-
-
-def _adds_batch_axes(node: Apply | None) -> bool:
-    return node is not None and getattr(node.op, "is_left_expand_dims", False)
+    is_view = transposed or getattr(x.owner_op, "is_left_expand_dims", False)
+    return x.owner.inputs[0] if is_view else x, transposed
 
 
 def _matrix(node: Apply) -> Variable:
     return _unwrapped(node.inputs[0])[0]
-
-
-def _is_factorized_by_cholesky(fgraph: FunctionGraph, x: Variable) -> bool:
-    return any(
-        _is_factorized_by_cholesky(fgraph, client.outputs[0])
-        if _adds_batch_axes(client)
-        else isinstance(getattr(client.op, "core_op", client.op), Cholesky)
-        for client, _ in fgraph.clients[x]
-    )
 
 
 def _is_general_solve(fgraph: FunctionGraph, node: Apply) -> bool:
@@ -77,15 +65,11 @@ def _splits_into_factors(fgraph: FunctionGraph, node: Apply) -> bool:
     return check_assumption(fgraph, product.inputs[1], SYMMETRIC)
 
 
-def _factors_are_of_the_matrix(fgraph: FunctionGraph, node: Apply) -> bool:
-    """A Cholesky factor has the matrix's determinant only if the matrix is positive definite."""
-    has_cholesky = any(_is_factorized_by_cholesky(fgraph, x) for x in (node.inputs[0], _matrix(node)))
-    return not has_cholesky or check_assumption(fgraph, node.inputs[0], POSITIVE_DEFINITE)
-
-
-# Each of PyTensor's rewrites runs only where its condition holds.
+# The first reads the lower triangle. The second takes `det(a)` from `cholesky(a)` whatever `a` is, and in
+# PyTensor 3.3.0 from an LU factorization without its sign.
+_NEVER = ("psd_solve_to_chol_solve", "det_of_matrix_factorized_elsewhere")
+# Each of these runs only where its condition holds.
 _CONDITIONS: dict[str, _Condition] = {
-    "det_of_matrix_factorized_elsewhere": _factors_are_of_the_matrix,
     "inv_of_inv": _is_general_inverse,
     "inv_of_orthogonal_to_transpose": _is_general_inverse,
     "lift_linalg_of_expanded_matrices": _splits_into_factors,
@@ -97,7 +81,7 @@ _CONDITIONS: dict[str, _Condition] = {
 
 def keeping_triangles(rewrites: RewriteDatabaseQuery) -> RewriteDatabaseQuery:
     """The same rewrites, with those of this module in the place of PyTensor's."""
-    return rewrites.including(_TAG).excluding("psd_solve_to_chol_solve", *_CONDITIONS)
+    return rewrites.including(_TAG).excluding(*_NEVER, *_CONDITIONS)
 
 
 def _only_if(condition: _Condition, rewrite: NodeRewriter) -> NodeRewriter:

@@ -93,6 +93,11 @@ def _is_block(indices: Sequence[Any]) -> bool:
     return all(isinstance(index, slice) and index.step in (None, 1) for index in indices)
 
 
+def _takes_everything(x: Value, indices: Sequence[Any]) -> bool:
+    pairs = zip(x.shape, indices, strict=False)
+    return all(isinstance(index, slice) and len(range(n)[index]) == n for n, index in pairs)
+
+
 def _set_block(x: Value, y: Value, indices: Sequence[slice]) -> Value:
     padded = [*indices, *[slice(None)] * (x.ndim - len(indices))]
     spans = [range(n)[index] for n, index in zip(x.shape, padded, strict=True)]
@@ -115,6 +120,8 @@ def _write(call: Call, x: Value, y: Value, *inputs: Value) -> Value:
     if dtypes.is_integral(x.dtype) and dtypes.is_inexact(y.dtype):
         raise NeedsHostError("Adding floats into an array of integers rounds at each step. Cast one of them.")
     x, y = jnp.asarray(x), cast(y, x.dtype)
+    if _takes_everything(x, indices):  # jaxlib 0.11.2 aborts on some scatters that have no indices.
+        return x + jnp.broadcast_to(y, x.shape)[indices]
     if getattr(op, "ignore_duplicates", False):
         return x.at[indices].set(x[indices] + y)
     return x.at[indices].max(y) if x.dtype == bool else x.at[indices].add(y)

@@ -17,6 +17,7 @@ from sumout import dtypes
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._trace import Call
 from sumout.pytensor._values import Value, cast
+from sumout.pytensor._versions import axis_of
 
 
 def _product_without_zeros(x: Value, axis: tuple[int, ...] | None) -> Value:
@@ -71,14 +72,14 @@ def _cumulate(call: Call, x: Value) -> Value:
     return (jnp.cumsum if call.op.mode == "add" else jnp.cumprod)(cast(x, call.dtype), call.op.axis)
 
 
-@converts(SortOp)
-def _sort(call: Call, x: Value) -> Value:
-    return jnp.sort(x, call.op.axis, stable=False)
+@converts(SortOp, static=slice(1, None))
+def _sort(call: Call, x: Value, *axis: Value) -> Value:
+    return jnp.sort(x, axis_of(call.op, axis), stable=False)
 
 
-@converts(ArgSortOp)
-def _argsort(call: Call, x: Value) -> Value:
-    return jnp.argsort(x, call.op.axis, stable=True)
+@converts(ArgSortOp, static=slice(1, None))
+def _argsort(call: Call, x: Value, *axis: Value) -> Value:
+    return jnp.argsort(x, axis_of(call.op, axis), stable=True)
 
 
 @converts(SearchsortedOp)
