@@ -24,9 +24,12 @@ class Merged(NamedTuple):
 
 
 def merge(variables: Variables, groups: Sequence[FactorGroup], kinds: Sequence[np.ndarray]) -> Merged | None:
-    """Columns of a group that have one entry in `kinds` are equal. None if it saves less than half."""
+    """Keep one of each set of equal components; None if that saves less than half of the factors.
+
+    `kinds` labels the columns of each group, and columns with one label have equal values.
+    """
     count = sum(len(group.scopes) for group in groups)
-    if not count or 2 * sum(int(own.max(initial=0)) + 1 for own in kinds) > count:
+    if not count or 2 * sum(int(kind.max(initial=0)) + 1 for kind in kinds) > count:
         return None
     component = _components(len(variables), groups)
     copies = _copies(*_descriptions(variables, groups, kinds, component))[component]
@@ -34,8 +37,8 @@ def merge(variables: Variables, groups: Sequence[FactorGroup], kinds: Sequence[n
     if 2 * sum(map(len, kept)) > count:
         return None
     merged = Merged(copies, [], [])
-    for group, own, factors in zip(groups, kinds, kept, strict=True):
-        first, columns = numbered([own[group.columns[factors]]])
+    for group, kind, factors in zip(groups, kinds, kept, strict=True):
+        first, columns = numbered([kind[group.columns[factors]]])
         merged.groups.append(replace(group, scopes=group.scopes[factors], columns=columns, width=len(first)))
         merged.columns.append(group.columns[factors][first])
     return merged
@@ -51,12 +54,12 @@ def _components(count: int, groups: Sequence[FactorGroup]) -> np.ndarray:
 def _descriptions(
     variables: Variables, groups: Sequence[FactorGroup], kinds: Sequence[np.ndarray], component: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each variable and each factor that says what it is within its component; and which."""
+    """For each variable and factor: a number for its role within its component, and that component."""
     rank = np.empty(len(component), int)
     rank[np.argsort(component, kind="stable")] = ragged_arange(np.bincount(component))
     parts = [(numbered([rank, variables.sizes[:-1]]), component)]
-    for group, own in zip(groups, kinds, strict=True):
-        parts.append((numbered([own[group.columns], *rank[group.scopes].T]), component[group.scopes[:, 0]]))
+    for group, kind in zip(groups, kinds, strict=True):
+        parts.append((numbered([kind[group.columns], *rank[group.scopes].T]), component[group.scopes[:, 0]]))
     starts = np.cumsum([0, *(len(first) for (first, _), _ in parts)])
     numbers = [start + index for start, ((_, index), _) in zip(starts, parts, strict=False)]
     return np.concatenate(numbers), np.concatenate([owner for _, owner in parts])

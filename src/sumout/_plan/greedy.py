@@ -12,90 +12,107 @@ from scipy import sparse
 _HUB_DEGREE = 48
 
 
+class Limits(NamedTuple):
+    """The most table entries that an order may visit in all, and that it may need to hold at once."""
+
+    work: float
+    held: int
+
+
 class Attempt(NamedTuple):
-    """An order, as far as it got within the limit, and each variable's neighbours when it went."""
+    """An order, as far as it got within the limits, and each variable's neighbours when it went."""
 
     order: np.ndarray
-    counts: np.ndarray
-    neighbours: np.ndarray
-    entries: int
-    widest: np.ndarray
+    counts: np.ndarray  # how many neighbours each has
+    neighbours: np.ndarray  # end to end
+    widest: np.ndarray  # the variables of the largest table
+    work: int
+    held: int
+    is_complete: bool
+
+    def renumbered(self, ids: np.ndarray) -> "Attempt":
+        return self._replace(order=ids[self.order], neighbours=ids[self.neighbours], widest=ids[self.widest])
 
 
 class _Record:
-    def __init__(self, sizes: np.ndarray) -> None:
-        self.sizes = sizes.tolist()
+    def __init__(self, sizes: np.ndarray, limits: Limits) -> None:
+        self.sizes, self.limits = sizes.tolist(), limits
         self.order, self.counts, self.neighbours = array("i"), array("i"), array("i")
-        self.entries, self.most = 0, 0
+        self.work = self.messages = self.largest = 0
         self.widest: list[int] = []
 
     def table(self, variable: int, around: set[int]) -> int:
         return math.prod(map(self.sizes.__getitem__, around), start=self.sizes[variable])
 
-    def add(self, variable: int, around: set[int]) -> None:
+    def add(self, variable: int, around: set[int]) -> bool:
+        """Whether the order is still within the limits. Any executor holds a table and all messages."""
         entries = self.table(variable, around)
-        self.entries += entries
-        if entries > self.most:
-            self.most, self.widest = entries, [variable, *around]
+        self.work += entries
+        self.messages += entries // self.sizes[variable]
+        if entries > self.largest:
+            self.largest, self.widest = entries, [variable, *around]
+        if self.work > self.limits.work or max(self.largest, self.messages) > self.limits.held:
+            return False
         self.order.append(variable)
         self.counts.append(len(around))
         self.neighbours.extend(around)
+        return True
 
     def result(self) -> Attempt:
         order, counts, neighbours = (np.asarray(a) for a in (self.order, self.counts, self.neighbours))
-        return Attempt(order, counts, neighbours, self.entries, np.array(self.widest))
+        held, is_complete = max(self.largest, self.messages), len(order) == len(self.sizes)
+        return Attempt(order, counts, neighbours, np.array(self.widest), self.work, held, is_complete)
 
 
-def in_order(graph: sparse.csr_array, sizes: np.ndarray, order: np.ndarray, limit: int) -> Attempt:
-    """Follow a given order, and stop once the tables hold more than `limit` entries."""
+def in_order(graph: sparse.csr_array, sizes: np.ndarray, order: np.ndarray, limits: Limits) -> Attempt:
+    """Follow a given order, as far as the limits allow."""
     later = sparse.triu(graph[order][:, order], format="csr")
     starts, ends = memoryview(later.indptr), memoryview(later.indices)
-    record, inherited = _Record(sizes[order]), dict[int, set[int]]()
+    record, inherited = _Record(sizes[order], limits), dict[int, set[int]]()
     for variable in range(len(order)):
         around = inherited.pop(variable, None) or set()
         around.update(ends[starts[variable] : starts[variable + 1]])
-        record.add(variable, around)
-        if record.entries > limit:
+        if not record.add(variable, around):
             break
         if len(around) > 1:
             parent = min(around)
             around.remove(parent)
             around.update(inherited.get(parent, ()))
             inherited[parent] = around
-    done = record.result()
-    return Attempt(order[done.order], done.counts, order[done.neighbours], done.entries, order[done.widest])
+    return record.result().renumbered(order)
 
 
-def min_fill(graph: sparse.csr_array, sizes: np.ndarray, limit: int) -> Attempt:
+def min_fill(graph: sparse.csr_array, sizes: np.ndarray, limits: Limits) -> Attempt:
     """Always take the variable whose elimination adds the fewest edges."""
     around = [set(row.tolist()) for row in np.split(graph.indices, graph.indptr[1:-1])]
-    record = _Record(sizes)
+    record = _Record(sizes, limits)
 
     def score(variable: int) -> tuple[float, int, int]:
-        mine = around[variable]
-        if len(mine) > _HUB_DEGREE:
-            return math.inf, len(mine), variable
-        missing = len(mine) * (len(mine) - 1) - sum(len(mine & around[other]) for other in mine)
+        adjacent = around[variable]
+        if len(adjacent) > _HUB_DEGREE:
+            return math.inf, len(adjacent), variable
+        missing = len(adjacent) * (len(adjacent) - 1) - sum(
+            len(adjacent & around[other]) for other in adjacent
+        )
         # Edges between variables with many states cost more.
-        entries = record.table(variable, mine)
-        return missing * math.log(entries) / (len(mine) + 1), entries, variable
+        entries = record.table(variable, adjacent)
+        return missing * math.log(entries) / (len(adjacent) + 1), entries, variable
 
     current: list[tuple[float, int, int] | None] = [score(variable) for variable in range(len(around))]
     heap = [entry for entry in current if entry is not None]
     heapq.heapify(heap)
-    while heap and record.entries <= limit:
+    while heap:
         entry = heapq.heappop(heap)
         variable = entry[2]
         if current[variable] != entry:
             continue
-        current[variable], mine = None, around[variable]
-        record.add(variable, mine)
-        if record.entries > limit:
+        current[variable], adjacent = None, around[variable]
+        if not record.add(variable, adjacent):
             break
-        stale = set(mine)
-        for other in mine:
+        stale = set(adjacent)
+        for other in adjacent:
             around[other].remove(variable)
-            for joined in mine - around[other] - {other}:
+            for joined in adjacent - around[other] - {other}:
                 stale |= around[other] & around[joined]
                 around[other].add(joined)
         for other in stale:

@@ -5,6 +5,7 @@ searched one variable at a time.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import ragged_arange
 from sumout._graph.factors import FactorGroup, Variables
 from sumout._plan import greedy
 from sumout.errors import IntractableError
@@ -21,15 +21,18 @@ from sumout.errors import IntractableError
 _TRIAL_SIZE = 3000
 # A sweep repeats one pattern and so runs faster per entry than an irregular order.
 _SWEEP_ADVANTAGE = 3
-_MAX_NEIGHBOURS = 62
+# A sweep with no more table entries than this for each variable is not worth a search for a better order.
+_CHEAP_WORK = 32
+# Edges join the graph this many at a time, so that a dense one is refused before it is all built.
+_CHUNK = 2**22
 
 
 class Order(NamedTuple):
     """Variables in order; and for each in turn, the later ones that share its table."""
 
     variables: np.ndarray
-    counts: np.ndarray
-    neighbours: np.ndarray
+    counts: np.ndarray  # how many neighbours each has
+    neighbours: np.ndarray  # end to end
 
 
 def refusal(
@@ -43,13 +46,7 @@ def refusal(
 
 def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.ndarray) -> Order:
     """`ids` has the variables to sum out, ascending; the factors read no others."""
-    graph = _interaction_graph(len(variables), groups)
-    if len(ids) < len(variables):
-        graph = graph[ids][:, ids]
-    # Some table has at least as many other variables as there are edges for each variable.
-    if not variables.fits(entries := 2 ** (graph.nnz // (2 * len(ids)) + 1)) and graph.nnz:
-        hub = int(np.diff(graph.indptr).argmax())
-        raise refusal(variables, groups, ids[np.append(graph[[hub]].indices, hub)], entries)
+    graph = _interaction_graph(variables, groups, ids)
     parts: list[Order] = []
 
     def remove(order: np.ndarray, going: np.ndarray) -> None:
@@ -61,33 +58,96 @@ def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.nd
             graph, ids = graph[staying][:, staying], ids[staying]
 
     while len(ids):
+        tried: list[np.ndarray] = []
         for sweep in _SWEEPS:
-            if len(ids):
-                order = sweep(variables, graph, ids)
+            if len(ids) and _is_new(order := sweep(variables, graph, ids), tried):
                 remove(order, _in_component_without_fill(graph, order))
-        leaves = _leaves(graph, ids, len(variables), groups)
-        if 8 * leaves.sum() <= len(ids):
+        if not len(ids) or 8 * (leaves := _leaves(graph, ids, len(variables), groups)).sum() <= len(ids):
             break
         remove(np.argsort(~leaves, kind="stable"), leaves)
+    if len(ids) > _TRIAL_SIZE:
+        _refuse_dense_minor(variables, groups, graph, ids)
     if len(ids):
-        found = _search(variables, graph, ids)
-        if not variables.fits(found.entries):
-            raise refusal(variables, groups, ids[found.widest], found.entries)
-        parts.append(Order(ids[found.order], found.counts, ids[found.neighbours]))
-    result = Order(*(np.concatenate([np.zeros(0, int), *(part[i] for part in parts)]) for i in range(3)))
-    if result.counts.max(initial=0) > _MAX_NEIGHBOURS:
-        worst = int(result.counts.argmax())
-        widest = result.neighbours[result.counts[:worst].sum() :][: result.counts[worst]]
-        widest = np.append(widest, result.variables[worst])
-        raise refusal(variables, groups, widest, np.prod(variables.sizes[widest], dtype=object))
-    return result
+        attempts = list(_attempts(variables, graph, ids))
+        best = min((a for a in attempts if a.is_complete), key=lambda a: a.work, default=attempts[-1])
+        best = best.renumbered(ids)
+        if not best.is_complete:
+            raise refusal(variables, groups, best.widest, best.held)
+        parts.append(Order(best.order, best.counts, best.neighbours))
+    return Order(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _interaction_graph(count: int, groups: Sequence[FactorGroup]) -> sparse.csr_array:
-    pairs = [g.scopes[:, pair] for g in groups for pair in itertools.combinations(range(len(g.shape)), 2)]
-    first, second = np.concatenate([np.zeros((0, 2), np.int32), *pairs]).astype(np.int32).T
-    graph = sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+def _is_new(order: np.ndarray, tried: list[np.ndarray]) -> bool:
+    tried.append(order)
+    return not any(np.array_equal(order, earlier) for earlier in tried[:-1])
+
+
+def _joined(first: np.ndarray, second: np.ndarray, count: int) -> sparse.csr_array:
+    """The symmetric adjacency matrix of the pairs."""
+    pairs = first.astype(np.int32), second.astype(np.int32)
+    graph = sparse.csr_array((np.ones(len(first), bool), pairs), shape=(count, count))
     return (graph + graph.T).tocsr()
+
+
+def _interaction_graph(
+    variables: Variables, groups: Sequence[FactorGroup], ids: np.ndarray
+) -> sparse.csr_array:
+    """Two of the variables `ids` are adjacent if one factor reads both."""
+    every = np.arange(len(variables))
+    graph = sparse.csr_array((len(every), len(every)), dtype=bool)
+    for edges in _edges(groups):
+        graph += _joined(edges[:, 0], edges[:, 1], len(every))
+        _refuse_if_dense(variables, groups, graph, every, every)
+    return graph if len(ids) == len(every) else graph[ids][:, ids]
+
+
+def _edges(groups: Sequence[FactorGroup]) -> Iterator[np.ndarray]:
+    """The pairs of variables that factors read, in arrays of about (_CHUNK, 2)."""
+    waiting, count = list[np.ndarray](), 0
+    for group in groups:
+        pairs = itertools.combinations(range(len(group.shape)), 2)
+        for pair, start in itertools.product(pairs, range(0, len(group.scopes), _CHUNK)):
+            waiting.append(group.scopes[start : start + _CHUNK, pair])
+            if (count := count + len(waiting[-1])) >= _CHUNK:
+                yield np.concatenate(waiting)
+                waiting, count = [], 0
+    if waiting:
+        yield np.concatenate(waiting)
+
+
+def _refuse_if_dense(
+    variables: Variables,
+    groups: Sequence[FactorGroup],
+    graph: sparse.csr_array,
+    ids: np.ndarray,
+    vertex: np.ndarray,
+) -> None:
+    """`vertex` has the graph's vertex for each of the variables `ids`.
+
+    In any part of a graph, some table has at least as many other variables as there are edges per vertex.
+    """
+    crowded = np.flatnonzero(np.diff(graph.indptr) >= math.log2(variables.budget / variables.bytes_for(2)))
+    if len(crowded) and (edges := graph[crowded][:, crowded].nnz // 2):
+        inside = ids[np.isin(vertex, crowded)]
+        entries = int(variables.sizes[inside].min()) ** (edges // len(crowded) + 1)
+        if not variables.fits(entries):
+            raise refusal(variables, groups, inside, entries)
+
+
+def _refuse_dense_minor(
+    variables: Variables, groups: Sequence[FactorGroup], graph: sparse.csr_array, ids: np.ndarray
+) -> None:
+    """Merging neighbours never makes a graph harder to eliminate, and it makes a sparse random one dense."""
+    vertex, rng = np.arange(len(ids)), np.random.default_rng(0)
+    while graph.nnz:
+        # Each vertex merges with its neighbour of least degree, which keeps the merged sets small.
+        count, degree = graph.shape[0], np.diff(graph.indptr)
+        by_degree, joined = np.argsort(degree + rng.random(count)), np.flatnonzero(degree)
+        partner = by_degree[np.minimum.reduceat(np.argsort(by_degree)[graph.indices], graph.indptr[joined])]
+        count, merged = csgraph.connected_components(_joined(joined, partner, count), directed=False)
+        first, second = np.repeat(merged, degree), merged[graph.indices]
+        graph, vertex = _joined(first[first < second], second[first < second], count), merged[vertex]
+        _refuse_if_dense(variables, groups, graph, ids, vertex)
 
 
 def _later_neighbours(graph: sparse.csr_array, order: np.ndarray) -> sparse.csr_array:
@@ -102,7 +162,10 @@ def _later_neighbours(graph: sparse.csr_array, order: np.ndarray) -> sparse.csr_
 
 
 def _in_component_without_fill(graph: sparse.csr_array, order: np.ndarray) -> np.ndarray:
-    """An order adds no edge if each variable's first later neighbour is joined to its others."""
+    """For each variable, whether the order adds no edge to its component.
+
+    That is so if each variable's first later neighbour is joined to its others.
+    """
     later, count = _later_neighbours(graph, order), len(order)
     rows = np.repeat(np.arange(count), np.diff(later.indptr))
     parents = later.indices[later.indptr[rows]].astype(np.int64)
@@ -112,7 +175,7 @@ def _in_component_without_fill(graph: sparse.csr_array, order: np.ndarray) -> np
     if not missing.any():
         return np.ones(count, bool)
     component = csgraph.connected_components(graph, directed=False)[1]
-    return ~np.isin(component, component[order[rows[others][missing]]])
+    return np.bincount(component[order[rows[others][missing]]], minlength=count)[component] == 0
 
 
 def _leaves(
@@ -129,6 +192,11 @@ def _leaves(
 
 def _as_numbered(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
     return np.arange(len(ids))
+
+
+def _backwards(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
+    """This adds no edge to a tree whose parents are numbered before their children."""
+    return np.arange(len(ids))[::-1]
 
 
 def _large_arrays_first(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
@@ -176,6 +244,7 @@ def _towards_a_root(variables: Variables, graph: sparse.csr_array, ids: np.ndarr
 
 
 def _hubs_last(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
+    """Keep the variables with many neighbours, such as a label that a whole chain reads, to the end."""
     degree = np.diff(graph.indptr)
     hub = degree > 2 * np.median(degree) + 2
     rest = np.flatnonzero(~hub)
@@ -183,42 +252,35 @@ def _hubs_last(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -
     return np.concatenate([swept, np.flatnonzero(hub)[np.argsort(degree[hub], kind="stable")]])
 
 
-_SWEEPS = (_as_numbered, _large_arrays_first, _by_rows, _by_longest_axis, _towards_a_root, _hubs_last)
+# Orders that whole-array operations can make, as permutations of the graph's vertices; the simplest first.
+_SWEEPS = (
+    _as_numbered,
+    _large_arrays_first,
+    _by_rows,
+    _by_longest_axis,
+    _backwards,
+    _towards_a_root,
+    _hubs_last,
+)
 
 
 def _attempts(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> Iterator[greedy.Attempt]:
     """Ever better orders; or, if none fits, only ones that were cut short."""
-    sizes, limit = variables.sizes[ids], variables.budget // variables.bytes_for(1)
-    tried: list[np.ndarray] = []
-    swept = None
+    sizes, held = variables.sizes[ids], variables.budget // variables.bytes_for(1)
+    least, tried = math.inf, list[np.ndarray]()
     for sweep in _SWEEPS:
-        order = sweep(variables, graph, ids)
-        if not any(np.array_equal(order, earlier) for earlier in tried):
-            tried.append(order)
-            yield (found := greedy.in_order(graph, sizes, order, limit))
-            if found.entries <= limit:
-                limit, swept = found.entries * 3 // 4, found.entries
-                if len(ids) > _TRIAL_SIZE and found.entries <= 32 * len(ids):
-                    return
-    if swept is not None:
-        limit = swept // _SWEEP_ADVANTAGE
+        if _is_new(order := sweep(variables, graph, ids), tried):
+            # A later sweep has to be clearly better than an earlier one.
+            yield (attempt := greedy.in_order(graph, sizes, order, greedy.Limits(least * 3 / 4, held)))
+            least = attempt.work if attempt.is_complete else least
+            if len(ids) > _TRIAL_SIZE and least <= _CHEAP_WORK * len(ids):
+                return
+    limits = greedy.Limits(least / _SWEEP_ADVANTAGE, held)
     if len(ids) > _TRIAL_SIZE:
         piece = np.sort(_breadth_first(graph, np.array([len(ids) // 2]))[:_TRIAL_SIZE])
-        trial = greedy.min_fill(graph[piece][:, piece], sizes[piece], limit)
-        if trial.entries > limit:
-            yield trial._replace(order=piece[trial.order], widest=piece[trial.widest])
+        if not (trial := greedy.min_fill(graph[piece][:, piece], sizes[piece], limits)).is_complete:
+            yield trial.renumbered(piece)
             return
-    yield greedy.min_fill(graph, sizes, limit)
-
-
-def _search(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> greedy.Attempt:
-    attempts = list(_attempts(variables, graph, ids))
-    complete = [found for found in attempts if len(found.order) == len(ids)]
-    return min(complete, key=lambda found: found.entries, default=attempts[-1])
-
-
-def neighbour_matrix(order: Order) -> np.ndarray:
-    """Each variable's later neighbours as a row, padded with -1."""
-    matrix = np.full((len(order.counts), order.counts.max(initial=0)), -1, np.int32)
-    matrix[np.repeat(np.arange(len(matrix)), order.counts), ragged_arange(order.counts)] = order.neighbours
-    return matrix
+    # The search holds a set for each variable, which costs as much as several references.
+    if not variables.entries_to_track(graph.nnz + 4 * len(ids)):
+        yield greedy.min_fill(graph, sizes, limits)

@@ -11,8 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
+from sumout._base.arrays import ragged_arange
 from sumout._graph.factors import FactorGroup, Variables
-from sumout._plan.order import choose_order, neighbour_matrix, refusal
+from sumout._plan.order import Order, choose_order, refusal
 from sumout.errors import IntractableError
 
 
@@ -75,21 +76,37 @@ class EliminationTree:
 def elimination_tree(
     variables: Variables, groups: Sequence[FactorGroup], copies: np.ndarray | None = None
 ) -> EliminationTree:
-    """Raises IntractableError if one table would not fit the budget."""
+    """Raises IntractableError if no executor could run the tree within the budget."""
     ids = np.arange(len(variables)) if copies is None else np.flatnonzero(copies)
     if not len(ids):
         return EliminationTree(variables, tuple(groups), ids, np.zeros((0, 1), np.int32), copies)
     chosen = choose_order(variables, groups, ids)
-    size = variables.sizes[np.append(chosen.variables, -1)]
-    around = _nodes(chosen.variables, len(variables))[neighbour_matrix(chosen)]
-    larger_first = np.where(around < 0, 0, around - size[around] * (len(ids) + 1)).argsort(1)
-    scopes = np.column_stack(
-        [np.arange(len(ids), dtype=np.int32), np.take_along_axis(around, larger_first, 1)]
+    _require_room(variables, groups, chosen)
+    rows = np.repeat(np.arange(len(ids)), chosen.counts)
+    around = _nodes(chosen.variables, len(variables))[chosen.neighbours]
+    scopes = np.full((len(ids), 1 + chosen.counts.max()), -1, np.int32)
+    scopes[:, 0] = np.arange(len(ids))
+    if scopes.shape[1] > 2:
+        around = around[np.lexsort((around, -variables.sizes[chosen.neighbours], rows))]
+    scopes[rows, 1 + ragged_arange(chosen.counts)] = around
+    return EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
+
+
+def _require_room(variables: Variables, groups: Sequence[FactorGroup], order: Order) -> None:
+    """Refuse if the largest table, all the messages together, or the tree's own arrays exceed the budget."""
+    bits, count = np.log2(variables.sizes), len(order.counts)
+    message_bits = np.bincount(np.repeat(np.arange(count), order.counts), bits[order.neighbours], count)
+    node = int((message_bits + bits[order.variables]).argmax())
+    widest = np.append(
+        order.neighbours[order.counts[:node].sum() :][: order.counts[node]], order.variables[node]
     )
-    tree = EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
-    if not variables.fits(tree.largest_table):
-        raise tree.refusal(tree.largest_table)
-    return tree
+    entries = math.prod(variables.sizes[widest].tolist())
+    if variables.fits(entries):
+        # Every row of the tree is as long as the longest, and a cell costs half as much as a reference.
+        cells = count * (1 + int(order.counts.max()))
+        entries = max(round(np.exp2(message_bits).sum()), variables.entries_to_track(cells // 2) or 0)
+    if not variables.fits(entries):
+        raise refusal(variables, groups, widest, entries)
 
 
 def _nodes(order: np.ndarray, count: int) -> np.ndarray:
