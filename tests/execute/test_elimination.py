@@ -9,6 +9,8 @@ import pytest
 from hypothesis import given, settings
 from scipy.special import logsumexp
 
+from sumout import IntractableError
+from sumout._execute.xla import cpu, sweeps
 from sumout._execute.xla.executor import XlaExecutor
 from sumout._graph.factors import Block, FactorGroup, Variables
 from sumout._plan.tree import elimination_tree
@@ -101,8 +103,8 @@ def test_transitions_that_vary_in_time_but_not_between_chains(lengths, optimized
     singles = FactorGroup(np.arange(ends[-1])[:, None], np.arange(ends[-1]), (3,), ends[-1])
     groups = [FactorGroup(scopes, steps_left, (3, 3), max(lengths) - 1), singles]
     executor = XlaExecutor(elimination_tree(Variables((Block("z", 3, (ends[-1],)),)), groups), FLOAT)
-    plan = executor.plan
-    assert plan.steps[0].scaled and plan.steps[0].inflows[0].shared.shape == (max(lengths) - 1, 1)
+    first = executor.schedule.batches[0]
+    assert first.scaled and first.inflows[0].shared.shape == (max(lengths) - 1, 1)
     run = jax.jit(jax.value_and_grad(lambda t: executor.total(t)))
     for spread in (1, 2000):  # The second underflows, and falls back to log space.
         tables = [spread * rng.normal(size=(*group.shape, group.width)) for group in groups]
@@ -114,6 +116,41 @@ def test_steps_grow_with_the_logarithm_of_a_tree():
     parents = (np.random.default_rng(0).random(count - 1) * np.arange(1, count)).astype(int)
     edges = FactorGroup(np.column_stack([parents, np.arange(1, count)]), np.zeros(count - 1, int), (4, 4), 1)
     executor = XlaExecutor(elimination_tree(Variables((Block("z", 4, (count,)),)), [edges]), FLOAT)
-    plan = executor.plan
-    assert len(plan.steps) < 2 * np.log2(count)
-    assert plan.work < 3 * 16 * count
+    assert len(executor.cost().steps) < 2 * np.log2(count)
+    assert executor.cost().work < 3 * 16 * count
+
+
+def test_other_backends_get_the_same_answer_without_the_cpu_workarounds(monkeypatch):
+    executor, tables = build(*STRUCTURES["chain"], seed=0)
+    program = lambda: str(jax.make_jaxpr(lambda t: jax.grad(executor.total)(t))(tables))
+    on_cpu = program()
+    for module in (cpu, sweeps):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    assert program().count("optimization_barrier") < on_cpu.count("optimization_barrier")
+    assert_value_and_slope(executor, tables, *jax.jit(jax.value_and_grad(executor.total))(tables))
+
+
+@pytest.mark.parametrize(
+    ("states", "scopes"),
+    [
+        (30, windows(500, [0, 1])),
+        (12, [[i, i + 1] for i in range(1499) if i % 3 < 2]),
+        (8, [[(i - 1) // 30, i] for i in range(1, 900)]),
+    ],
+    ids=["chain", "short chains", "tree"],
+)
+def test_what_the_budget_admits_is_what_xla_allocates(states, scopes, optimized):
+    count, scopes = np.max(scopes) + 1, np.array(scopes)
+    groups = [
+        FactorGroup(scopes, np.zeros(len(scopes), int), (states, states), 1),
+        FactorGroup(np.arange(count)[:, None], np.arange(count), (states,), count),
+    ]
+    within = lambda budget: XlaExecutor(
+        elimination_tree(Variables((Block("z", states, (count,)),), budget), groups), FLOAT
+    )
+    executor, tables = within(2**32), [np.zeros((*group.shape, group.width)) for group in groups]
+    queries = jax.grad(executor.total), lambda t: executor.adjoints(t, [0, 1]), executor.mode
+    used = max(jax.jit(f).lower(tables).compile().memory_analysis().temp_size_in_bytes for f in queries)
+    within(2 * used)
+    with pytest.raises(IntractableError):
+        within(int(0.95 * used))

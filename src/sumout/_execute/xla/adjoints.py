@@ -1,6 +1,6 @@
 """Each factor's log adjoint: the weight that all the other factors give to the states of its variables.
 
-Marginals cannot give this where the factor is zero, so it is a backward sweep of its own: the transpose of
+Marginals cannot give this where the factor is zero, so it is a backward sweep of its read: the transpose of
 the forward sweep in the log semiring. "All but one" is a sum from the left plus a sum from the right.
 """
 
@@ -17,47 +17,54 @@ from jax import lax
 
 from sumout._base.arrays import Array, Shape, broadcast, concatenate, sum_into, take
 from sumout._base.semiring import all_but_each, finite_or_zero, logsumexp, safe_log
-from sumout._execute.xla import logspace, sweeps
-from sumout._execute.xla.batches import Inflow, Plan, Step
-from sumout._execute.xla.chain import Chain, Potentials, flat_index, spread
+from sumout._execute.xla import logspace
+from sumout._execute.xla.chain import Chain, Potentials, flat_index, if_active, spread
 from sumout._execute.xla.potentials import bundles, gathered, joined, laid_out
+from sumout._execute.xla.schedule import Batch, Inflow, Schedule
+from sumout._execute.xla.sweeps import Swept
 
 
-def adjoints(
-    plan: Plan, dtype: np.dtype, tables: Sequence[Array], wanted: Sequence[int]
-) -> tuple[Array, list[Array]]:
-    """log Z, and the log adjoints of the `wanted` tables, in their shapes."""
-    swept = sweeps.forward(plan, dtype, sweeps.from_factors(plan, dtype, tables))
+def adjoints(schedule: Schedule, swept: Swept, tables: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
+    """The log adjoints of the `wanted` tables, in their shapes, after a forward sweep in log space."""
     sources = dict(enumerate(tables)) | swept.messages
     # For each source, pairs of columns and their adjoints.
     parts: dict[int, list[tuple[np.ndarray, Array]]] = {source: [] for source in (*wanted, *swept.messages)}
 
     def collected(source: int, unread: float) -> Array:
         if not parts[source]:
-            return jnp.full(sources[source].shape, unread, dtype)
+            return jnp.full(sources[source].shape, unread, schedule.dtype)
         columns, values = (concatenate(part, -1) for part in zip(*parts[source], strict=True))
         return _log_sum_into(values, columns, sources[source].shape[-1], unread)
 
-    for i, step in reversed(list(enumerate(plan.steps))):
-        if any(inflow.source in parts for inflow in step.inflows):
+    for i, batch in reversed(list(enumerate(schedule.batches))):
+        if any(inflow.source in parts for inflow in batch.inflows):
             last = collected(len(tables) + i, 0)
-            adjoint = _of_potentials(step, swept.potentials[i], swept.steps[i].incoming, last)
-            for source, columns, values in _of_inflows(step, adjoint, sources, parts):
+            adjoint = _of_potentials(batch, swept.potentials[i], swept.batches[i].incoming, last)
+            for source, columns, values in _of_inflows(batch, adjoint, sources, parts):
                 parts[source].append((columns, values))
-    return swept.total, [collected(source, -np.inf) for source in wanted]
+    return [collected(source, -np.inf) for source in wanted]
 
 
-def _of_potentials(step: Step, potentials: Potentials, incoming: Array, last: Array) -> Potentials:
+def stored_for_adjoints(schedule: Schedule) -> int:
+    """Entries beyond those of the other sweeps: "all but one" holds two partial sums for each layout."""
+    entries = 0
+    for batch in schedule.batches:
+        layouts = {inflow.place.tobytes() for inflow in batch.inflows if inflow.shared is None}
+        entries += max(len(layouts) - 2, 0) * batch.laid_out
+    return entries
+
+
+def _of_potentials(batch: Batch, potentials: Potentials, incoming: Array, last: Array) -> Potentials:
     """The adjoints of both potentials, from that of the last message, which may be off by a constant."""
-    chain, axes = step.chain, tuple(range(len(step.chain.axes)))
-    log_copies = jnp.log(step.counted(jnp.ones(chain.paths, last.dtype)))
+    chain, axes = batch.chain, tuple(range(len(batch.chain.axes)))
+    log_copies = jnp.log(batch.counted(jnp.ones(chain.paths, last.dtype)))
 
     def retreat(carry: tuple[Array, Any], row: tuple[Array, logspace.Position]) -> tuple[Any, Any]:
         (after, tally), (message, at) = carry, row
         steady = logspace.steady_at(potentials, at)
         before = logspace.linked(chain, message, at) if chain.length > 1 else 0
         after = logspace.without_padding(chain, after, at)
-        after = after if at.active is None else jnp.where(at.active, after, -np.inf)
+        after = if_active(at.active, after, -np.inf)
         # Normalising each table anew lets no rounding build up along a path.
         after += log_copies - finite_or_zero(logsumexp(steady + at.varying + before + after, axes))
         of_varying = _log_sum_to(steady + before + after, at.varying.shape)
@@ -85,25 +92,25 @@ def _log_added(top: Array, total: Array, excess: Array | None, term: Array) -> t
 
 
 def _of_inflows(
-    step: Step, adjoint: Potentials, sources: Mapping[int, Array], wanted: Collection[int]
+    batch: Batch, adjoint: Potentials, sources: Mapping[int, Array], wanted: Collection[int]
 ) -> Iterator[tuple[int, np.ndarray, Array]]:
     """The transpose of `assemble`: for each wanted inflow, its source, columns, and their adjoints."""
-    every = bundles(step.inflows, step.chain, sources)
+    every = bundles(batch.inflows, batch.chain, sources)
     for is_shared, of_sum in zip((True, False), adjoint, strict=True):
         alike = [bundle for bundle in every if (bundle[0].shared is not None) == is_shared]
         merged = [joined(bundle, sources) for bundle in alike]
-        terms = [laid_out(*pair, step.chain) for pair in merged]
+        terms = [laid_out(*pair, batch.chain) for pair in merged]
         left = list(itertools.accumulate(terms[:-1], initial=of_sum))
         right = list(itertools.accumulate(terms[:0:-1], initial=0))[::-1]
         for i, bundle in enumerate(alike):
             if any(inflow.source in wanted for inflow in bundle):
                 of_term = _log_sum_to(left[i] + right[i], terms[i].shape)
                 columns = [x.shared.ravel() if x.shared is not None else x.columns for x in bundle]
-                stops = np.cumsum([len(own) for own in columns])[:-1]
-                values = jnp.split(_of_columns(*merged[i], of_term, step.chain), stops, -1)
-                for inflow, own, value in zip(bundle, columns, values, strict=True):
+                stops = np.cumsum([len(read) for read in columns])[:-1]
+                values = jnp.split(_of_columns(*merged[i], of_term, batch.chain), stops, -1)
+                for inflow, read, value in zip(bundle, columns, values, strict=True):
                     if inflow.source in wanted:
-                        yield inflow.source, own, value
+                        yield inflow.source, read, value
 
 
 def _of_columns(inflow: Inflow, values: Array, adjoint: Array, chain: Chain) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sumout._base.arrays import Array, Shape, along, cut, pad, reshape, transpose
 
+# A running sum of more terms than this needs compensation in float32.
 _MAX_FLOAT32_STEPS = 1024
 
 
@@ -31,6 +32,7 @@ class Chain:
 
     @property
     def regular(self) -> bool:
+        """Whether every position has the same layout, with no padding."""
         return self.link.ndim == 1 and self.sizes is None
 
     @property
@@ -54,16 +56,25 @@ class Potentials(NamedTuple):
 
     @property
     def is_timed(self) -> bool:
+        """Whether `steady` varies by position, so that it is the paths that share it."""
         return self.steady.shape[-2] > 1
+
+
+def if_active(active: Array | None, values: Array, otherwise: float = 0) -> Array:
+    """The values, of (..., paths), on the paths that have started."""
+    return values if active is None else jnp.where(active, values, otherwise)
 
 
 def spread(values: Array, place: Sequence[int] | np.ndarray, axes: Shape) -> Array:
     """Move the leading axes to the table axes in `place`. The other table axes get size 1."""
     place, rest = [int(axis) for axis in place], values.shape[len(place) :]
-    for own, axis in enumerate(place):
+    for source, axis in enumerate(place):
         size = 1 if axis < 0 else axes[axis]
         values = pad(
-            cut(values, own, 0, min(size, values.shape[own])), own, 0, max(0, size - values.shape[own])
+            cut(values, source, 0, min(size, values.shape[source])),
+            source,
+            0,
+            max(0, size - values.shape[source]),
         )
     order = sorted(range(len(place)), key=place.__getitem__)
     values = transpose(values, [*order, *range(len(place), values.ndim)])
@@ -73,8 +84,10 @@ def spread(values: Array, place: Sequence[int] | np.ndarray, axes: Shape) -> Arr
 def strides_for(place: np.ndarray, shape: Shape, axes: Shape) -> np.ndarray:
     """How far a step along each table axis moves in a flattened source of `shape`."""
     strides = np.zeros((*place.shape[:-1], len(axes)), np.int32)
-    for own in range(len(shape)):
-        strides += (place[..., own, None] == np.arange(len(axes))) * np.int32(math.prod(shape[own + 1 :]))
+    for source in range(len(shape)):
+        strides += (place[..., source, None] == np.arange(len(axes))) * np.int32(
+            math.prod(shape[source + 1 :])
+        )
     return strides
 
 
@@ -86,7 +99,7 @@ def flat_index(strides: Array, axes: Shape) -> Array:
 
 
 def spread_each(values: Array, strides: Array, axes: Shape) -> Array:
-    """Like `spread`, with its own layout for each column. Entries in the padding are arbitrary."""
+    """Like `spread`, with a layout for each column. Entries in the padding are arbitrary."""
     columns = values.shape[-1]
     index = flat_index(strides, axes).reshape(-1, columns)
     return jnp.take_along_axis(values.reshape(-1, columns), index, 0, mode="clip").reshape(*axes, columns)

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import MIN_TUNED, Array, along, broadcast, folded, sum_to
+from sumout._base.arrays import MIN_TUNED, Array, along, broadcast, sum_to
 from sumout._base.semiring import finite_max, finite_or_zero, safe_log
-from sumout._execute.xla.chain import Chain, Potentials, spread, spread_each, strides_for
+from sumout._execute.xla.chain import Chain, Potentials, if_active, spread, spread_each, strides_for
+from sumout._execute.xla.cpu import reduced
 
 
 class Forward(NamedTuple):
     """The last message plus its path's offset is the path's result. Messages peak at zero."""
 
-    message: Array
-    offset: Array
-    incoming: Array
+    message: Array  # (*message axes, paths)
+    offset: Array  # (paths,)
+    incoming: Array  # (length, *message axes, paths): the message into each position
 
 
 class Position(NamedTuple):
@@ -32,6 +33,7 @@ class Position(NamedTuple):
 
 
 def positions(chain: Chain, potentials: Potentials) -> Position:
+    """What the sweep reads, stacked along a first axis of positions."""
     strides = None if chain.link.ndim == 1 else strides_for(chain.link, chain.axes[1:], chain.axes)
     steady = jnp.moveaxis(potentials.steady, -2, 0) if potentials.is_timed else None
     return Position(jnp.moveaxis(potentials.varying, -2, 0), steady, strides, chain.active, chain.sizes)
@@ -58,6 +60,7 @@ def linked(chain: Chain, message: Array, at: Position) -> Array:
 
 
 def without_padding(chain: Chain, table: Array, at: Position) -> Array:
+    """The table as (*axes, paths), with minus infinity at the states that only pad it."""
     table = broadcast(table, (*chain.axes, chain.paths))
     if at.sizes is not None:
         for axis, size in enumerate(chain.axes):
@@ -73,19 +76,8 @@ def _table(chain: Chain, potentials: Potentials, incoming: Array, at: Position) 
     return without_padding(chain, table, at)
 
 
-def _if_active(at: Position, values: Array) -> Array:
-    return values if at.active is None else jnp.where(at.active, values, 0)
-
-
 def _over_states(combine: Callable[[Array, Array], Array], values: Array, count: int = 1) -> Array:
-    """The sum or maximum over the first `count` axes, which stay at size 1."""
-    axes, shape = tuple(range(count)), (*[1] * count, *values.shape[count:])
-    total = folded(combine, shape, values) if values.size >= MIN_TUNED else None
-    if total is None:
-        total = lax.expand_dims(
-            (lax.reduce_sum if combine is lax.add else lax.reduce_max)(values, axes), axes
-        )
-    return total
+    return reduced(combine, values, count, unroll=values.size >= MIN_TUNED)
 
 
 def _exponentials(table: Array) -> tuple[Array, Array, Array]:
@@ -108,7 +100,7 @@ def forward(chain: Chain, potentials: Potentials, maximize: bool) -> Forward:
         # Keeping messages near zero keeps their differences accurate along a long path.
         offset = _over_states(lax.max, lax.stop_gradient(message), message.ndim - 1)
         message = message - finite_or_zero(offset)
-        return _if_active(at, message), (incoming, _if_active(at, offset.ravel()))
+        return if_active(at.active, message), (incoming, if_active(at.active, offset.ravel()))
 
     start = jnp.zeros(chain.message_shape, potentials.varying.dtype)
     message, (incoming, offsets) = sweep(chain, advance, start, positions(chain, potentials))
@@ -125,7 +117,7 @@ def added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array
 
 
 def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
-    """From the last message's marginal, the marginals of both potentials."""
+    """From the last message's marginal, of (*message axes, paths), the marginals of both potentials."""
     drifts, count = chain.drifts(marginal.dtype), marginal.ndim - 1
     mass = _over_states(lax.add, marginal, count) if drifts else None
 
@@ -135,7 +127,7 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
             rounded = _over_states(lax.add, after, count)
             after *= mass / jnp.where(rounded == 0, 1, rounded)
         weights, total, _ = _exponentials(_table(chain, potentials, incoming, at))
-        joint = _if_active(at, weights * (after / jnp.where(total == 0, 1, total)))
+        joint = if_active(at.active, weights * (after / jnp.where(total == 0, 1, total)))
         laid, pull = jax.vjp(lambda message: linked(chain, message, at), incoming)
         (before,) = pull(sum_to(joint, laid.shape))
         steady, varying = sum_to(joint, tally.shape), sum_to(joint, at.varying.shape)
@@ -165,7 +157,7 @@ def decode(
         table = _table(chain, potentials, incoming, at).reshape(chain.axes[0], -1, chain.paths)
         column = (given * strides).sum(1)
         scores = jnp.take_along_axis(table, column[None, None], 1, mode="clip")[:, 0]
-        state = (scores.argmax(0) if uniform is None else draw(scores, uniform)).astype(given.dtype)
+        state = (scores.argmax(0) if uniform is None else _draw(scores, uniform)).astype(given.dtype)
         # The appended zero is what an axis of padding, -1, reads.
         states = jnp.column_stack([state, given, jnp.zeros_like(state)])
         return states[:, chain.link] if link is None else jnp.take_along_axis(states, link, 1), state
@@ -174,7 +166,7 @@ def decode(
     return sweep(chain, retreat, given, rows, reverse=True)[1]
 
 
-def draw(scores: Array, uniform: Array) -> Array:
+def _draw(scores: Array, uniform: Array) -> Array:
     """A state along axis 0. Rounding in the running sum can never pick an impossible one."""
     weights = jnp.exp(scores - finite_max(scores, 0))
     running = jnp.cumsum(weights, 0)

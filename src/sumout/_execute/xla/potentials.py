@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, broadcast, concatenate, sum_into, take, unique_rows
-from sumout._execute.xla.batches import Inflow
 from sumout._execute.xla.chain import Chain, Potentials, spread, spread_each, strides_for
+from sumout._execute.xla.schedule import Inflow
 
 
 def assemble(
@@ -32,12 +32,12 @@ def bundles(inflows: Sequence[Inflow], chain: Chain, sources: Mapping[int, Array
 
     A batch in a tree reads a little from each batch before. One scatter for all keeps the program small.
     """
-    found: dict[Hashable, list[Inflow]] = {}
+    groups: dict[Hashable, list[Inflow]] = {}
     for inflow in inflows:
         is_sparse = inflow.shared is None and 2 * len(inflow.columns) < chain.length * chain.paths
         layout = (sources[inflow.source].shape[:-1], *inflow.place) if inflow.place.ndim == 1 else inflow
-        found.setdefault(layout if is_sparse else inflow, []).append(inflow)
-    return list(found.values())
+        groups.setdefault(layout if is_sparse else inflow, []).append(inflow)
+    return list(groups.values())
 
 
 def joined(bundle: Sequence[Inflow], sources: Mapping[int, Array]) -> tuple[Inflow, Array]:

@@ -1,13 +1,12 @@
-"""Sweeps along regular paths in probability space: no exp or log inside the loop.
+"""Sweeps along regular paths in probability space, with no exp or log inside the loop.
 
 This can underflow where log space does not. `is_exact` says whether it did.
 
 A step works with the values that it has just computed, and only hands its carry to the product. Any other
-use makes XLA copy the carry, which stalls the processor for longer than the whole step takes.
+use makes XLA copy the carry, which takes longer than the rest of the step.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,46 +14,48 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, contract, cut, folded, pad
+from sumout._base.arrays import Array, Shape, contract, cut, pad, sum_to
 from sumout._base.batching import all_in_batch
-from sumout._execute.xla.chain import Chain, Potentials, spread
-from sumout._execute.xla.loops import ONE, accumulated, loop, multiplier, once, read, summed, written
+from sumout._base.semiring import finite_or_zero
+from sumout._execute.xla.chain import Chain, Potentials, if_active, spread
+from sumout._execute.xla.cpu import once, reduced, summed
 
 # Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
 _MAX_RUNNING_TOTAL = 49, 128
+# An unsigned position needs no code for negative indices.
+_ZERO, _ONE = np.uint32(0), np.uint32(1)
 
 
 class Forward(NamedTuple):
-    """As in log space; then the potentials as weights, and what the backward sweep and the check need.
+    """A forward sweep's result, as in log space, and what the backward sweep and the check need."""
 
-    `laid` has the message into each position, times its entry in `scales`, laid over the table. It
-    includes the varying potential if that is narrow, and has a spare last row. The first scale is 1, but is
-    held as 0: that makes the backward sweep's last result zero, which goes with the spare row.
-    """
-
-    message: Array
-    offset: Array
-    steady: Array
+    message: Array  # (*message axes, paths), in log space
+    offset: Array  # (paths,)
+    steady: Array  # the potentials' exponentials, which peak at 1
     varying: Array
+    # (length + 1, *axes, paths): the message into each position times its scale, laid over the table, and
+    # times the varying potential if that is narrow. The last row is spare.
     laid: Array
+    # (length + 1, paths). The first is held as 0, so that the backward sweep puts zeros in the spare row.
     scales: Array
-    last: Array
-    least: Array
+    last: Array  # the last message, not normalised
+    least: Array  # the least value that each entry of a message took
 
 
-def _multiplier(steady: Array, given: Shape, shape: Shape) -> Callable[[Array, Array], Array]:
-    """From a position and x, `summed(shape, that position's steady table, x)`."""
-    if steady.shape[-2] > 1:
-        return lambda position, x: summed(shape, read(steady, position, -2), x)
-    multiply = multiplier(jnp.squeeze(steady, -2), given, shape)
-    return lambda position, x: multiply(x)
+def _read(values: Array | None, position: Array, axis: int = 0) -> Array:
+    """A position past the end reads the last. So an axis of size 1 serves every position."""
+    if values is None or values.shape[axis] == 1:
+        return values if values is None else jnp.squeeze(values, axis)
+    return lax.dynamic_index_in_dim(values, position, axis % values.ndim, keepdims=False)
+
+
+def _written(values: Array, position: Array, row: Array, axis: int = 0) -> Array:
+    return lax.dynamic_update_index_in_dim(values, row, position, axis % values.ndim)
 
 
 def _weights(logs: Array, count: int) -> tuple[Array, Array]:
     """Exponentials that peak at 1 over the first `count` axes; and their shift, without those axes."""
-    top = folded(lax.max, (*[1] * count, *logs.shape[count:]), logs)
-    top = logs.max(tuple(range(count)), keepdims=True) if top is None else top
-    top = jnp.where(jnp.isfinite(top), top, 0)
+    top = finite_or_zero(reduced(lax.max, logs, count))
     return jnp.exp(logs - top), top.reshape(logs.shape[count:])
 
 
@@ -76,10 +77,6 @@ def _all_weights(chain: Chain, swept: Forward) -> Array:
     return swept.laid * pad(jnp.moveaxis(swept.varying, -2, 0), 0, 0, 1)
 
 
-def _if_active(active: Array | None, values: Array, otherwise: float) -> Array:
-    return values if active is None else jnp.where(active, values, otherwise)
-
-
 def _exponent(values: Array) -> Array:
     """The floor of the base-2 logarithm of positive normal floats."""
     limits = jnp.finfo(values.dtype)
@@ -95,43 +92,41 @@ def _scale_for(total: Array) -> Array:
 def forward(chain: Chain, potentials: Potentials) -> Forward:
     steady, steady_top = _weights(potentials.steady, len(chain.axes))
     varying, varying_top = _weights(potentials.varying, len(chain.axes))
-    through = _multiplier(steady, _weights_shape(chain, varying), (1, *chain.message_shape))
     is_narrow, dtype = _is_narrow(chain, varying), varying.dtype
 
     def total_of(values: Array) -> Array:
-        return summed((*[1] * (values.ndim - 1), chain.paths), values).ravel()
+        return reduced(lax.add, values, values.ndim - 1).ravel()
 
     def laid_at(position: Array, message: Array) -> Array:
         laid = spread(message, chain.link, chain.axes)
-        return laid * read(varying, position, -2) if is_narrow else laid
+        return laid * _read(varying, position, -2) if is_narrow else laid
 
     def advance(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        (laid, _, least, doublings, all_laid, scales), following = carry, position + ONE
-        sent = through(position, laid if is_narrow else laid * read(varying, position, -2))[0]
-        sent = once(_if_active(read(chain.active, position), sent, 1))
+        (laid, _, least, doublings, all_laid, scales), following = carry, position + _ONE
+        weights = laid if is_narrow else laid * _read(varying, position, -2)
+        sent = summed((1, *chain.message_shape), _read(steady, position, -2), weights)[0]
+        sent = once(if_active(_read(chain.active, position), sent, 1))
         # The scale comes from the step's input, so that the processor can find it beside the product.
         scale = once(_scale_for(total_of(laid)))
         laid = once(laid_at(following, sent * scale))
-        least = accumulated(lambda old, new: lax.select(new < old, new, old), least, sent)
-        doublings = accumulated(
-            jnp.add, doublings, _if_active(read(chain.active, following), _exponent(scale), 0)
-        )
+        least = lax.select(sent < least, sent, least)
+        doublings += if_active(_read(chain.active, following), _exponent(scale), 0)
         return (
             laid,
             sent,
             least,
             doublings,
-            written(all_laid, following, laid),
-            written(scales, following, scale),
+            _written(all_laid, following, laid),
+            _written(scales, following, scale),
         )
 
     ones, rows = jnp.ones(chain.message_shape, dtype), chain.length + 1
-    first, scales = laid_at(np.uint32(0), ones), jnp.zeros((rows, chain.paths), dtype)
-    laid = written(jnp.zeros((rows, *first.shape), dtype), np.uint32(0), first)
+    first, scales = laid_at(_ZERO, ones), jnp.zeros((rows, chain.paths), dtype)
+    laid = _written(jnp.zeros((rows, *first.shape), dtype), _ZERO, first)
     start = first, ones, ones, jnp.zeros_like(_exponent(scales[0])), laid, scales
-    _, last, least, doublings, laid, scales = loop(advance, start, chain.length)
+    _, last, least, doublings, laid, scales = lax.fori_loop(_ZERO, np.uint32(chain.length), advance, start)
     doublings -= _exponent(scales[-1])
-    total, tops = total_of(last), _if_active(chain.active, varying_top + steady_top, 0).sum(0)
+    total, tops = total_of(last), if_active(chain.active, varying_top + steady_top, 0).sum(0)
     offset = tops - math.log(2) * doublings.astype(dtype) + jnp.log(total)
     return Forward(jnp.log(last / total), offset, steady, varying, laid, scales, last, least)
 
@@ -149,7 +144,7 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     def zeros_are_true() -> Array:
         shape = (chain.length, 1, *chain.message_shape)
         sent = summed(shape, _all_weights(chain, swept)[:-1], jnp.moveaxis(swept.steady, -2, 0))[:, 0]
-        large = jax.vmap(_if_active, (0, 0, None))(chain.active, sent >= floor, True)
+        large = jax.vmap(if_active, (0, 0, None))(chain.active, sent >= floor, True)
         received = jnp.concatenate([jnp.ones_like(large[:1]), large[:-1]])
         reached = jax.vmap(lambda message: spread(message, chain.link, chain.axes))(received)
         reached &= jnp.moveaxis(possible, -2, 0)
@@ -162,49 +157,48 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
 
 
 def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
-    """From the last message's marginal, the marginals of both potentials.
+    """From the last message's marginal, of (*message axes, paths), the marginals of both potentials.
 
-    The sweep carries each message's marginal over its value, which `is_exact` keeps in range.
+    The sweep carries the ratio of each message's marginal to its value, which `is_exact` keeps in range.
     """
     steady, varying, dtype = swept.steady, swept.varying, marginal.dtype
-    back = _multiplier(steady, (1, *chain.message_shape), _weights_shape(chain, varying))
     pull = jax.linear_transpose(lambda message: spread(message, chain.link, chain.axes), swept.last)
-    table_shape = (*steady.shape[:-2], steady.shape[-1])
+    table_shape, last = (*steady.shape[:-2], steady.shape[-1]), np.uint32(chain.length - 1)
     is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL[chain.paths > 1]
     in_loop = steady.shape[-2] == 1 and not chain.drifts(dtype) and (is_small or chain.paths > 1)
     running = (*table_shape[:-1], chain.paths) if is_small else table_shape
-    own_shape, is_narrow = (*varying.shape[:-2], chain.paths), _is_narrow(chain, varying)
 
     def weights_at(position: Array) -> Array:
-        return read(swept.laid, position) * (1 if is_narrow else read(varying, position, -2))
+        return _read(swept.laid, position) * (
+            1 if _is_narrow(chain, varying) else _read(varying, position, -2)
+        )
 
     def tallied(tally: Array, position: Array, ratio: Array) -> Array:
+        """Add a position to the steady table's counts, or keep its ratio for one product after the loop."""
         if in_loop:
-            return accumulated(jnp.add, tally, summed(running, weights_at(position), ratio[None]))
-        return written(tally, position, ratio)
+            return tally + summed(running, weights_at(position), ratio[None])
+        return _written(tally, position, ratio)
 
-    def retreat(position: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        (ratio, tally, found), laid = carry, read(swept.laid, position)
-        ahead = back(position, ratio[None])
+    def retreat(count: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        (ratio, tally, marginals), position = carry, last - count
+        ahead = summed(_weights_shape(chain, varying), _read(steady, position, -2), ratio[None])
         ahead = once(ahead) if steady.size > 1 else ahead  # With no table, it is only a broadcast.
-        ratio = summed(laid.shape, ahead, read(found if is_narrow else varying, position, -2))
+        laid = _read(swept.laid, position)
+        ratio = summed(laid.shape, ahead, _read(varying, position, -2))
         # Where a message is zero its ratio could grow without bound, and is never needed.
-        (ratio,) = pull(jnp.where(laid > 0, ratio * read(swept.scales, position), 0))
-        before = lax.min(position - ONE, np.uint32(chain.length))  # It wraps round to the spare row.
-        ratio = once(_if_active(read(chain.active, before), ratio, 0))
-        # No ratio is negative. The test only orders the write after the read, so that it can be in place.
-        own = jnp.where(ratio[(0,) * (ratio.ndim - 1)] < 0, 0, summed(own_shape, ahead, weights_at(position)))
-        return ratio, tallied(tally, before, ratio), written(found, position, own, -2)
+        (ratio,) = pull(jnp.where(laid > 0, ratio * _read(swept.scales, position), 0))
+        before = lax.min(position - _ONE, last + _ONE)  # It wraps round to the spare row.
+        ratio = once(if_active(_read(chain.active, before), ratio, 0))
+        row = summed((*varying.shape[:-2], chain.paths), ahead, weights_at(position))
+        return ratio, tallied(tally, before, ratio), _written(marginals, position, row, -2)
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
     tally = jnp.zeros(running if in_loop else (chain.length + 1, *ratio.shape), dtype)
-    # Narrow weights are read once more, and their marginals take their place.
-    found = varying if is_narrow else jnp.zeros_like(varying)
-    start = ratio, tallied(tally, np.uint32(chain.length - 1), ratio), found
-    _, tally, found = loop(retreat, start, chain.length, reverse=True)
+    start = ratio, tallied(tally, last, ratio), jnp.zeros_like(varying)
+    _, tally, marginals = lax.fori_loop(_ZERO, last + _ONE, retreat, start)
     if in_loop:
-        counts = summed(table_shape, tally)[None]
+        counts = sum_to(tally, table_shape)[None]
     else:
         rows = len(tally) if steady.shape[-2] > 1 else 1
         counts = contract(_all_weights(chain, swept), tally[:, None], (rows, *table_shape))
-    return Potentials(jnp.moveaxis(cut(counts, 0, 0, steady.shape[-2]), 0, -2) * steady, found)
+    return Potentials(jnp.moveaxis(cut(counts, 0, 0, steady.shape[-2]), 0, -2) * steady, marginals)

@@ -1,4 +1,4 @@
-"""Spread the paths of each step, which are independent, over devices. XLA places the rest to match."""
+"""Spread the paths of each batch, which are independent, over devices. XLA places the rest to match."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
