@@ -79,8 +79,13 @@ class TermTrace(Trace):
             if not self._joint.check_bounds:
                 return value
             if check.op.can_be_replaced_by_ninf:
+                # Each `where` may become a factor of its own, so conditions of one shape share one.
+                by_shape: dict[tuple[int, ...], Value] = {}
                 for condition in check.conditions:
-                    value = jnp.where(_lined_up(condition, np.shape(value)), value, -np.inf)
+                    condition = _lined_up(condition, np.shape(value))
+                    by_shape[condition.shape] = by_shape.get(condition.shape, True) & condition
+                for condition in by_shape.values():
+                    value = jnp.where(condition, value, -np.inf)
                 return value
         if len(self.stack) == 1 and any(map(is_concrete, check.conditions)):
             raise check.error
