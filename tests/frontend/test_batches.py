@@ -8,10 +8,12 @@ from sumout._frontend import batches
 
 
 @pytest.mark.parametrize("memory", [0, batches.BATCH_BYTES // 4, 10 * batches.BATCH_BYTES])
-def test_results_do_not_depend_on_the_batch_size(memory):
+@pytest.mark.parametrize("vectorized", [True, False])
+def test_results_do_not_depend_on_the_batch_size(memory, vectorized, monkeypatch):
+    monkeypatch.setattr(batches, "_MAX_BATCH", 5)
     x, keys = np.arange(14.0).reshape(7, 2), jax.random.split(jax.random.key(0), 7)
     function = lambda draw: {"sum": draw[0].sum(), "noise": jax.random.normal(draw[1], (3,))}
-    found = batches.map_draws(function, (x, keys), memory=memory, description="", progress_bar=False)
+    found = batches.map_draws(function, (x, keys), memory=memory, vectorized=vectorized)
     np.testing.assert_array_equal(found["sum"], x.sum(1))
     np.testing.assert_allclose(found["noise"], [jax.random.normal(key, (3,)) for key in keys])
 
@@ -26,14 +28,14 @@ def test_an_interrupt_leaves_nothing_behind(monkeypatch, capsys):
     def interrupt(bar, count):
         raise KeyboardInterrupt
 
-    x, threads = np.arange(5.0), threading.active_count()
+    x, threads = np.arange(2000.0), threading.active_count()
     monkeypatch.setattr(batches._ProgressBar, "update", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        batches.map_draws(lambda x: x + 1, x, memory=0, description="Adding", progress_bar=True)
+        batches.map_draws(lambda x: x + 1, x, vectorized=False, description="Adding", progress_bar=True)
     assert "Adding" in capsys.readouterr().err
     assert not batches._ProgressBar._instances
     assert threading.active_count() == threads
-    np.testing.assert_array_equal(x, np.arange(5.0))
+    np.testing.assert_array_equal(x, np.arange(2000.0))
 
 
 @pytest.mark.parametrize("draws", [(np.ones(2), np.ones(3)), np.ones(0), ()])

@@ -1,7 +1,9 @@
 """Map a JAX function over posterior draws, a batch at a time, in bounded memory."""
 
 import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ def map_draws(
     draws: Any,
     *,
     memory: int = 0,
+    vectorized: bool = True,
     description: str = "",
     progress_bar: bool = False,
 ) -> Any:
@@ -34,9 +37,10 @@ def map_draws(
 
     Args:
         function: takes one draw and returns a pytree of arrays.
-        draws: a pytree of NumPy or JAX arrays with one leading axis. Put a key for each draw among them,
-            and the results do not depend on the size of a batch.
+        draws: a pytree of NumPy or JAX arrays with one leading axis.
         memory: the bytes that one draw works in, which is `Marginal.explain(...).memory`.
+        vectorized: if False, a batch is a loop over its draws and each core takes batches of its own. That
+            compiles faster, and suits a function that is not made of many small steps.
         description: the progress bar's label.
         progress_bar: whether to show it.
     """
@@ -44,19 +48,33 @@ def map_draws(
     if len(counts) != 1 or 0 in counts:
         raise ValueError(f"Each variable needs the same, positive number of draws, not {sorted(counts)}.")
     (count,) = counts
-    compiled, first = jax.jit(function), jax.tree.map(lambda x: x[0], draws)
-    shapes = compiled.eval_shape(first)
+    traced, first = jax.jit(function), jax.tree.map(lambda x: x[0], draws)
+    shapes = traced.eval_shape(first)
     results = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), shapes)
-    size = batch_size(
-        count, memory + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, shapes)))
-    )
-    batched = jax.jit(jax.vmap(compiled))
-    with _ProgressBar(total=count, desc=description, unit="draw", disable=not progress_bar) as bar:
-        for start in range(0, count, size):
-            # The last batch repeats its last draw, so that every batch has the compiled shape.
-            rows, stop = np.arange(start, start + size).clip(max=count - 1), min(start + size, count)
-            found = batched(jax.tree.map(lambda x, rows=rows: x[rows], draws))
-            for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
-                whole[start:stop] = np.asarray(part)[: stop - start]
-            bar.update(stop - start)
+    passed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, shapes)))
+    threads = 1 if vectorized else max(min(os.cpu_count() or 1, BATCH_BYTES // max(memory + passed, 1)), 1)
+    size = batch_size(count, memory + passed if vectorized else threads * passed)
+
+    def batch(start: int) -> Any:
+        # The last batch repeats its last draw, so that every batch has the compiled shape.
+        return jax.tree.map(lambda x: x[np.arange(start, start + size).clip(max=count - 1)], draws)
+
+    mapped = jax.vmap(traced) if vectorized else lambda draws: jax.lax.map(traced, draws)
+    compiled, x64 = jax.jit(mapped).lower(batch(0)).compile(), jax.config.jax_enable_x64
+
+    def run(start: int) -> int:
+        with jax.enable_x64(x64):  # Each thread has its own setting.
+            parts = jax.tree.leaves(compiled(batch(start)))
+        done = min(size, count - start)
+        for whole, part in zip(jax.tree.leaves(results), parts, strict=True):
+            whole[start : start + done] = np.asarray(part)[:done]
+        return done
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        with _ProgressBar(total=count, desc=description, unit="draw", disable=not progress_bar) as bar:
+            for done in (pool.map if threads > 1 else map)(run, range(0, count, size)):
+                bar.update(done)
+    finally:
+        pool.shutdown(cancel_futures=True)
     return results

@@ -46,9 +46,10 @@ class AtEachDraw:
         )
 
     def _decoded(self, z: Arrays) -> tuple[Arrays, Array]:
-        """Where there is no posterior, the core gives states below the support."""
+        """Where there is no posterior, the core puts every state below its support, so one tells."""
         latents = self.summed.latents.items()
-        return self.summed.decoded(z), _everywhere(z[name] >= latent.states.low for name, latent in latents)
+        firsts = [z[name].ravel()[0] >= latent.states.low for name, latent in latents if z[name].size]
+        return self.summed.decoded(z), _everywhere(firsts[:1])
 
     def _one(self, index: int) -> Any:
         return jax.tree.map(lambda x: x[index], self.parameters)
@@ -67,11 +68,16 @@ class AtEachDraw:
             results, exists = query(*draw)
             return results, exists & jnp.logical_not(summed.fails_check(draw[0]))
 
-        memory = summed.from_shapes(explain or summed.marginal.explain, self._one(0)).memory
+        plan = summed.from_shapes(explain or summed.marginal.explain, self._one(0))
         draws = self.parameters, np.arange(self.count, dtype=np.uint32)
         with summed.precision():
             results, exists = map_draws(
-                checked, draws, memory=memory, description=description, progress_bar=self.progress_bar
+                checked,
+                draws,
+                memory=plan.memory,
+                vectorized=plan.executor != "native",
+                description=description,
+                progress_bar=self.progress_bar,
             )
         if not exists.all():
             first = int(np.argmin(exists))
