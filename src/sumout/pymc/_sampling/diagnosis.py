@@ -93,8 +93,8 @@ def warn_of_gradients(
 
     The points in `seen` are positions of the target or, without one, parameters of the sum.
     """
-    statistics = trace["sample_stats"] if "sample_stats" in trace.children else {}
-    if "diverging" not in statistics or not statistics["diverging"].any():
+    statistics = trace.children.get("sample_stats")
+    if statistics is None or "diverging" not in statistics or not statistics["diverging"].any():
         return
     if seen.highest[0] <= seen.typical_value - _DIVERGENCE:
         return

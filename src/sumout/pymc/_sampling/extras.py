@@ -69,7 +69,7 @@ def _log_prior(draws: Draws, variables: list[Variable]) -> xr.Dataset:
     return draws.as_dataset({rv.name: x for rv, x in zip(variables, found, strict=True)})
 
 
-def _relabelled(group: xr.Dataset, coords: Mapping[str, Any], dims: Mapping[str, Any]) -> xr.Dataset:
+def _relabelled(group: xr.Dataset, coords: Mapping[Any, Any], dims: Mapping[Any, Any]) -> xr.Dataset:
     """The group with the `coords` and `dims` of `idata_kwargs` in place of the model's."""
     variables = {}
     for name, x in group.data_vars.items():

@@ -86,7 +86,7 @@ class Callback:
 
 
 @functools.cache
-def _library() -> SimpleNamespace | None:
+def _library() -> Any:
     """The functions of `relay.cc`, or None if sumout was installed without a compiler."""
     # An editable install adds the folder of built files to the package's path.
     paths = [path for folder in _sampling.__path__ if (path := Path(folder, "libsumout_relay.so")).exists()]
@@ -125,7 +125,7 @@ class Relay:
 
     def __init__(self, function: LogDensity, size: int, threads: int) -> None:
         self.non_finite, self._size, self._count = NonFiniteGradients(size), size, threads
-        self._native: Any = _library()
+        self._native = _library()
         self._address = self._native.new(threads, self.non_finite.highest.ctypes.data)
         if self._address is None:
             raise MemoryError
