@@ -60,3 +60,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   add_executor(avx2 -mavx2 -mfma)
   add_executor(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
 endif()
+
+# The C function through which nutpie runs a compiled density.
+add_library(relay MODULE src/sumout/pymc/_sampling/relay.cc)
+target_include_directories(relay SYSTEM PRIVATE "${jaxlib}/include")
+set_target_properties(relay PROPERTIES PREFIX libsumout_ SUFFIX .so)
+string(REGEX REPLACE "_execute/native$" pymc/_sampling beside_sampler "${destination}")
+install(TARGETS relay DESTINATION "${beside_sampler}")

@@ -2,7 +2,7 @@
 PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
 	$(shell $(name) -c 'import sys; sys.version_info >= (3, 12) and print(sys.executable)' 2>/dev/null)))
 BIN := .venv/bin
-CPP := $(wildcard src/sumout/_execute/native/cpp/*)
+CPP := $(wildcard src/sumout/_execute/native/cpp/* src/sumout/pymc/_sampling/*.cc)
 
 .PHONY: demo test fuzz test-oldest lint bench
 .PRECIOUS: .venv/has-%

@@ -148,7 +148,8 @@ class Summation(SummedTerms):
         """The sum, for JAX code that cannot call `verify` first."""
         if self.may_fail:
             raise_if = functools.partial(_raise_if, list(self.places.values()))
-            jax.debug.callback(raise_if, self.fails_check(parameters))
+            fails = self.fails_check(parameters)
+            jax.lax.cond(fails, lambda: jax.debug.callback(raise_if, fails), lambda: None)  # Python is slow.
         return self.marginal(parameters)
 
 

@@ -1,9 +1,10 @@
 """Name the term of a model that makes its log density, or the gradient of that, infinite or NaN."""
 
 import bisect
+import functools
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from sumout.pymc._evaluator import NonFiniteGradients, join, split
+from sumout.pymc._evaluator import NonFiniteGradients, split
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed
 from sumout.pymc._model import parameters_at
 from sumout.pymc._op import holds_sum
@@ -40,7 +41,7 @@ def why_not_finite(target: Target, summation: Summation, position: np.ndarray) -
     return (
         summation.why_not_finite(parameters)
         or _term_without_gradient(target, terms, position)
-        or _summed_term_without_gradient(summation, join(parameters))
+        or _summed_term_without_gradient(summation, parameters)
         or _without_gradient("the model", _free_without_gradient(target, marginal.logp(), position))
     )
 
@@ -50,40 +51,32 @@ def _without_gradient(term: str, variables: Sequence[str]) -> str:
     return f"{term} has a finite log density, but its derivative with respect to {names} is not finite"
 
 
-def _first(count: int, fails: Callable[[int], Sequence[str]]) -> tuple[int, Sequence[str]] | None:
-    """The first of `count` terms that fails, where `fails(n)` tells of the first n terms together."""
-    found = {count: fails(count)} if count else {}
-    if not found.get(count):
-        return None
-    index = bisect.bisect_left(range(1, count), True, key=lambda n: bool(found.setdefault(n, fails(n))))
-    return index, found[index + 1]
-
-
-def _not_finite(names: Sequence[str], derivatives: Sequence[Any]) -> list[str]:
-    return [name for name, x in zip(names, derivatives, strict=True) if not np.isfinite(x).all()]
-
-
 def _free_without_gradient(target: Target, output: Variable, position: np.ndarray) -> list[str]:
     with jax.enable_x64(True):
         gradient = np.asarray(jax.jit(jax.grad(target.as_function(output)))(position))
-    return _not_finite([rv.name for rv in target.marginal.free_RVs], split(gradient, target.shapes))
+    derivatives = zip(target.marginal.free_RVs, split(gradient, target.shapes), strict=True)
+    return [rv.name for rv, x in derivatives if not np.isfinite(x).all()]
 
 
 def _term_without_gradient(
     target: Target, terms: dict[Variable, Variable], position: np.ndarray
 ) -> str | None:
-    totals = list(terms.values())
-    found = _first(
-        len(terms), lambda n: _free_without_gradient(target, sum(totals[1:n], totals[0]), position)
-    )
-    return found and _without_gradient(described(list(terms)[found[0]]), found[1])
-
-
-def _summed_term_without_gradient(summation: Summation, parameters: np.ndarray) -> str | None:
-    parts = zip(split(parameters, summation.shapes), summation.dtypes, strict=True)
-    if (found := summation.without_gradient([x.astype(dtype) for x, dtype in parts])) is None:
+    """The first term outside the sum whose gradient is not finite. Each test compiles, so it bisects."""
+    totals = list(itertools.accumulate(terms.values()))
+    failing = functools.cache(lambda index: _free_without_gradient(target, totals[index], position))
+    if not totals or not failing(len(totals) - 1):
         return None
-    return _without_gradient(summation.places[found[0]], list(compress(summation.joint.parameters, found[1])))
+    first = bisect.bisect_left(range(len(totals)), True, key=lambda index: bool(failing(index)))
+    return _without_gradient(described(list(terms)[first]), failing(first))
+
+
+def _summed_term_without_gradient(summation: Summation, parameters: Sequence[Any]) -> str | None:
+    if not summation.coupled or (found := summation.without_gradient(list(parameters))) is None:
+        return None
+    name, flags = found
+    return _without_gradient(
+        summation.places[name], list(itertools.compress(summation.joint.parameters, flags))
+    )
 
 
 def warn_of_gradients(
@@ -99,9 +92,11 @@ def warn_of_gradients(
     if seen.highest[0] <= seen.typical_value - _DIVERGENCE:
         return
     if target is None:
-        reason = _summed_term_without_gradient(summation, seen.highest[1:])
+        parts = zip(split(seen.highest[1:], summation.shapes), summation.dtypes, strict=True)
+        reason = _summed_term_without_gradient(summation, [x.astype(dtype) for x, dtype in parts])
     else:
         reason = why_not_finite(target, summation, seen.highest[1:])
+    reason = reason or "the gradient is not finite"
     warnings.warn(
         f"At points that the sampler visited, {reason}. NUTS diverges there, so the draws may miss part of "
         "the posterior. Look for a function such as `sqrt`, `log` or a power at the edge of its domain or "

@@ -17,7 +17,6 @@ from jax.sharding import Mesh
 from nutpie.compile_pymc import CompiledPyMCModel
 from nutpie.compiled_pyfunc import from_pyfunc
 
-from sumout.pymc import _sampling
 from sumout.pymc._evaluator import NonFiniteGradients, value_and_gradient
 
 type LogDensity = Callable[[Array], Array]
@@ -88,11 +87,9 @@ class Callback:
 @functools.cache
 def _library() -> Any:
     """The functions of `relay.cc`, or None if sumout was installed without a compiler."""
-    # An editable install adds the folder of built files to the package's path.
-    paths = [path for folder in _sampling.__path__ if (path := Path(folder, "libsumout_relay.so")).exists()]
-    if not paths:
+    if not (path := Path(__file__).with_name("libsumout_relay.so")).exists():
         return None
-    library = ctypes.CDLL(paths[0])
+    library = ctypes.CDLL(path)
     for name in ("sumout_relay_await", "sumout_relay_fetch", "sumout_relay_deliver"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     functions = {
