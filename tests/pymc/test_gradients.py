@@ -8,6 +8,7 @@ import numpy as np
 import nutpie
 import pytest
 
+import sumout
 from sumout.pymc._sampling.gradients import Callback, Relay, _library
 
 pytestmark = pytest.mark.skipif(_library() is None, reason="sumout was installed without a compiler")
@@ -70,3 +71,12 @@ def test_an_error_in_the_program_ends_every_lane_and_is_raised():
     with pytest.raises(jax.errors.JaxRuntimeError, match="too far"), Relay(function, 1, 2) as relay:
         assert relay(np.array([0.5]))[0] == 0.5
         relay(np.array([2.0]))
+
+
+def test_the_gradient_at_a_probability_of_zero():
+    def logp(z, p):
+        return jnp.log(jnp.where(z, 3 * p[0], 1 - p[0]))
+
+    with Relay(sumout.marginalize(logp, sumout.Discrete(2)), 1, 2) as relay:
+        found = [np.append(*relay(np.array([p]))) for p in (0.5, 0.0)]
+    np.testing.assert_allclose(found, [[np.log(2), 1], [0, 2]], atol=1e-15)

@@ -1,7 +1,9 @@
 """The gradient of the log total: by the chain rule, and by limits at the rare points where that gives NaN."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -15,6 +17,22 @@ from sumout._ir import rules
 from sumout._ir.program import Program
 from sumout._marginal.analysis import Summation
 from sumout._optimize.limits import limit_gradient
+
+_is_deferred = ContextVar("limits_are_deferred", default=False)
+
+
+@contextlib.contextmanager
+def deferring_limits() -> Iterator[None]:
+    """Gradients traced within this call Python for limits, which compiles them when they are first needed.
+
+    They are about two thirds of a gradient's program. The numbers are the same, but a program that calls
+    Python cannot be exported or cached on disk.
+    """
+    token = _is_deferred.set(True)
+    try:
+        yield
+    finally:
+        _is_deferred.reset(token)
 
 
 def with_limits(log_total: Callable[..., Array], summation: Summation) -> Callable[..., Array]:
@@ -60,7 +78,14 @@ def _by_limits(summation: Summation, parameters: Sequence[Array], active: Sequen
         constant, *tables = values
         return [-constant, *summation.executor.adjoints(tables, range(len(tables)))[1]]
 
-    return limit_gradient(summation.tables.log_values(), parameters, active, adjoints)
+    def limits(*given: Array) -> list[Array]:
+        found = limit_gradient(summation.tables.log_values(), given, active, adjoints)
+        return [x.astype(given[i].dtype) for i, x in zip(active, found, strict=True)]
+
+    if not _is_deferred.get():
+        return limits(*parameters)
+    later = jax.enable_x64(jax.config.jax_enable_x64)(usual_promotion()(jax.jit(limits)))
+    return jax.pure_callback(later, [parameters[i] for i in active], *parameters, vmap_method="sequential")
 
 
 @jax.custom_jvp

@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from nutpie.compile_pymc import CompiledPyMCModel
 from nutpie.compiled_pyfunc import from_pyfunc
 
+from sumout._marginal.gradient import deferring_limits
 from sumout.pymc._evaluator import NonFiniteGradients, value_and_gradient
 
 type LogDensity = Callable[[Array], Array]
@@ -116,8 +117,7 @@ def _loop(function: LogDensity, size: int, lane: Array) -> Array:
 class Relay:
     """nutpie's threads run the compiled program themselves, through a C function. It works inside `with`.
 
-    The program compiles in the background, and the first call waits for it. If it fails, then or later, so
-    does every call, and the `with` block raises its error.
+    If the program fails, so does every later call, and the `with` block raises the program's error.
     """
 
     def __init__(self, function: LogDensity, size: int, threads: int) -> None:
@@ -127,13 +127,12 @@ class Relay:
         if self._address is None:
             raise MemoryError
         weakref.finalize(self, self._native.delete, self._address).atexit = False
-        with jax.enable_x64(True):
-            self._lowered = jax.jit(functools.partial(_loop, function, size)).lower(np.uint64(0))
+        with jax.enable_x64(True), deferring_limits():
+            self._program = jax.jit(functools.partial(_loop, function, size)).lower(np.uint64(0)).compile()
 
     def __enter__(self) -> Self:
         self._threads = ThreadPoolExecutor(self._count, "sumout-relay")
-        program = self._threads.submit(self._lowered.compile)
-        self._lanes = [self._threads.submit(self._run, program, index) for index in range(self._count)]
+        self._lanes = [self._threads.submit(self._run, index) for index in range(self._count)]
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -143,11 +142,11 @@ class Relay:
             if (failure := lane.exception()) is not None:
                 raise failure from None
 
-    def _run(self, program: Future, index: int) -> None:
+    def _run(self, index: int) -> None:
         lane = self._native.lane(self._address, index)
         try:
             with jax.enable_x64(True):
-                program.result()(np.uint64(lane)).block_until_ready()
+                self._program(np.uint64(lane)).block_until_ready()
         finally:
             self._native.ended(lane)
 
