@@ -1,8 +1,8 @@
 """Keep impossible states and masked data out of derivatives.
 
 Plain autodiff meets 0 * inf at `log(z * p)` for z = 0. An entry that is the same whatever the parameters
-has no slope, so it is frozen around each non-linear primitive. So is a NaN, which is either masked later
-or makes the value NaN. A zero that the parameters cause is left alone: its slope is real.
+has no derivative, so it is frozen around each non-linear primitive. So is a NaN, which is masked later
+or makes the value NaN. A zero that the parameters cause is left to `limits`.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._base.arrays import Array, is_known, shrink
+from sumout._base.arrays import Array, is_known, reshape, shrink
 from sumout._ir import rules, views
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import is_elementwise
@@ -27,6 +27,7 @@ from sumout._ir.primitives import (
 from sumout._ir.program import Program, Step, flatten
 from sumout._optimize import constants
 from sumout._optimize.constants import KNOWN, VARIES, Shadow
+from sumout._optimize.overflow import frozen
 
 _NOWHERE = np.asarray(False)
 
@@ -52,11 +53,18 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
 
     from_missing: set[int | None] = {var for var, x in program.constants.items() if _has_nan(x)}
 
+    before_reshapes: dict[int | None, Array] = {}
+
     def apply(step: Step, operands: list[_Shadowed]) -> list[_Shadowed]:
         is_maskable = bool(maskable.intersection(step.outputs))
         missing = [x for var, x in zip(step.inputs, operands, strict=True) if var in from_missing]
         if missing:
             from_missing.update(var for var in step.outputs if var is not None)
+        if step.name == "reshape" and step.eqn.params["dimensions"] is None:
+            # Discovery leaves long runs of these, which every later pass would have to trace.
+            first = before_reshapes[step.outputs[0]] = before_reshapes.get(step.inputs[0], operands[0].value)
+            shadow = constants.results(step, [operands[0].shadow])[0]
+            return [_Shadowed(reshape(first, step.result_types[0].shape), shadow)]
         is_static = step.name == "dot_general" and all(is_known(x.value) for x in missing)
         if missing and is_maskable and step.name in MATRIX_PRODUCTS and not is_static:
             return _past_nan(step, operands)
@@ -80,9 +88,7 @@ def _freeze(value: Array, where: Array) -> Array:
         if not where.any():
             return value
         where = shrink(where)
-    shape = np.broadcast_shapes(where.shape, value.shape)
-    where, value = (x if x.shape == shape else jnp.broadcast_to(x, shape) for x in (where, value))
-    return lax.select(where, lax.stop_gradient(value), value)
+    return frozen(value, where)
 
 
 def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
@@ -97,7 +103,7 @@ def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_S
             is_elementwise(flatten(views.custom_body(step.eqn))),
             _by_rule(step, operands, found),
         )
-        # The call was traced at its operands' shapes, so they cannot be broadcast to be frozen.
+        # The call was traced at its operands' shapes, so they cannot be broadcast to be fixed.
         if by_element and any(not is_known(x) and x.shape != step.result_types[0].shape for x in values):
             result = _Shadowed(
                 _past_missing_data(step, [_freeze(*x.masked) for x in operands], found[0]), found[0]
@@ -109,16 +115,16 @@ def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_S
 
     shadow = found[0]
     if step.name == "mul":
-        frozen = _NOWHERE if shadow is None else shadow.not_finite
-        values = [_freeze(value, frozen) for value in values]
+        fixed = _NOWHERE if shadow is None else shadow.not_finite
+        values = [_freeze(value, fixed) for value in values]
     else:
-        frozen = _NOWHERE if shadow is None else shadow.fixed
-        values = [_freeze(x.value, frozen | x.fixed) for x in operands]
+        fixed = _NOWHERE if shadow is None else shadow.fixed
+        values = [_freeze(x.value, fixed | x.fixed) for x in operands]
     if maskable and not _scales_by_data(step, values):
         (result,) = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
         is_nan = lax.ne(result, result)
         values = [_freeze(value, is_nan) for value in values]
-    return [_Shadowed(_freeze(step.bind(*values)[0], frozen), shadow)]
+    return [_Shadowed(_freeze(step.bind(*values)[0], fixed), shadow)]
 
 
 def _scales_by_data(step: Step, values: Sequence[Array]) -> bool:

@@ -3,12 +3,9 @@
 An entry of probability zero adds its adjoint times the derivative of its *probability*. So a value that the
 log of a zero `u` has made infinite is held as `rest + order * log(u)`. At order 1 its exponential has the
 derivative `exp(rest) * du`; above that it has none, and below that no finite one.
-
-A result that has overflowed or underflowed is constant nearby, so it has no derivative. Nothing is dropped at
-a pole, such as that of `sqrt` at zero: there the gradient stays infinite or NaN.
+Where no rule here gives the limit, the gradient stays NaN.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +19,7 @@ from sumout._base.arrays import Array, is_known
 from sumout._ir import primitives, rules, views
 from sumout._ir.carries import carrying_steps, moved_operands
 from sumout._ir.program import Program, Step, flatten
+from sumout._optimize.overflow import constant, frozen, past_overflow, varies
 
 # An adjoint that overflows is held this far below the largest float, so that times zero it is still zero.
 _HEADROOM = 2.0**-20
@@ -35,10 +33,11 @@ class _Value(NamedTuple):
     value: Array
     order: Array | None = None
     finite_part: Array | None = None
+    is_positive: bool = False  # in exact arithmetic, so that a zero has underflowed or is a constant
 
     @property
     def rest(self) -> Array:
-        return _constant(self.value) if self.finite_part is None else self.finite_part
+        return constant(self.value) if self.finite_part is None else self.finite_part
 
 
 def limit_gradient(
@@ -84,14 +83,6 @@ def _saturated_exp(logs: Array) -> Array:
     return lax.exp(jnp.minimum(logs, float(np.log(jnp.finfo(logs.dtype).max * _HEADROOM))))
 
 
-def _constant(value: Array) -> Array:
-    return value if is_known(value) else lax.stop_gradient(value)
-
-
-def _varies(value: Array) -> bool:
-    return not is_known(value) and dtypes.is_floating(value.dtype)
-
-
 def _select(condition: Array, first: _Value, second: _Value) -> _Value:
     value = jnp.where(condition, first.value, second.value)
     if first.order is None and second.order is None:
@@ -120,11 +111,11 @@ class _Limits:
     def _apply(self, step: Step, operands: list[_Value]) -> list[_Value]:
         name, values = step.name, [x.value for x in operands]
         is_real = all(dtypes.is_floating(kind.dtype) for kind in step.result_types)
-        if name in ("eq", "ne") and any(map(_varies, values)) and step.inputs[0] != step.inputs[1]:
+        if name in ("eq", "ne") and any(map(varies, values)) and step.inputs[0] != step.inputs[1]:
             # A branch that is taken at one point alone has the derivative of neither side.
             gap = values[0] - values[1]
             self._flag(jnp.where(gap == 0, gap, 0))
-        if not any(map(_varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
+        if not any(map(varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
             return [_Value(x) for x in step.bind(*values)]
         if is_real and name == "custom_jvp_call" and (results := self._custom(step, operands)):
             return results
@@ -134,9 +125,13 @@ class _Limits:
             if name in _RULES and (result := _RULES[name](self, step, *operands)) is not None:
                 return [result]
         self._give_up(operands)
-        if is_real and name in ("log", "log1p"):
+        if not is_real:
+            return [_Value(x) for x in step.bind(*values)]
+        if name == "log1p" or (name == "log" and not operands[0].is_positive):
             return [_log(step, values[0])]
-        return [_Value(x) for x in (_past_overflow(step, values) if is_real else step.bind(*values))]
+        if name == "log":
+            return [_Value(step.bind(frozen(values[0], ~(values[0] > 0)))[0])]
+        return [_Value(x, is_positive=_stays_positive(step, operands)) for x in past_overflow(step, values)]
 
     def _linear(self, step: Step, operands: list[_Value]) -> list[_Value]:
         logs = [i for i, x in enumerate(operands) if x.order is not None]
@@ -150,7 +145,7 @@ class _Limits:
         results = step.bind(*(x.value for x in operands))
         if step.name in ("add", "sub"):  # `logaddexp` of two such values takes their difference.
             self._give_up(operands, jnp.isnan(results[0]))
-        return list(map(_Value, results, orders, map(_constant, finite_parts)))
+        return list(map(_Value, results, orders, map(constant, finite_parts)))
 
     def product(self, step: Step, left: _Value, right: _Value) -> _Value | None:
         """A product or quotient scales the order of one operand by the other."""
@@ -165,16 +160,18 @@ class _Limits:
         usable = lax.is_finite(scale) & ((scale != 0) | (step.name != "div"))
         skew = jnp.where(is_whole, 1, 1 / _OFF_ONE if step.name == "div" else _OFF_ONE).astype(scale.dtype)
         order = scaled(log.order, jnp.where(usable, scale * skew, 1))
-        return _Value(_past_overflow(step, [left.value, right.value])[0], order, scaled(log.rest, scale))
+        return _Value(past_overflow(step, [left.value, right.value])[0], order, scaled(log.rest, scale))
 
     def exp(self, step: Step, log: _Value) -> _Value:
         order: Array = log.order
         self._give_up([log], (order < 1) & (log.rest > -np.inf))
-        change = jnp.where(order == 1, _saturated_exp(log.rest), 0) * (order - _constant(order))
-        return _Value(_past_overflow(step, [log.value])[0] + change)
+        change = jnp.where(order == 1, _saturated_exp(log.rest), 0) * (order - constant(order))
+        return _Value(past_overflow(step, [log.value])[0] + change)
 
     def absolute(self, step: Step, x: _Value) -> _Value:
-        return _select(x.value < 0, jax.tree.map(lax.neg, x), x)._replace(value=step.bind(x.value)[0])
+        return _select(x.value < 0, _Value(-x.value, -x.order, -x.rest), x)._replace(
+            value=step.bind(x.value)[0]
+        )
 
     def extreme(self, step: Step, left: _Value, right: _Value) -> _Value:
         (value,) = step.bind(left.value, right.value)
@@ -187,21 +184,21 @@ class _Limits:
         (value,) = step.bind(x.value)
         order = lax.reduce_sum(x.order, step.eqn.params["axes"]) * 2.0**-12  # of no known limit
         finite = lax.is_finite(value)
-        return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, _constant(value), 0))
+        return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, constant(value), 0))
 
     def _custom(self, step: Step, operands: list[_Value]) -> list[_Value] | None:
         """The call's own rule for the results where that is finite, and its body for the others."""
-        values, body = [_constant(x.value) for x in operands], flatten(views.custom_body(step.eqn))
-        varying = [i for i in rules.differentiable_operands(step) if _varies(values[i])]
+        values, body = [constant(x.value) for x in operands], flatten(views.custom_body(step.eqn))
+        varying = [i for i in rules.differentiable_operands(step) if varies(values[i])]
         if not all(map(_is_arithmetic, body.steps)) or not (rule := rules.tangents_if_linear(step, varying)):
             return None
         finite = [(operands[i].value, lax.is_finite(values[i])) for i in varying]
         probes = rule(*values, *(jnp.where(where, jnp.ones_like(x), np.nan) for x, where in finite))
         steps = {step for step, _ in carrying_steps(rule, list(range(len(values), len(rule.inputs))))}
         changes = rule.walk(
-            [*values, *(jnp.where(where, x - _constant(x), 0) for x, where in finite)],
+            [*values, *(jnp.where(where, x - constant(x), 0) for x, where in finite)],
             lambda value: value,
-            lambda step, given: _past_overflow(step, given) if step in steps else step.bind(*given),
+            lambda step, given: past_overflow(step, given) if step in steps else step.bind(*given),
         )
         results = zip(step.bind(*values), probes, changes, self.run(body, operands), strict=True)
         return [
@@ -230,56 +227,18 @@ def _is_arithmetic(step: Step) -> bool:
     return step.name in families - primitives.NO_DERIVATIVE or bool(step.inputs and moved_operands(step))
 
 
+def _stays_positive(step: Step, operands: Sequence[_Value]) -> bool:
+    if step.name in ("exp", "logistic"):
+        return True
+    keeps_sign = step.name in ("add", "div", "mul", "reduce_sum", "square", "sqrt") or moved_operands(step)
+    floats = [x for x in operands if dtypes.is_floating(x.value.dtype)]
+    return bool(keeps_sign) and all(
+        x.is_positive or (is_known(x.value) and (x.value >= 0).all()) for x in floats
+    )
+
+
 def _log(step: Step, x: Array) -> _Value:
     root = -1 if step.name == "log1p" else 0
     is_zero = x == root
-    (rest,) = _past_overflow(step, [jnp.where(is_zero, root + 1, x)])
-    return _Value(jnp.where(is_zero, -np.inf, rest), jnp.where(is_zero, x + (1 - root), 0), _constant(rest))
-
-
-def _past_overflow(step: Step, values: Sequence[Array]) -> list[Array]:
-    """The step's results, with no derivative through those that are constant nearby or count for nothing."""
-    if step.name == "dot_general":
-        (result,) = step.bind(*map(_constant, values))
-        (finite,) = step.bind(*(jnp.where(jnp.isfinite(x), x, 0) for x in values))
-        return [jnp.where(lax.is_finite(result), finite, result)]
-    is_linear = step.name in primitives.BOUNDED_DERIVATIVE or moved_operands(step) is not None
-    if is_linear or step.name not in primitives.ELEMENTWISE:
-        return step.bind(*values)
-    scale = values[1:] if step.name == "div" else values if step.name == "mul" else ()
-    if any(is_known(x) and np.isfinite(x).all() and (step.name == "mul" or x.all()) for x in scale):
-        return step.bind(*values)
-    varying, shape = [i for i, x in enumerate(values) if _varies(x)], step.result_types[0].shape
-    traced = [i for i, x in enumerate(values) if not is_known(x)]
-    known = [x if is_known(x) else None for x in values]
-
-    def operands(given: dict[int, Array]) -> list[Array]:
-        return [given.get(i, x) for i, x in enumerate(known)]
-
-    def call(given: dict[int, Array]) -> Array:
-        return step.bind(*operands(given))[0]
-
-    def backward(given: dict[int, Array], cotangent: Array) -> tuple[dict[int, Array | None]]:
-        result, pull = jax.vjp(lambda varied: call(given | varied), {i: given[i] for i in varying})
-        dead = _passes_nothing(step.name, operands(given), result, cotangent)
-        return (dict.fromkeys(given) | {i: jnp.where(dead, 0, x) for i, x in pull(cotangent)[0].items()},)
-
-    guarded = jax.custom_vjp(call)
-    guarded.defvjp(lambda given: (call(given), given), backward)
-    return [guarded({i: jnp.broadcast_to(values[i], shape) for i in traced})]
-
-
-def _passes_nothing(name: str, operands: Sequence[Array], result: Array, cotangent: Array) -> Array:
-    """Where an element-wise primitive's share of the gradient is zero, whatever its formula gives."""
-
-    def any_operand(test: Callable[[Array], Array]) -> Array:
-        return functools.reduce(jnp.logical_or, map(test, operands))
-
-    dead = (cotangent == 0) | jnp.isinf(result)
-    if name in primitives.POLE_AT_ZERO:
-        dead &= operands[1 if name == "div" else 0] != 0
-    elif name not in primitives.SMOOTH:  # Every other pole is at 1, 0 or a negative integer.
-        dead &= ~any_operand(lambda x: (x <= 1) & (x == jnp.round(x)))
-    if name in primitives.UNDERFLOWING:
-        dead |= (result == 0) & ~any_operand(lambda x: x == 0)
-    return dead | jnp.isnan(result) | any_operand(jnp.isinf)
+    (rest,) = step.bind(frozen(jnp.where(is_zero, root + 1, x), jnp.isnan(x)))
+    return _Value(jnp.where(is_zero, -np.inf, rest), jnp.where(is_zero, x + (1 - root), 0), constant(rest))
