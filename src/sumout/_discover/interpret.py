@@ -75,6 +75,8 @@ class Interpreter:
             return values
         if step.name in _WITH_BODIES:
             return _WITH_BODIES[step.name](self, step, values)
+        if step.name in RULES and (result := RULES[step.name](step, *values)) is not None:
+            return [result]
         if step.name in ELEMENTWISE:
             values = [linear.stretch(x, step.result_types[0].shape) for x in values]
             return [with_zeros(step.name, values, _elementwise(step, values))]
@@ -82,8 +84,6 @@ class Interpreter:
             return [linear.rearrange(values[0], order, step.result_types[0].shape)]
         if step.name in MOVES:
             return [_move(step, values[0], i) for i in range(len(step.outputs))]
-        if step.name in _RULES and (result := _RULES[step.name](step, *values)) is not None:
-            return [result]
         if (lanes := axes.lanes(step)) is not None:
             return along_core(step.bind, [force(value) for value in values], *lanes)
         return custom.call(self, step, values)
@@ -232,8 +232,8 @@ _WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     "while": control.while_loop,
     "cond": control.cond,
 }
-# A rule may return None, to leave the primitive to the general ones.
-_RULES: dict[str, Callable[..., Value | None]] = {
+# A rule takes the step and its operands, and gives its result; or None, to leave it to the general rules.
+RULES: dict[str, Callable[..., Value | None]] = {
     **dict.fromkeys(["concatenate", "stack"], _join),
     "pad": _pad,
     **dict.fromkeys(READS, _gather),

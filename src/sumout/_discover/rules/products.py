@@ -165,5 +165,13 @@ def convolve(signal: Value, kernel: Value, view: views.Convolution, dtype: Any) 
     filters = linear.rearrange(
         linear.cast(kernel, dtype), [None, 0, *[None] * count, *range(1, 2 + count)], shape
     )
+    if (
+        not isinstance(kernel, Table)
+        or kernel.slots
+        or (kernel.known and not not_finite(kernel)[0].is_all(False))
+    ):
+        # A convolution skips its padding, so an infinity in the kernel must not meet those zeros.
+        inside = padded(filled(True, bool, signal.shape), filled(False, bool, ()), where, shape)
+        filters = linear.select(inside, filled(0, dtype, shape), filters)
     result = inner(linear.number(windows), linear.number(filters), 1 + count)
     return linear.rearrange(result, np.argsort(view.result).tolist())
