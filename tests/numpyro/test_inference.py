@@ -88,6 +88,7 @@ def test_it_pickles():
 def test_explain_names_sites_and_lines():
     text = str(sumout.numpyro.explain(mixture, Y))
     assert "z: shape (40,), 2 states" in text and 'numpyro.sample("y", dist.Normal(shift * z' in text
+    assert sumout.numpyro.explain(sumout.numpyro.marginalize(mixture, executor="xla"), Y).executor == "xla"
 
 
 def test_a_failed_start_names_the_term():

@@ -1,5 +1,6 @@
 """Variables that are discrete in spite of their dtype, are left free, or are summed out in two goes."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -51,6 +52,7 @@ def test_values_that_are_not_whole_are_refused_and_continuous_ones_left():
         pm.HurdleGamma("amount", 0.5, 2, 2, default_transform=None)
         pm.GaussianRandomWalk("walk", init_dist=pm.Normal.dist(), steps=2)
         pm.AR("ar", [0.5], init_dist=pm.Normal.dist(), steps=2)
+        pm.Wald("late", functools.reduce(lambda x, _: pt.sqrt(1 + x), range(1000), pm.Gamma("g", 2, 2)), 1)
         pm.Censored("k", pm.Poisson.dist(3), lower=None, upper=4.5)
     with pytest.raises(sumout.SumoutError, match=r"`k` .*whole numbers"):
         marginalize(model)

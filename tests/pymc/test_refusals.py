@@ -60,6 +60,7 @@ def test_explain_names_variables_and_lines():
         text = str(sumout.pymc.explain())
     assert "z: shape (7,), 3 states" in text and "`y` (test_refusals.py:" in text
     assert str(sumout.pymc.explain(marginalize(model))) == text
+    assert sumout.pymc.explain(marginalize(model, executor="xla")).executor == "xla"
 
 
 def _read(z, mu):

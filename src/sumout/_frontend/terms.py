@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,21 @@ from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._frontend.supports import Latent
+from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import Discrete
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
 from sumout.errors import IntractableError
 
 type Arrays = dict[str, Array]
+
+
+class Settings(NamedTuple):
+    """The keywords of `sumout.marginalize` that a front end passes on."""
+
+    memory_budget: float = DEFAULT_BUDGET
+    mesh: Mesh | None = None
+    executor: str | None = None
 
 
 class SummedTerms(abc.ABC):
@@ -40,17 +49,15 @@ class SummedTerms(abc.ABC):
         coupled: Sequence[str],
         places: Mapping[str, str],
         inferred: Collection[str],
-        memory_budget: float,
-        mesh: Mesh | None,
+        settings: Settings,
     ) -> None:
         self.latents, self.coupled, self.places, self._inferred = latents, coupled, places, inferred
-        self._options: dict[str, Any] = {"memory_budget": memory_budget}
+        self._off_mesh = {name: x for name, x in settings._asdict().items() if name != "mesh"}
         self._states = {name: latent.states for name, latent in latents.items()}
         self.marginal = Marginal(
             lambda z, parameters: self.total(self.terms(coupled, z, parameters)),
             self._states,
-            mesh=mesh,
-            **self._options,
+            **settings._asdict(),
         )
 
     @abc.abstractmethod
@@ -85,7 +92,7 @@ class SummedTerms(abc.ABC):
 
     def summed(self, logp: Callable[..., Array], **more: Discrete) -> Marginal:
         """Another density's sum over the same states, and over any `more`."""
-        return Marginal(logp, self._states | more, **self._options)
+        return Marginal(logp, self._states | more, **self._off_mesh)
 
     def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
         def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
@@ -93,7 +100,7 @@ class SummedTerms(abc.ABC):
             pointwise = {name: terms.pop(name) for name in observed}
             return self.total(terms), pointwise
 
-        return LeaveOneOut(logp, self._states, **self._options)
+        return LeaveOneOut(logp, self._states, **self._off_mesh)
 
     def from_shapes[T](self, function: Callable[[Any], T], parameters: Any) -> T:
         """What a function such as `explain` finds with the parameters traced, which may be mere shapes."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpyro
 
 from sumout._frontend.supports import Supports, read_supports
+from sumout._frontend.terms import Settings
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
 from sumout.errors import TracedStructureError
@@ -32,6 +33,7 @@ def marginalize(
     support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
     mesh: jax.sharding.Mesh | None = None,
+    executor: str | None = None,
 ) -> "MarginalModel":
     """A model with the same arguments whose density is the sum of `exp(log_density)` over the discrete sites.
 
@@ -41,6 +43,7 @@ def marginalize(
         support: the values to sum over, such as `{"n": range(50)}`, for a site without bounds.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
+        executor: "native" or "xla", to force either.
     """
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
@@ -50,7 +53,7 @@ def marginalize(
         model, earlier = model.model, model.options
         names = None if names is None or earlier.var_names is None else (*earlier.var_names, *names)
         supports = {**earlier.support, **supports}
-    return MarginalModel(model, Options(names, supports, memory_budget, mesh))
+    return MarginalModel(model, Options(names, supports, Settings(memory_budget, mesh, executor)))
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

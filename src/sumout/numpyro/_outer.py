@@ -119,11 +119,11 @@ class _Remainder(Messenger):
     def _without_enumeration(self, msg: Message, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a `scan` or `cond` plainly. Enumeration would rename its sites, and so show the hidden ones."""
         if msg["kwargs"].pop("enum", False):
-            for name, site in self.summed.traced.sites.items():
+            for name, own in self.inputs.items():
                 if (
-                    site.in_body
+                    own.is_discrete
                     and name not in self.summed.names
-                    and self.inputs.get(name, Input(None)).is_discrete
+                    and self.summed.traced.sites[name].in_body
                 ):
                     raise self._cannot_enumerate(name)
         return run(*args, **msg["kwargs"])

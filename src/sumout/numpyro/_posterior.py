@@ -180,11 +180,8 @@ class _Draws:
             for name, own in inputs.items()
             if name in samples and name not in names
         }
-        self.samples, self.shape, self.progress_bar = (
-            dict(samples),
-            _leading_shape(given, inputs),
-            progress_bar,
-        )
+        self.samples, self.shape = dict(samples), _leading_shape(given, inputs)
+        self.progress_bar = progress_bar
         if shape not in (None, self.shape):
             if self.shape or min(shape) < 1:
                 raise ValueError("`num_samples` must be positive, and `samples` then one point or empty.")
@@ -206,11 +203,8 @@ class _Draws:
 
     def at_each(self, observed: Iterable[str] = ()) -> AtEachDraw:
         def place(position: int) -> str:
-            return (
-                f"draw {[int(i) for i in np.unravel_index(position, self.shape)]}"
-                if self.shape
-                else "this point"
-            )
+            index = [int(i) for i in np.unravel_index(position, self.shape)]
+            return f"draw {index}" if index else "this point"
 
         parameters = self._read(self.summed.inputs | self.summed.read_by(observed), jax.random.key(0))
         return AtEachDraw(self.summed, parameters, self.count, place, self.progress_bar)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._frontend.supports import Latent
-from sumout._frontend.terms import Arrays, SummedTerms
+from sumout._frontend.terms import Arrays, Settings, SummedTerms
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
 from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel
@@ -23,8 +22,7 @@ _TERM = ("value", "log_prob", "mask", *BOUNDS)
 class Options(NamedTuple):
     var_names: tuple[str, ...] | None
     support: Mapping[str, Sequence[int]]
-    memory_budget: float
-    mesh: Mesh | None = None
+    settings: Settings
 
 
 class SummedModel(SummedTerms):
@@ -52,8 +50,7 @@ class SummedModel(SummedTerms):
             ],
             {name: str(site) for name, site in traced.sites.items()},
             [name for name in names if name not in {*self._uniform, *given}],
-            options.memory_budget,
-            options.mesh,
+            options.settings,
         )
         self.dependent = [n for n in traced.outputs if n not in traced.sites and self._depends(n, "value")]
         self.inputs = self.read_by(self.coupled)

@@ -8,7 +8,9 @@ import pytensor.tensor as pt
 from pymc.pytensorf import constant_fold
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable, clone_get_equiv
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.variable import TensorVariable
 
 from sumout._ir.source import is_installed, is_machinery
@@ -53,6 +55,34 @@ def readers(
         if any(x in found for x in node.inputs):
             found.update(x for x in node.outputs if x not in opaque)
     return found
+
+
+def select_among_candidates(
+    graph: FunctionGraph, states: Sequence[Variable], parameters: Sequence[Variable]
+) -> None:
+    """Write `x[rows, k]` as a choice among `x[rows, 0]`, `x[rows, 1]` and so on.
+
+    That is done where `x` reads the states and `k` a parameter. JAX joins the two indices in one array, which
+    would hide that `rows` is known.
+    """
+
+    def selected(x: Variable, indices: list[Variable]) -> Variable:
+        axis = next((i for i, index in enumerate(indices) if index in free), None)
+        if axis is None:
+            return x[tuple(indices)]
+        places, index = pt.arange(x.shape[axis]), indices[axis]
+        options = pt.shape_padright(places, max(own.ndim for own in indices))
+        hit = pt.shape_padright(pt.eq(options, places[index]), x.ndim - len(indices))
+        return pt.where(hit, selected(x, [*indices[:axis], options, *indices[axis + 1 :]]), 0).sum(0)
+
+    summed, free = readers(graph.outputs, states), readers(graph.outputs, parameters)
+    for node in reversed(graph.toposort()):
+        if isinstance(node.op, AdvancedSubtensor) and node.inputs[0] in summed:
+            (x, *indices), (old,) = node.inputs, node.outputs
+            has_no_slices = list(node.op.idx_list) == list(range(len(indices)))
+            are_integers = all(index.dtype != "bool" for index in indices)
+            if len(indices) > 1 and has_no_slices and are_integers and not free.isdisjoint(indices):
+                graph.replace(old, like(old, selected(x, indices).astype(old.dtype)))
 
 
 def shapes_of(variables: Sequence[Variable]) -> list[tuple[int, ...]]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from jax.sharding import Mesh
 from pymc.data import MinibatchOp
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
@@ -19,12 +18,20 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from sumout._frontend.supports import Supports, read_supports
+from sumout._frontend.terms import Settings
 from sumout.errors import SumoutError
 from sumout.pymc._discreteness import Values, values_of
-from sumout.pymc._graphs import as_plain, described, like, listed, plain_graph, readers
+from sumout.pymc._graphs import (
+    as_plain,
+    described,
+    like,
+    listed,
+    plain_graph,
+    readers,
+    select_among_candidates,
+)
 from sumout.pytensor._rewrites import rewrite_for_tracing
 
 type Names = str | Variable | Iterable[str | Variable]
@@ -56,11 +63,16 @@ class Joint:
     """The graph that draws each summed variable and parameter, which tells shapes and supports."""
     supports: dict[str, Sequence[int]]
     check_bounds: bool
-    memory_budget: float
-    mesh: Mesh | None
+    settings: Settings
+
+    @property
+    def mesh(self) -> Any:
+        return self.settings.mesh
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"mesh": None}  # Devices belong to their process.
+        return vars(self) | {
+            "settings": self.settings._replace(mesh=None)
+        }  # Devices belong to their process.
 
 
 class JointOp(Op):
@@ -142,9 +154,8 @@ def _opened(node: Apply) -> Joint:
     copies = clone_get_equiv(
         joint.inputs, joint.outputs, copy_orphans=False, memo=dict(zip(joint.inputs, given, strict=True))
     )
-    data = {
-        old: like(old, new) for old, new in zip(joint.data, node.inputs[len(joint.parameters) :], strict=True)
-    }
+    now = node.inputs[len(joint.parameters) :]
+    data = {old: like(old, new) for old, new in zip(joint.data, now, strict=True)}
     draws = graph_replace([joint.draws[name] for name in joint.summed], data, strict=False)
     return replace(
         joint,
@@ -152,36 +163,6 @@ def _opened(node: Apply) -> Joint:
         outputs=[copies[x] for x in joint.outputs],
         draws=dict(zip(joint.summed, draws, strict=True)),
     )
-
-
-def _select_among_candidates(
-    graph: FunctionGraph, states: Sequence[Variable], parameters: Sequence[Variable]
-) -> None:
-    """Write `x[rows, k]`, where `k` reads a parameter, as a choice among `x[rows, 0]`, `x[rows, 1]`, ...
-
-    JAX joins the two indices in one array, which would hide that `rows` is known.
-    """
-
-    def selected(x: Variable, indices: list[Variable]) -> Variable:
-        axis = next((i for i, index in enumerate(indices) if index in free), None)
-        if axis is None:
-            return x[tuple(indices)]
-        places, index = pt.arange(x.shape[axis]), indices[axis]
-        options = pt.shape_padright(places, max(own.ndim for own in indices))
-        hit = pt.shape_padright(pt.eq(options, places[index]), x.ndim - len(indices))
-        return pt.where(hit, selected(x, [*indices[:axis], options, *indices[axis + 1 :]]), 0).sum(0)
-
-    summed, free = readers(graph.outputs, states), readers(graph.outputs, parameters)
-    for node in reversed(graph.toposort()):
-        if isinstance(node.op, AdvancedSubtensor) and node.inputs[0] in summed:
-            (x, *indices), (old,) = node.inputs, node.outputs
-            are_arrays = len(indices) == len(node.op.idx_list) > 1 and all(i.dtype != "bool" for i in indices)
-            if (
-                are_arrays
-                and not free.isdisjoint(indices)
-                and not any(isinstance(i, slice) for i in node.op.idx_list)
-            ):
-                graph.replace(old, like(old, selected(x, indices).astype(old.dtype)))
 
 
 def _shared(graphs: Iterable[Variable]) -> list[SharedVariable]:
@@ -193,8 +174,7 @@ def read_joint(
     model: pm.Model,
     summed: list[Variable],
     support: Supports | None,
-    memory_budget: float,
-    mesh: Mesh | None,
+    settings: Settings,
     also: Sequence[Variable] = (),
 ) -> Joint:
     """The terms that read the `summed` variables, and those of the variables in `also`."""
@@ -226,7 +206,7 @@ def read_joint(
         _refuse_subsampling(variable, term)
 
     states, places = {rv.name: values[rv] for rv in summed}, {x.name: described(x) for x in terms}
-    outputs, draws = {x.name: term for x, term in terms.items()}, {}
+    outputs, draws = {x.name: term for x, term in terms.items()}, dict[str, Variable]()
     # The model may be a marginal one. An earlier sum that reads these variables joins this one.
     for potential in model.potentials:
         if potential in terms and (node := sum_in(terms[potential])):
@@ -236,11 +216,9 @@ def read_joint(
             )
             outputs.update(zip(earlier.terms, earlier.outputs, strict=True))
             states.update(zip(earlier.summed, earlier.inputs, strict=True))
-            places, supports, draws = (
-                places | earlier.places,
-                supports | earlier.supports,
-                draws | earlier.draws,
-            )
+            places |= earlier.places
+            supports |= earlier.supports
+            draws |= earlier.draws
 
     read = set(graph_inputs(outputs.values()))
     parameters = [rv for rv in model.free_RVs if values[rv] in read and rv not in wanted]
@@ -250,8 +228,8 @@ def read_joint(
     inputs = [*states.values(), *(values[rv] for rv in parameters), *data]
     graph = FunctionGraph(*plain_graph(inputs, list(outputs.values())), clone=False)
     rewrite_for_tracing(graph, _REWRITES)
-    _select_among_candidates(
-        graph, graph.inputs[: len(states)], graph.inputs[len(states) :][: len(parameters)]
+    select_among_candidates(
+        graph, graph.inputs[: len(states)], graph.inputs[len(states) : len(inputs) - len(data)]
     )
     return Joint(
         summed=list(states),
@@ -264,6 +242,5 @@ def read_joint(
         draws=draws,
         supports=supports,
         check_bounds=model.check_bounds,
-        memory_budget=memory_budget,
-        mesh=mesh,
+        settings=settings,
     )

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 
+from sumout._frontend.terms import Settings
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
 from sumout.errors import SumoutError
@@ -27,6 +28,7 @@ def marginalize(
     support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
     mesh: Mesh | None = None,
+    executor: str | None = None,
 ) -> pm.Model:
     """A model of the remaining variables, whose density is the exact sum over the discrete ones.
 
@@ -36,9 +38,12 @@ def marginalize(
         support: the values to sum over, such as `{"n": range(50)}`, for a variable without bounds.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
+        executor: "native" or "xla", to force either.
     """
     model = as_model(model)
-    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget, mesh)
+    joint = read_joint(
+        model, discrete_variables(model, var_names), support, Settings(memory_budget, mesh, executor)
+    )
     return marginal_model(model, Evaluators(joint))
 
 
@@ -49,6 +54,7 @@ def explain(
     support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
     mesh: Mesh | None = None,
+    executor: str | None = None,
 ) -> Explanation:
     """The factors found in a model, their source lines, the plan and its cost. Print it.
 
@@ -57,7 +63,9 @@ def explain(
     model = as_model(model)
     if var_names is None and (node := next(filter(None, map(sum_in, model.potentials)), None)):
         return node.op.evaluators.current().summation.explain()
-    joint = read_joint(model, discrete_variables(model, var_names), support, memory_budget, mesh)
+    joint = read_joint(
+        model, discrete_variables(model, var_names), support, Settings(memory_budget, mesh, executor)
+    )
     return Summation.of_current_data(joint).explain()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
 from sumout._frontend.posterior import AtEachDraw
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._frontend.terms import Settings
 from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import readers
@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     support: Supports | None
     memory_budget: float
     mesh: Mesh | None
+    executor: str | None
     progressbar: bool
 
 
@@ -46,7 +47,7 @@ def recover(
         model: the original model.
         random_seed: an integer or a NumPy `Generator`.
         var_names: the variables to draw. By default those that the trace lacks, or all if it lacks none.
-        **options: `progressbar`; and `support`, `memory_budget` and `mesh`, as for `marginalize`.
+        **options: `progressbar`; and `support`, `memory_budget`, `mesh` and `executor`, as for `marginalize`.
     """
     return with_group(trace, "posterior", _posterior(trace, model, var_names, **options).drawn(random_seed))
 
@@ -111,9 +112,8 @@ def _posterior(
     /,
     *,
     support: Supports | None = None,
-    memory_budget: float = DEFAULT_BUDGET,
-    mesh: Mesh | None = None,
     progressbar: bool = True,
+    **settings: Any,
 ) -> "Posterior":
     model = as_model(model)
     draws, summed = Draws(trace, model), discrete_variables(model, names)
@@ -123,7 +123,7 @@ def _posterior(
         )
     if names is None:
         summed = [rv for rv in summed if rv.name not in draws.posterior] or summed
-    joint = read_joint(model, summed, support, memory_budget, mesh, also)
+    joint = read_joint(model, summed, support, Settings(**settings), also)
     return Posterior(draws, Summation.of_current_data(joint), progressbar)
 
 

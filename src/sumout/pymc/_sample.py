@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc.util import RandomState, get_random_generator
 
+from sumout._frontend.terms import Settings
 from sumout._graph.factors import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
@@ -41,6 +42,7 @@ def sample(
     support: Supports | None = None,
     memory_budget: float = DEFAULT_BUDGET,
     mesh: Mesh | None = None,
+    executor: str | None = None,
     **options: Any,
 ) -> xr.DataTree:
     """Draw from the posterior of a model with discrete variables. The result is like that of `pm.sample`.
@@ -54,7 +56,7 @@ def sample(
         model: by default the one of the enclosing `with` block.
         var_names: the variables to keep in the trace; by default all.
         summed_out: the variables to sum out; by default every discrete one. `pm.sample` steps any others.
-        support, memory_budget, mesh: as for `marginalize`.
+        support, memory_budget, mesh, executor: as for `marginalize`.
         **options: those of `pm.sample`. Each does what it does there, or is refused before sampling starts.
             Where they need more than nutpie on the JAX density, `pm.sample` runs on the marginal model.
     """
@@ -73,7 +75,7 @@ def sample(
     progressbar = False if options.get("quiet") else progressbar
     for_sampler, for_deterministics, *for_states = _generator(random_seed).spawn(4)
 
-    joint = read_joint(model, summed, support, memory_budget, mesh)
+    joint = read_joint(model, summed, support, Settings(memory_budget, mesh, executor))
     evaluators = Evaluators(joint)
     marginal = marginal_model(model, evaluators)
     summation = evaluators.current().summation
@@ -108,7 +110,7 @@ def sample(
             if drawn and trace[name].sizes["draw"]:
                 posterior = Posterior(Draws(trace[name].to_dataset(), model), summation, bool(progressbar))
                 trace[name] = xr.DataTree(posterior.drawn(rng, drawn))
-        trace = extras.added_to(trace, joint.summed, support, memory_budget, bool(progressbar))
+        trace = extras.added_to(trace, joint.summed, support, joint.settings, bool(progressbar))
         for name in posteriors:
             group = trace[name].to_dataset()
             if var_names is not None:

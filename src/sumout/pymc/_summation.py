@@ -45,7 +45,7 @@ class Summation(SummedTerms):
             for name in joint.summed
         }
         inferred = [name for name in latents if ranges.ragged and name not in joint.supports]
-        super().__init__(latents, joint.terms, joint.places, inferred, joint.memory_budget, joint.mesh)
+        super().__init__(latents, joint.terms, joint.places, inferred, joint.settings)
         self.shapes = [shapes[name] for name in joint.parameters]
         self.dtypes = [np.dtype(draws[name].type.dtype) for name in joint.parameters]
         self._kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))

@@ -9,6 +9,7 @@ import xarray as xr
 from pymc.logprob.basic import conditional_logp
 from pytensor.graph.basic import Variable
 
+from sumout._frontend.terms import Settings
 from sumout.pymc._draws import SAMPLE_DIMS, Draws, computed
 from sumout.pymc._joint import Supports, variables_named
 from sumout.pymc._posterior import left_out, log_likelihood
@@ -37,7 +38,7 @@ class Extras:
         trace: xr.DataTree,
         summed: list[str],
         support: Supports | None,
-        memory_budget: float,
+        settings: Settings,
         progressbar: bool,
     ) -> xr.DataTree:
         if self._observed:
@@ -47,7 +48,8 @@ class Extras:
                 var_names=self._observed,
                 summed_out=summed,
                 support=support,
-                memory_budget=memory_budget,
+                memory_budget=settings.memory_budget,
+                executor=settings.executor,
                 progressbar=progressbar,
             )
         if self._priors:
