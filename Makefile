@@ -35,7 +35,7 @@ $(BIN)/python:
 	$(if $(PYTHON),,$(error sumout needs Python 3.12 or newer: run make PYTHON=/path/to/python))
 	$(PYTHON) -m venv .venv
 
-.venv-oldest/has-dev: pyproject.toml constraints-oldest.txt | $(BIN)/python
+.venv-oldest/has-dev: pyproject.toml constraints-oldest.txt CMakeLists.txt $(CPP) | $(BIN)/python
 	$(BIN)/python -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]' pymc-extras
 	touch $@
