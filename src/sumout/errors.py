@@ -1,5 +1,7 @@
 """The errors that sumout raises on purpose. Each message names the cause and the fix."""
 
+from typing import Any
+
 from sumout._base.paths import place_lines
 
 
@@ -9,6 +11,8 @@ class SumoutError(Exception):
 
 class IntractableError(SumoutError):
     """An exact answer would need more memory than the budget allows."""
+
+    refusal: Any = None  # the cause and the variables as data, for the front ends
 
 
 class TracedStructureError(SumoutError, TypeError):

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from sumout import Discrete, marginalize
+from sumout import Discrete, IntractableError, marginalize
 from sumout._discover import interpret
 from sumout._discover.table import Slot, Table
 from sumout._graph.factors import FactorGroup
+from sumout._graph.refusals import Cause
 from tests.support.brute import assert_exact
 
 
@@ -33,3 +35,19 @@ def test_hidden_variables_are_summed_out_and_show_in_no_result(monkeypatch):
         == 2**4
         < marginalize(lambda z: jnp.sin(z.prod()), Discrete(3, 4)).explain().largest_table
     )
+
+
+@pytest.mark.parametrize(
+    ("logp", "cause", "arrays"),
+    [
+        (lambda z: jnp.sin(z["a"].sum()), Cause.WIDE_TABLE, ["a"]),
+        (lambda z: jnp.sin(z["b"][1:] - z["b"][:-1]).sum() + z["a"].sum(), Cause.MANY_TABLES, ["b"]),
+    ],
+)
+def test_a_refusal_carries_its_cause_and_variables(logp, cause, arrays):
+    support = {"a": Discrete(2, 40), "b": Discrete(30, 500)}
+    with pytest.raises(IntractableError) as caught:
+        marginalize(logp, support, memory_budget=260_000).explain()
+    refusal = caught.value.refusal
+    assert (refusal.cause, refusal.arrays) == (cause, arrays)
+    assert refusal.needed > 260_000 and "jnp.sin" in refusal.lines[0]

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from sumout._execute.xla.executor import XlaExecutor
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 from sumout._execute.xla.executor import XlaExecutor
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 from tests.execute.graphs import STRUCTURES, build, graphs, windows
 

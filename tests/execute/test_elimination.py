@@ -12,7 +12,8 @@ from scipy.special import logsumexp
 from sumout import IntractableError
 from sumout._execute.xla import cpu, sweeps
 from sumout._execute.xla.executor import XlaExecutor
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 from tests.execute.graphs import STRUCTURES, build, graphs, windows
 

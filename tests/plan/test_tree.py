@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 
 from sumout import IntractableError
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan import greedy, order
 from sumout._plan.tree import elimination_tree
 from tests.execute.graphs import build, graphs

@@ -25,17 +25,17 @@ from sumout._discover.table import (
     Slot,
     Table,
     at_runs,
-    joint_states,
     merged_runs,
-    refuse,
     require_room,
     require_trackable,
     runs_of,
     tidy,
     trimmed,
 )
-from sumout._graph.factors import Variables
+from sumout._graph.refusals import Cause, refuse
+from sumout._graph.variables import Variables, joint_states
 from sumout._ir.elementwise import SELECT, Op
+from sumout._ir.source import current_origin, describe
 
 # A large table that is wide, or far outgrows its operands, is left to XLA even if it is known. That need
 # not store it, and a model that is past the budget is then refused before anything is allocated.
@@ -50,6 +50,8 @@ type Place = int | np.ndarray
 
 
 class Layout(NamedTuple):
+    """Slots and runs that hold several tables of one shape. `places[i][j]` is for slot j of table i."""
+
     shape: Shape
     slots: tuple[Slot, ...]
     runs: tuple[Runs, ...]
@@ -154,7 +156,9 @@ def _gathered(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequenc
                     (along(np.arange(sizes[i], dtype=kind).clip(max=slot.size - 1) * stride, i, ndim), there)
                 )
         stride *= slot.size
-    index = np.zeros(np.broadcast_shapes((1,) * ndim, *(x.shape for part in parts for x in part)), kind)
+    index: np.ndarray = np.zeros(
+        np.broadcast_shapes((1,) * ndim, *(x.shape for part in parts for x in part)), kind
+    )
     for offsets, there in parts:
         np.add(index, offsets, out=index, where=there)
     return take(reshape(table.values, (table.values.size,)), index)
@@ -263,4 +267,4 @@ def require_few(variables: Variables, owner: np.ndarray, member: np.ndarray) -> 
     if len(owner):
         widest = member[owner == np.bincount(owner, np.log(variables.sizes[member])).argmax()]
         if not variables.fits(entries := joint_states(variables.sizes[widest])):
-            refuse(variables, widest, entries)
+            raise refuse(Cause.WIDE_TABLE, variables, widest, entries, [describe(current_origin())])

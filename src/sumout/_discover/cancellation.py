@@ -78,8 +78,8 @@ class Cancellation:
             parts.append((*signs, summary.offset, summary.shared and shared))
         if not parts:
             return None
-        positive, negative, offset, shared = zip(*parts, strict=True)
-        return _Summary(any(positive), any(negative), any(offset), all(shared))
+        *flags, all_shared = zip(*parts, strict=True)
+        return _Summary._make([*map(any, flags), all(all_shared)])
 
     def _cancelling(self, node: Sum, demand: Demand) -> _Summary | None:
         summary = self._summaries[node]

@@ -10,7 +10,9 @@ import numpy as np
 from sumout._base.arrays import Array, cut, members, reshape, take, unique_rows
 from sumout._discover.movement import by_column, columns_at, ids_at, unravel
 from sumout._discover.table import Table
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.refusals import Cause, refuse
+from sumout._graph.variables import Variables
 from sumout._ir.source import describe
 
 # The first factors of a much larger group may show that it is hopeless, before the rest take up memory.
@@ -58,7 +60,7 @@ def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> 
     if len(ids := np.unique(pairs)):
         entries = 2 ** (len(unique_rows(pairs)[0]) // len(ids) + 1)
         if not variables.fits(entries):
-            raise variables.refusal(ids, entries, [describe(table.origin)])
+            raise refuse(Cause.WIDE_TABLE, variables, ids, entries, [describe(table.origin)])
 
 
 def observations(table: Table, variables: Variables) -> Iterator[Factors]:

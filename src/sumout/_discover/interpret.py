@@ -1,9 +1,8 @@
 """Run a program on tables: one rule for each family of primitives."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
 from sumout._graph.builder import GraphBuilder
+from sumout._graph.variables import Variables
 from sumout._ir import axes
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import op_of
@@ -29,20 +29,16 @@ from sumout._ir.program import Program, Step, eagerly, zeros
 
 @dataclass(frozen=True)
 class Interpreter:
-    """Tables that read no variable need no `graph`."""
+    """The default graph is empty, and serves for tables that read no variable."""
 
-    graph: GraphBuilder | None = None
+    graph: GraphBuilder = field(default_factory=lambda: GraphBuilder(Variables(()), dtypes.default_float()))
     keeps_rules: bool = True
-
-    @property
-    def takes_shortcuts(self) -> bool:
-        return self.graph is None or self.graph.shortcuts
 
     def values_only(self) -> "Interpreter":
         return replace(self, keeps_rules=False)
 
     def sketch(self, program: Program, inputs: Sequence[Any]) -> list[Table]:
-        with self.graph.paused() if self.graph else contextlib.nullcontext():
+        with self.graph.paused():
             return [force(value) for value in self.run(program, inputs)]
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
@@ -53,7 +49,7 @@ class Interpreter:
             return [plain(zeros(kind)) for kind in step.result_types]
         values = [plain(zeros(value)) if size_of(value) == 0 else value for value in values]
         results = self._dispatch(step, values)
-        if self.graph and self.graph.met_infinity is not None and _may_hide_nan(step, values):
+        if self.graph.met_infinity is not None and _may_hide_nan(step, values):
             for table in (x.forced if isinstance(x, Sum) else x for x in values):
                 if isinstance(table, Table) and not table.known and dtypes.is_inexact(table.dtype):
                     self.graph.keep_nan(table.values)

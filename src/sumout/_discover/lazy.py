@@ -17,7 +17,7 @@ from sumout import dtypes
 from sumout._base.arrays import Array, Shape, concatenate, is_known
 from sumout._discover.align import apply
 from sumout._discover.movement import pick, pick_flat
-from sumout._discover.table import Table, filled, plain, require_trackable
+from sumout._discover.table import Slot, Table, filled, plain, require_trackable
 from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Op, cast_to
 from sumout._ir.source import current_origin
 
@@ -132,6 +132,8 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class Sum:
+    """An array that is a linear function of tables. Demands follow its `parts`; forcing it calls `build`."""
+
     shape: Shape
     dtype: Any
     parts: Sequence[Part]  # with none, a demand forces it
@@ -221,10 +223,15 @@ def is_count(value: Sum) -> bool:
 def require_terms(value: Value, count: int) -> None:
     """Refuse, before allocating, to expand a value into more terms than can be tracked."""
     if count > 2**20:
-        value = value.violations if isinstance(value, All) else value
-        nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
-        tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
-        require_trackable([slot for x in tables if isinstance(x, Table) for slot in x.slots], count)
+        require_trackable(slots_under(value), count)
+
+
+def slots_under(value: Value) -> list[Slot]:
+    """The slots of all the tables that a value is made from."""
+    value = value.violations if isinstance(value, All) else value
+    nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
+    tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
+    return [slot for x in tables if isinstance(x, Table) for slot in x.slots]
 
 
 def reads_variables(value: Value) -> bool:

@@ -61,6 +61,7 @@ def rearrange(table: Table, axes: Sequence[int | None], shape: Shape) -> Table:
 
 
 def ids_at(slot: Slot, coordinates: Coordinates, ndim: int) -> np.ndarray:
+    """The slot's variable at these coordinates, as an array with `ndim` axes."""
     if slot.ids.size == 1:
         return slot.ids.reshape((1,) * ndim)
     return np.asarray(
@@ -78,6 +79,7 @@ def columns_at(table: Table, coordinates: Coordinates, ndim: int) -> np.ndarray:
 
 
 def by_column(table: Table) -> np.ndarray:
+    """The values with the shape `(*slot_sizes, columns)`, a column for each distinct element."""
     return reshape(table.values, (*table.slot_sizes, math.prod(table.run_counts)))
 
 

@@ -11,8 +11,8 @@ from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Sum, Value, force, magnitude, size_of
 from sumout._discover.table import plain
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import Discrete, read_support
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._ir.program import Program, zeros
 
 _FORCED_ENTRIES = 2**20
@@ -28,7 +28,7 @@ def ranges(program: Program, supports: Mapping[int, Discrete]) -> list[tuple[flo
     tables = [plain(zeros(program.types[var])) for var in program.inputs]
     for which, (position, leaf) in enumerate(supports.items()):
         tables[position] = every_state(graph, which, leaf.low)
-    return [_range(value) for value in Interpreter(keeps_rules=False).run(program, tables)]
+    return [_range(value) for value in Interpreter(graph, keeps_rules=False).run(program, tables)]
 
 
 def _range(value: Value) -> tuple[float, float]:

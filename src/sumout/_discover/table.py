@@ -9,7 +9,8 @@ import numpy as np
 
 from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.factors import Variables
+from sumout._graph.refusals import Cause, refuse
+from sumout._graph.variables import Variables
 from sumout._ir.source import current_origin, describe
 
 # Where each stretch of equal elements starts along an axis; a range if every element has its own.
@@ -42,7 +43,11 @@ class Zeros(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
-    """`values` has an axis for each slot, then one entry for each run of each axis of `shape`.
+    """An array of `shape` as a function of discrete variables.
+
+    `values` has the shape `(*slot_sizes, *run_counts)`: an axis for the states of each slot, then one entry
+    for each run of equal elements along each axis of `shape`. For `z` of shape (8,) with 3 states, it has the
+    shape (3, 1), and the one slot has the ids 0 to 7.
 
     No element has one variable in two slots. Values are NumPy arrays unless they depend on parameters.
     """
@@ -86,6 +91,7 @@ class Table:
         return sum(map(math.log, self.slot_sizes))
 
     def holding(self, values: Array) -> "Table":
+        """The same slots and runs with other values."""
         return Table(values, self.shape, self.slots, self.runs)
 
     def is_all(self, value: float) -> bool:
@@ -105,6 +111,7 @@ class Table:
         return self.refined(whole(self.shape))
 
     def dense(self) -> Array:
+        """The values with the shape `(*slot_sizes, *shape)`."""
         return broadcast(self.spread(), (*self.slot_sizes, *self.shape))
 
 
@@ -218,20 +225,12 @@ def require_room(slots: Sequence[Slot], entries: int) -> None:
     """Refuse a table that is past the budget, naming the variables of its widest element."""
     if slots and not slots[0].variables.fits(entries):
         ids = np.stack(np.broadcast_arrays(*(slot.ids for slot in slots))).reshape(len(slots), -1)
-        refuse(slots[0].variables, ids[:, (ids >= 0).sum(0).argmax()], entries)
+        widest = ids[:, (ids >= 0).sum(0).argmax()]
+        raise refuse(Cause.WIDE_TABLE, slots[0].variables, widest, entries, [describe(current_origin())])
 
 
 def require_trackable(slots: Sequence[Slot], count: int) -> None:
     """Refuse to build index arrays for more terms than the budget allows, as all pairs would."""
     if slots and (entries := slots[0].variables.entries_to_track(count)):
         ids = np.concatenate([slot.ids.ravel() for slot in slots])
-        refuse(slots[0].variables, ids, entries)
-
-
-def refuse(variables: Variables, ids: np.ndarray, entries: int) -> None:
-    raise variables.refusal(ids, entries, [describe(current_origin())])
-
-
-def joint_states(sizes: np.ndarray) -> int:
-    """The product of many sizes, exactly."""
-    return math.prod(int(n) ** int(k) for n, k in zip(*np.unique(sizes, return_counts=True), strict=True))
+        raise refuse(Cause.MANY_TERMS, slots[0].variables, ids, entries, [describe(current_origin())])

@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._frontend.supports import Latent
-from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import Discrete
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
 from sumout.errors import IntractableError
@@ -115,8 +115,8 @@ class SummedTerms(abc.ABC):
         try:
             yield
         except IntractableError as error:
-            if self._inferred:
-                name = max(self._inferred, key=lambda name: len(self.latents[name].values))
+            if inferred := [x for x in self._inferred if not error.refusal or x in error.refusal.arrays]:
+                name = max(inferred, key=lambda name: len(self.latents[name].values))
                 values = self.latents[name].values
                 error.add_note(
                     f"From its bounds, `{name}` is summed over {values[0]} to {values[-1]}. If it can take "

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, concatenate, is_known
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 
 # Groups with fewer factors than this are pooled by shape, to keep the compiled program small.
 _FEW_FACTORS = 16

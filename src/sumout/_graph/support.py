@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from sumout import dtypes
-from sumout._graph.factors import Block, Variables
+from sumout._graph.refusals import Cause, refuse
+from sumout._graph.variables import Block, Variables
 
 
 def whole_number(value: Any, what: str) -> int:
@@ -65,7 +66,8 @@ class Support(NamedTuple):
         count = sum(math.prod(block.shape) for block in blocks)
         entries = max(entries, variables.entries_to_track(count) or 0)
         if not variables.fits(entries) or count >= 2**31:
-            raise variables.refusal_of(", ".join(self.names[:6]), entries, [])
+            firsts = variables.starts[:-1][np.diff(variables.starts) > 0]
+            raise refuse(Cause.MANY_VARIABLES, variables, firsts, entries, [])
         return variables
 
 

@@ -15,7 +15,7 @@ from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
 from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.factors import Variables
+from sumout._graph.variables import Variables
 from sumout._ir.program import Program
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sumout._base.text import counted, format_bytes, format_shape
 from sumout._execute.protocol import Executor
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Variables
 
 _MAX_ROWS = 20
 

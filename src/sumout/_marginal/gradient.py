@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -57,7 +59,7 @@ def with_limits(log_total: Callable[..., Array], summation: Summation) -> Callab
         except Exception:  # There may be a forward mode alone, as for `while`. If not, JAX raises it again.
             return jax.jvp(of_active, primals, tangents)
         *plain, fixed_total = lax.stop_gradient([*gradient, total])
-        is_finite = functools.reduce(jnp.logical_and, [jnp.isfinite(x).all() for x in plain], True)
+        is_finite = functools.reduce(operator.and_, [jnp.isfinite(x).all() for x in plain], np.True_)
         limits = lax.cond(
             all_in_batch(is_finite | ~jnp.isfinite(fixed_total)),
             lambda given: plain,

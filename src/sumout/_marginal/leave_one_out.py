@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal import queries
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation

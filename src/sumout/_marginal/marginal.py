@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from sumout import dtypes
-from sumout._graph.factors import DEFAULT_BUDGET
 from sumout._graph.support import as_shape
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal import queries
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation

@@ -76,7 +76,9 @@ def leave_one_out(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Arra
         results[i] = (
             results[i].at[elements].set(jnp.where(jnp.isnan(total), np.nan, score), unique_indices=True)
         )
-    return total, tree.unflatten(x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True))
+    return total, jax.tree.unflatten(
+        tree, [x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True)]
+    )
 
 
 def met_infinity(analysis: Analysis, parameters: Sequence[Array]) -> Array:

@@ -20,15 +20,18 @@ from sumout._ir.elementwise import op_of
 from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, KEEP_NON_FINITE
 from sumout._ir.program import Program, Step, eagerly, flatten
 
-# An entry varies; or it has no slope; or it is some infinity or NaN; or its value is known.
-VARIES, FIXED, WILD, KNOWN = map(np.uint8, range(4))
+# An entry varies; or it has no derivative; or it is some infinity or NaN; or its value is known.
+VARIES, FIXED, NOT_FINITE, KNOWN = map(np.uint8, range(4))
 
 _MAX_ENTRIES = 2**26
 _MAX_ROUNDS = 64
 
 
-class Shadow(NamedTuple):
-    """Both broadcast to the array's shape. A value counts only where the kind is KNOWN."""
+class Constancy(NamedTuple):
+    """What holds of each entry of an array at all parameters.
+
+    `kind` and `value` broadcast to the array's shape. A value counts only where the kind is KNOWN.
+    """
 
     kind: np.ndarray
     value: np.ndarray
@@ -39,39 +42,39 @@ class Shadow(NamedTuple):
 
     @property
     def not_finite(self) -> np.ndarray:
-        return (self.kind == WILD) | ((self.kind == KNOWN) & ~np.isfinite(self.value))
+        return (self.kind == NOT_FINITE) | ((self.kind == KNOWN) & ~np.isfinite(self.value))
 
     def equals(self, value: float) -> np.ndarray:
         return (self.kind == KNOWN) & (self.value == value)
 
-    def but(self, where: np.ndarray, kind: np.uint8, value: np.ndarray | float = 0) -> "Shadow":
+    def but(self, where: np.ndarray, kind: np.uint8, value: np.ndarray | float = 0) -> "Constancy":
         if not where.any():
             return self
-        return Shadow(
+        return Constancy(
             np.where(where, kind, self.kind), np.where(where, value, self.value).astype(self.value.dtype)
         )
 
 
-def of_constant(value: object) -> Shadow | None:
-    return Shadow(np.asarray(KNOWN), value) if isinstance(value, np.ndarray) else None
+def of_constant(value: object) -> Constancy | None:
+    return Constancy(np.asarray(KNOWN), value) if isinstance(value, np.ndarray) else None
 
 
-def _varying(dtype: np.dtype) -> Shadow:
-    return Shadow(np.asarray(VARIES), np.zeros((), dtype))
+def _varying(dtype: np.dtype) -> Constancy:
+    return Constancy(np.asarray(VARIES), np.zeros((), dtype))
 
 
-def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None]:
+def results(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy | None]:
     """None where every entry varies, or may."""
     kinds = [*step.operand_types, *step.result_types]
-    nothing: list[Shadow | None] = [None] * len(step.outputs)
-    if (operands and all(shadow is None for shadow in operands)) or not all(
+    nothing: list[Constancy | None] = [None] * len(step.outputs)
+    if (operands and all(constancy is None for constancy in operands)) or not all(
         dtypes.is_numpy_real(kind.dtype) and 0 < math.prod(kind.shape) <= _MAX_ENTRIES for kind in kinds
     ):
         return nothing
-    given = [shadow or _varying(kind.dtype) for shadow, kind in zip(operands, kinds, strict=False)]
+    given = [constancy or _varying(kind.dtype) for constancy, kind in zip(operands, kinds, strict=False)]
     with np.errstate(all="ignore"):
         if step.name == "iota":
-            found = [Shadow(np.asarray(KNOWN), force(Interpreter().apply(step, [])[0]).spread())]
+            found = [Constancy(np.asarray(KNOWN), force(Interpreter().apply(step, [])[0]).spread())]
         elif step.name == "select_n":
             found = [_select(*given)]
         elif step.name in ELEMENTWISE:
@@ -92,19 +95,19 @@ def results(step: Step, operands: Sequence[Shadow | None]) -> list[Shadow | None
             found = _WITH_BODIES[step.name](step, given)
         else:
             return nothing
-    return [shadow if shadow.fixed.any() else None for shadow in found]
+    return [constancy if constancy.fixed.any() else None for constancy in found]
 
 
-def through(program: Program, inputs: Sequence[Shadow | None]) -> list[Shadow | None]:
+def through(program: Program, inputs: Sequence[Constancy | None]) -> list[Constancy | None]:
     return program.walk(inputs, of_constant, results)
 
 
-def _elementwise(step: Step, given: Sequence[Shadow]) -> Shadow:
+def _elementwise(step: Step, given: Sequence[Constancy]) -> Constancy:
     name, dtype, op = step.name, step.result_types[0].dtype, op_of(step)
-    least = functools.reduce(np.minimum, [shadow.kind for shadow in given])
-    result = Shadow(np.minimum(least, FIXED), np.zeros((), dtype))
+    least = functools.reduce(np.minimum, [constancy.kind for constancy in given])
+    result = Constancy(np.minimum(least, FIXED), np.zeros((), dtype))
     if op.host is not None and (least == KNOWN).any():
-        result = Shadow(np.where(least == KNOWN, KNOWN, result.kind), op.now(*(s.value for s in given)))
+        result = Constancy(np.where(least == KNOWN, KNOWN, result.kind), op.now(*(s.value for s in given)))
     a, b, rest = given[0], given[-1], least != KNOWN
     if name in ("and", "or") and dtypes.is_bool(dtype):
         return result.but(a.equals(name == "or") | b.equals(name == "or"), KNOWN, name == "or")
@@ -113,14 +116,14 @@ def _elementwise(step: Step, given: Sequence[Shadow]) -> Shadow:
     if name in KEEP_NON_FINITE or name in ("convert_element_type", "mul") or step.eqn.params.get("y", 0) > 0:
         if name == "mul":
             result = result.but(_and(a.equals(0) | b.equals(0), rest), KNOWN)
-        result = result.but(_and(a.not_finite | b.not_finite, rest), WILD)
+        result = result.but(_and(a.not_finite | b.not_finite, rest), NOT_FINITE)
     if name in ("add", "add_any", "sub"):
         for own, sign, other in ((a, 1, b), (b, -1 if name == "sub" else 1, a)):
             if (infinite := own.equals(-np.inf) | own.equals(np.inf)).any():
                 result = result.but(infinite & ~other.not_finite, KNOWN, sign * own.value)
     elif name == "div":
         result = result.but(_and(a.equals(0) | b.equals(np.inf) | b.equals(-np.inf), rest), KNOWN)
-        result = result.but(_and(a.not_finite | b.equals(0), rest), WILD)
+        result = result.but(_and(a.not_finite | b.equals(0), rest), NOT_FINITE)
     elif name == "pow":
         result = result.but(_and(a.equals(0), rest), FIXED).but(b.equals(0), KNOWN, 1)
     return result
@@ -130,11 +133,11 @@ def _and(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return first & second if first.any() else first
 
 
-def _select(which: Shadow, *cases: Shadow) -> Shadow:
-    result = Shadow(
+def _select(which: Constancy, *cases: Constancy) -> Constancy:
+    result = Constancy(
         np.minimum(functools.reduce(np.minimum, [case.kind for case in cases]), FIXED), cases[0].value
     )
-    result = result.but(functools.reduce(np.logical_and, [case.not_finite for case in cases]), WILD)
+    result = result.but(functools.reduce(np.logical_and, [case.not_finite for case in cases]), NOT_FINITE)
     same = functools.reduce(np.logical_and, [case.equals(cases[0].value) for case in cases])  # type: ignore[arg-type]
     result = result.but(same, KNOWN, cases[0].value)
     for i, case in enumerate(cases):
@@ -142,7 +145,7 @@ def _select(which: Shadow, *cases: Shadow) -> Shadow:
     return result
 
 
-def _moved(step: Step, given: Sequence[Shadow], moved: range) -> list[Shadow | None] | None:
+def _moved(step: Step, given: Sequence[Constancy], moved: range) -> list[Constancy | None] | None:
     if any((s.kind != KNOWN).any() for i, s in enumerate(given) if i not in moved):
         return None
     if not any(given[i].fixed.any() for i in moved):
@@ -150,8 +153,8 @@ def _moved(step: Step, given: Sequence[Shadow], moved: range) -> list[Shadow | N
 
     def move(field: str) -> list[np.ndarray]:
         tables = [
-            plain(np.broadcast_to(getattr(shadow, field) if i in moved else shadow.value, kind.shape))
-            for i, (shadow, kind) in enumerate(zip(given, step.operand_types, strict=True))
+            plain(np.broadcast_to(getattr(constancy, field) if i in moved else constancy.value, kind.shape))
+            for i, (constancy, kind) in enumerate(zip(given, step.operand_types, strict=True))
         ]
         if step.name == "gather":
             return [
@@ -159,25 +162,25 @@ def _moved(step: Step, given: Sequence[Shadow], moved: range) -> list[Shadow | N
             ]
         return [force(table).spread() for table in Interpreter().apply(step, list(tables))]
 
-    return [Shadow(*pair) for pair in zip(move("kind"), move("value"), strict=True)]
+    return [Constancy(*pair) for pair in zip(move("kind"), move("value"), strict=True)]
 
 
-def _sum(shadow: Shadow, shape: Shape, along: axes.Axes) -> Shadow:
+def _sum(constancy: Constancy, shape: Shape, along: axes.Axes) -> Constancy:
     def over(mask: np.ndarray, reduce: np.ufunc) -> np.ndarray:
         return np.asarray(reduce.reduce(mask.reshape(mask.shape or (1,) * len(shape)), along))
 
-    result = Shadow(
-        np.where(over(shadow.fixed, np.logical_and), FIXED, VARIES), np.zeros((), shadow.value.dtype)
+    result = Constancy(
+        np.where(over(constancy.fixed, np.logical_and), FIXED, VARIES), np.zeros((), constancy.value.dtype)
     )
-    result = result.but(over(shadow.not_finite, np.logical_or), WILD)
-    if (known := over(shadow.kind == KNOWN, np.logical_and)).any():
-        result = result.but(known, KNOWN, np.broadcast_to(shadow.value, shape).sum(along))
+    result = result.but(over(constancy.not_finite, np.logical_or), NOT_FINITE)
+    if (known := over(constancy.kind == KNOWN, np.logical_and)).any():
+        result = result.but(known, KNOWN, np.broadcast_to(constancy.value, shape).sum(along))
     return result
 
 
-def _running_zeros(step: Step, shadow: Shadow) -> Shadow:
+def _running_zeros(step: Step, constancy: Constancy) -> Constancy:
     """A product is zero from its first zero on, and a sum until its first other term."""
-    result, zero = _varying(step.result_types[0].dtype), shadow.equals(0)
+    result, zero = _varying(step.result_types[0].dtype), constancy.equals(0)
     if not zero.any():
         return result
     zero, along = np.broadcast_to(zero, step.operand_types[0].shape), axes.worked_axes(step)
@@ -188,7 +191,7 @@ def _running_zeros(step: Step, shadow: Shadow) -> Shadow:
     return result.but(np.flip(combine.accumulate(np.flip(zero, flipped), along[0]), flipped), KNOWN)
 
 
-def _untouched(step: Step, operand: Shadow, indices: Shadow, updates: Shadow) -> Shadow:
+def _untouched(step: Step, operand: Constancy, indices: Constancy, updates: Constancy) -> Constancy:
     """The entries to which a scatter adds nothing."""
     if not operand.fixed.any():
         return operand
@@ -199,10 +202,10 @@ def _untouched(step: Step, operand: Shadow, indices: Shadow, updates: Shadow) ->
     return operand.but(hits != 0, VARIES)
 
 
-def _run(program: Program, inputs: Sequence[Shadow]) -> list[Shadow]:
-    """Through a body, in which nothing confirms that a custom rule has no slope where its value has none."""
+def _run(program: Program, inputs: Sequence[Constancy]) -> list[Constancy]:
+    """Through a body. A custom rule in it may give a derivative to a constant, so its results all vary."""
 
-    def apply(step: Step, operands: list[Shadow | None]) -> list[Shadow | None]:
+    def apply(step: Step, operands: list[Constancy | None]) -> list[Constancy | None]:
         is_custom = step.name in CUSTOM_DERIVATIVES
         return results(step, [None] * len(operands) if is_custom else operands)
 
@@ -210,7 +213,9 @@ def _run(program: Program, inputs: Sequence[Shadow]) -> list[Shadow]:
     return [x or _varying(program.types[var].dtype) for x, var in zip(found, program.outputs, strict=True)]
 
 
-def _settled(start: list[Shadow], advance: Callable[[list[Shadow]], Sequence[Shadow]]) -> list[Shadow]:
+def _settled(
+    start: list[Constancy], advance: Callable[[list[Constancy]], Sequence[Constancy]]
+) -> list[Constancy]:
     """What holds at the start and after any number of steps."""
     either = _varying(np.dtype(np.int32))
     for _ in range(_MAX_ROUNDS):
@@ -218,38 +223,38 @@ def _settled(start: list[Shadow], advance: Callable[[list[Shadow]], Sequence[Sha
         if all((old.kind == new.kind).all() for old, new in zip(start, wider, strict=True)):
             return start
         start = wider
-    return [_varying(shadow.value.dtype) for shadow in start]
+    return [_varying(constancy.value.dtype) for constancy in start]
 
 
-def _cond(step: Step, given: list[Shadow]) -> list[Shadow]:
+def _cond(step: Step, given: list[Constancy]) -> list[Constancy]:
     branches = [_run(body, given[1:]) for body in step.bodies]
     return [_select(given[0], *cases) for cases in zip(*branches, strict=True)]
 
 
-def _scan(step: Step, given: list[Shadow]) -> list[Shadow]:
+def _scan(step: Step, given: list[Constancy]) -> list[Constancy]:
     consts, start, xs = views.scan_view(step.eqn.params).split_inputs(given)
     rows = [_any_row(x) for x in xs]
 
-    def advance(carry: list[Shadow]) -> list[Shadow]:
+    def advance(carry: list[Constancy]) -> list[Constancy]:
         return _run(step.bodies[0], [*consts, *carry, *rows])
 
     end = _settled(list(start), lambda carry: advance(carry)[: len(start)])
-    return [*end, *(Shadow(*(x[None] if x.ndim else x for x in y)) for y in advance(end)[len(start) :])]
+    return [*end, *(Constancy(*(x[None] if x.ndim else x for x in y)) for y in advance(end)[len(start) :])]
 
 
-def _any_row(shadow: Shadow) -> Shadow:
-    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*shadow))
+def _any_row(constancy: Constancy) -> Constancy:
+    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*constancy))
     same = ((kind == KNOWN) & (value == value[0])).all(0)
-    return Shadow(np.where(same, KNOWN, np.minimum(kind.min(0), FIXED)), np.asarray(value[0]))
+    return Constancy(np.where(same, KNOWN, np.minimum(kind.min(0), FIXED)), np.asarray(value[0]))
 
 
-def _linear_solve(step: Step, given: list[Shadow]) -> list[Shadow]:
+def _linear_solve(step: Step, given: list[Constancy]) -> list[Constancy]:
     """An inverse is a polynomial in the matrix, so the solution is zero where no power of it reaches."""
     product, own, sides = rules.linear_system(step, given)
     found = [_varying(kind.dtype) for kind in step.result_types]
 
-    def zeros(shadows: Sequence[Shadow]) -> list[Shadow]:
-        return [_varying(x.value.dtype).but(x.equals(0), KNOWN) for x in shadows]
+    def zeros(constancies: Sequence[Constancy]) -> list[Constancy]:
+        return [_varying(x.value.dtype).but(x.equals(0), KNOWN) for x in constancies]
 
     found[: len(sides)] = _settled(zeros(sides), lambda x: zeros(_run(product, [*own, *x])))
     return found
@@ -258,7 +263,7 @@ def _linear_solve(step: Step, given: list[Shadow]) -> list[Shadow]:
 _WITH_BODIES = {"cond": _cond, "scan": _scan, "custom_linear_solve": _linear_solve}
 
 
-def _dot(step: Step, left: Shadow, right: Shadow) -> Shadow:
+def _dot(step: Step, left: Constancy, right: Constancy) -> Constancy:
     view, result = axes.dot(step), _varying(step.result_types[0].dtype)
     shape = step.result_types[0].shape
 
@@ -276,4 +281,4 @@ def _dot(step: Step, left: Shadow, right: Shadow) -> Shadow:
     anywhere = np.asarray(True)
     if left.equals(0).any() or right.equals(0).any():
         result = result.but(~meet(~left.equals(0), ~right.equals(0)), KNOWN)
-    return result.but(meet(left.not_finite, anywhere) | meet(anywhere, right.not_finite), WILD)
+    return result.but(meet(left.not_finite, anywhere) | meet(anywhere, right.not_finite), NOT_FINITE)

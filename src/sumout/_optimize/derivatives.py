@@ -26,19 +26,19 @@ from sumout._ir.primitives import (
 )
 from sumout._ir.program import Program, Step, flatten
 from sumout._optimize import constants
-from sumout._optimize.constants import KNOWN, VARIES, Shadow
+from sumout._optimize.constants import KNOWN, VARIES, Constancy
 from sumout._optimize.overflow import frozen
 
 _NOWHERE = np.asarray(False)
 
 
-class _Shadowed(NamedTuple):
+class _Tracked(NamedTuple):
     value: Array
-    shadow: Shadow | None
+    constancy: Constancy | None
 
     @property
     def fixed(self) -> np.ndarray:
-        return _NOWHERE if self.shadow is None else self.shadow.fixed
+        return _NOWHERE if self.constancy is None else self.constancy.fixed
 
     @property
     def masked(self) -> tuple[Array, np.ndarray]:
@@ -46,6 +46,7 @@ class _Shadowed(NamedTuple):
 
 
 def run_protected(program: Program, *inputs: Array) -> list[Array]:
+    """The program's results, with the same values and with no derivative through constant entries."""
     maskable: set[int | None] = set()
     for step in reversed(program.steps):
         if step.name in DROPPING or maskable.intersection(step.outputs):
@@ -55,7 +56,7 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
 
     before_reshapes: dict[int | None, Array] = {}
 
-    def apply(step: Step, operands: list[_Shadowed]) -> list[_Shadowed]:
+    def apply(step: Step, operands: list[_Tracked]) -> list[_Tracked]:
         is_maskable = bool(maskable.intersection(step.outputs))
         missing = [x for var, x in zip(step.inputs, operands, strict=True) if var in from_missing]
         if missing:
@@ -63,15 +64,15 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
         if step.name == "reshape" and step.eqn.params["dimensions"] is None:
             # Discovery leaves long runs of these, which every later pass would have to trace.
             first = before_reshapes[step.outputs[0]] = before_reshapes.get(step.inputs[0], operands[0].value)
-            shadow = constants.results(step, [operands[0].shadow])[0]
-            return [_Shadowed(reshape(first, step.result_types[0].shape), shadow)]
+            constancy = constants.results(step, [operands[0].constancy])[0]
+            return [_Tracked(reshape(first, step.result_types[0].shape), constancy)]
         is_static = step.name == "dot_general" and all(is_known(x.value) for x in missing)
         if missing and is_maskable and step.name in MATRIX_PRODUCTS and not is_static:
             return _past_nan(step, operands)
         return _protected(step, operands, is_maskable)
 
     results = program.walk(
-        [_Shadowed(x, None) for x in inputs], lambda x: _Shadowed(x, constants.of_constant(x)), apply
+        [_Tracked(x, None) for x in inputs], lambda x: _Tracked(x, constants.of_constant(x)), apply
     )
     return [result.value for result in results]
 
@@ -91,12 +92,12 @@ def _freeze(value: Array, where: Array) -> Array:
     return frozen(value, where)
 
 
-def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_Shadowed]:
-    values, found = [x.value for x in operands], constants.results(step, [x.shadow for x in operands])
+def _protected(step: Step, operands: list[_Tracked], maskable: bool) -> list[_Tracked]:
+    values, found = [x.value for x in operands], constants.results(step, [x.constancy for x in operands])
     if step.name in BOUNDED_DERIVATIVE or moved_operands(step) is not None or not rules.inexact_results(step):
-        return list(map(_Shadowed, step.bind(*values), found))
+        return list(map(_Tracked, step.bind(*values), found))
     if step.name == "dot_general":
-        return [_Shadowed(_past_missing_data(step, values, found[0]), found[0])]
+        return [_Tracked(_past_missing_data(step, values, found[0]), found[0])]
     by_element = step.name in ELEMENTWISE
     if step.name in CUSTOM_DERIVATIVES:
         by_element, found = (
@@ -105,72 +106,79 @@ def _protected(step: Step, operands: list[_Shadowed], maskable: bool) -> list[_S
         )
         # The call was traced at its operands' shapes, so they cannot be broadcast to be fixed.
         if by_element and any(not is_known(x) and x.shape != step.result_types[0].shape for x in values):
-            result = _Shadowed(
+            result = _Tracked(
                 _past_missing_data(step, [_freeze(*x.masked) for x in operands], found[0]), found[0]
             )
             return [result._replace(value=_freeze(*result.masked))]
     if not by_element:
         results = step.bind(*(_freeze(*x.masked) for x in operands))
-        return [x._replace(value=_freeze(*x.masked)) for x in map(_Shadowed, results, found)]
+        return [x._replace(value=_freeze(*x.masked)) for x in map(_Tracked, results, found)]
 
-    shadow = found[0]
+    constancy = found[0]
     if step.name == "mul":
-        fixed = _NOWHERE if shadow is None else shadow.not_finite
+        fixed = _NOWHERE if constancy is None else constancy.not_finite
         values = [_freeze(value, fixed) for value in values]
     else:
-        fixed = _NOWHERE if shadow is None else shadow.fixed
+        fixed = _NOWHERE if constancy is None else constancy.fixed
         values = [_freeze(x.value, fixed | x.fixed) for x in operands]
     if maskable and not _scales_by_data(step, values):
         (result,) = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
         is_nan = lax.ne(result, result)
         values = [_freeze(value, is_nan) for value in values]
-    return [_Shadowed(_freeze(step.bind(*values)[0], fixed), shadow)]
+    return [_Tracked(_freeze(step.bind(*values)[0], fixed), constancy)]
 
 
 def _scales_by_data(step: Step, values: Sequence[Array]) -> bool:
     return (step.name == "mul" and any(map(is_known, values))) or (step.name == "div" and is_known(values[1]))
 
 
-def _past_missing_data(step: Step, values: Sequence[Array], shadow: Shadow | None) -> Array:
-    """Results that NaN in the data spoils may be masked later, and must not spoil the others' slopes."""
+def _past_missing_data(step: Step, values: Sequence[Array], constancy: Constancy | None) -> Array:
+    """Results that missing data make NaN may be masked later, and must not make other derivatives NaN."""
     (result,) = step.bind(*values)
-    if shadow is None or not shadow.not_finite.any():
+    if constancy is None or not constancy.not_finite.any():
         return result
     (finite,) = step.bind(*(np.where(np.isnan(x), np.ones_like(x), x) if is_known(x) else x for x in values))
-    return jnp.where(shadow.not_finite, lax.stop_gradient(result), finite)
+    return jnp.where(constancy.not_finite, lax.stop_gradient(result), finite)
 
 
-def _past_nan(step: Step, operands: Sequence[_Shadowed]) -> list[_Shadowed]:
+def _past_nan(step: Step, operands: Sequence[_Tracked]) -> list[_Tracked]:
     """The same for operands that were computed from such data, whose NaNs show only at run time."""
     values, found = (
         [_freeze(*x.masked) for x in operands],
-        constants.results(step, [x.shadow for x in operands]),
+        constants.results(step, [x.constancy for x in operands]),
     )
     results = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
     finite = step.bind(*(jnp.where(jnp.isnan(x), jnp.ones_like(x), x) for x in values))
     merged = [
         jnp.where(jnp.isfinite(result), other, result) for result, other in zip(results, finite, strict=True)
     ]
-    return list(map(_Shadowed, merged, found))
+    return list(map(_Tracked, merged, found))
 
 
-def _by_rule(step: Step, operands: Sequence[_Shadowed], found: list[Shadow | None]) -> list[Shadow | None]:
-    """A custom rule may give a slope where its body has none, so it must confirm each fixed entry."""
-    if all(shadow is None for shadow in found):
+def _by_rule(
+    step: Step, operands: Sequence[_Tracked], found: list[Constancy | None]
+) -> list[Constancy | None]:
+    """A custom rule may give a derivative where its body has none, so it must confirm each fixed entry."""
+    if all(constancy is None for constancy in found):
         return found
     active = [i for i in rules.differentiable_operands(step) if not is_known(operands[i].value)]
-    slopes: dict[int, Shadow | None] = {}
+    derivatives: dict[int, Constancy | None] = {}
     if (rule := rules.tangents_if_linear(step, active)) is not None:
         still = [
-            Shadow(np.where(operands[i].fixed, KNOWN, VARIES), np.zeros((), operands[i].value.dtype))
+            Constancy(np.where(operands[i].fixed, KNOWN, VARIES), np.zeros((), operands[i].value.dtype))
             for i in active
         ]
-        found_slopes = constants.through(rule, [*(x.shadow for x in operands), *still])
-        slopes = dict(zip(rules.inexact_results(step), found_slopes, strict=True))
-    confirmed: list[Shadow | None] = []
-    for i, shadow in enumerate(found):
-        flat = _NOWHERE if (slope := slopes.get(i)) is None else slope.equals(0) | slope.not_finite
+        through_rule = constants.through(rule, [*(x.constancy for x in operands), *still])
+        derivatives = dict(zip(rules.inexact_results(step), through_rule, strict=True))
+    confirmed: list[Constancy | None] = []
+    for i, constancy in enumerate(found):
+        flat = (
+            _NOWHERE
+            if (derivative := derivatives.get(i)) is None
+            else derivative.equals(0) | derivative.not_finite
+        )
         confirmed.append(
-            shadow and shadow._replace(kind=np.where(flat | shadow.not_finite, shadow.kind, VARIES))
+            constancy
+            and constancy._replace(kind=np.where(flat | constancy.not_finite, constancy.kind, VARIES))
         )
     return confirmed

@@ -230,10 +230,10 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
     if not active or (rule := rules.tangents_if_linear(step, active)) is None:
         return None
     values = _run(body, operands, keeps_rules=False)
-    slopes = _run(rule, [*operands, *(operands[i] for i in active)], keeps_rules=False)
-    if any(x.index is None and not x.is_data for x in [*values, *slopes]):
+    derivatives = _run(rule, [*operands, *(operands[i] for i in active)], keeps_rules=False)
+    if any(x.index is None and not x.is_data for x in [*values, *derivatives]):
         return None
-    indices = [_joint(pair, pair[0].shape)[0] for pair in zip(values, slopes, strict=True)]
+    indices = [_joint(pair, pair[0].shape)[0] for pair in zip(values, derivatives, strict=True)]
     # JAX keeps the rule after this trace ends, so it must not hold the trace's values.
     hollow = [x if x.is_data else replace(x, pool=None) for x in operands]
 

@@ -20,20 +20,22 @@ from sumout._ir.program import Program, Step
 _SHORT_REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}
 
 
-def tuned(program: Program) -> Callable[..., list[Array]]:
+def laid_out_for_cpu(program: Program) -> Callable[..., list[Array]]:
     if jax.default_backend() != "cpu":
         return program
     return lambda *inputs: program.walk(inputs, lambda value: value, _bind)
 
 
 def _bind(step: Step, values: list[Array]) -> list[Array]:
-    if not any(map(_has_slope, values)):
+    if not any(map(_is_float_array, values)):
         return step.bind(*values)
     first, result = values[0], step.result_types[0]
     if step.name == "exp" and result.size >= MIN_TUNED and _ends_short(result.shape):
         return [step.bind(lax.optimization_barrier(first.ravel()))[0].reshape(result.shape)]
     if step.name in ELEMENTWISE and result.size >= MIN_TUNED:
-        values = [_widened(x, result.shape) if _has_slope(x) and x.size < result.size else x for x in values]
+        values = [
+            _widened(x, result.shape) if _is_float_array(x) and x.size < result.size else x for x in values
+        ]
     elif step.name == "broadcast_in_dim" and result.size >= max(MIN_TUNED, first.size + 1):
         added = set(range(result.ndim)) - set(step.eqn.params["broadcast_dimensions"])
         return [_widened(lax.expand_dims(first, sorted(added)), result.shape)]
@@ -48,7 +50,7 @@ def _ends_short(shape: Shape) -> bool:
     return last < MAX_WRITTEN_OUT and last % REGISTER > 0
 
 
-def _has_slope(value: Array) -> bool:
+def _is_float_array(value: Array) -> bool:
     """Narrower floats are left alone: they round differently when added in another order."""
     return isinstance(value, jax.Array) and value.dtype in (jnp.float32, jnp.float64)
 
@@ -61,13 +63,13 @@ def _widened(values: Array, shape: Shape) -> Array:
 
 @_widened.defjvp
 def _widened_jvp(shape: Shape, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (slope,) = tangents
-    if math.prod(shape) > MAX_WRITTEN_OUT * slope.size:
-        slope = lax.optimization_barrier(jnp.broadcast_to(slope, shape))
+    (derivative,) = tangents
+    if math.prod(shape) > MAX_WRITTEN_OUT * derivative.size:
+        derivative = lax.optimization_barrier(jnp.broadcast_to(derivative, shape))
     for axis, size in enumerate(shape):
-        if slope.shape[axis] < size:
-            slope = lax.concatenate([slope] * size, axis)
-    return _widened(primals[0], shape), slope
+        if derivative.shape[axis] < size:
+            derivative = lax.concatenate([derivative] * size, axis)
+    return _widened(primals[0], shape), derivative
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

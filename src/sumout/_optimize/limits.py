@@ -31,8 +31,8 @@ class _Value(NamedTuple):
     """`order` is zero at finite entries, and its derivative is that of the zeros. None if it always is."""
 
     value: Array
-    order: Array | None = None
-    finite_part: Array | None = None
+    order: Array = None
+    finite_part: Array = None
     is_positive: bool = False  # in exact arithmetic, so that a zero has underflowed or is a constant
 
     @property
@@ -163,7 +163,7 @@ class _Limits:
         return _Value(past_overflow(step, [left.value, right.value])[0], order, scaled(log.rest, scale))
 
     def exp(self, step: Step, log: _Value) -> _Value:
-        order: Array = log.order
+        order = log.order
         self._give_up([log], (order < 1) & (log.rest > -np.inf))
         change = jnp.where(order == 1, _saturated_exp(log.rest), 0) * (order - constant(order))
         return _Value(past_overflow(step, [log.value])[0] + change)

@@ -14,7 +14,7 @@ from sumout._graph.builder import Values
 from sumout._ir.program import Program, trace
 from sumout._optimize.derivatives import run_protected
 from sumout._optimize.distinct import Pooled, run_pooled
-from sumout._optimize.layout import tuned
+from sumout._optimize.layout import laid_out_for_cpu
 
 
 class TableProgram(NamedTuple):
@@ -35,7 +35,7 @@ class TableProgram(NamedTuple):
         return self._replace(program=trace(functools.partial(run_protected, self.program), self.kinds))
 
     def evaluate(self, inputs: Sequence[Array]) -> tuple[Values, list[Array]]:
-        values, alone = self.structure.unflatten(tuned(self.program)(*inputs))
+        values, alone = self.structure.unflatten(laid_out_for_cpu(self.program)(*inputs))
         return values._replace(tables=[jnp.asarray(table) for table in values.tables]), alone
 
     def log_values(self) -> Program:

@@ -9,7 +9,8 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from sumout._base.arrays import members, numbered, ragged_arange
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Variables
 
 
 class Merged(NamedTuple):

@@ -13,7 +13,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.refusals import Cause, refuse
+from sumout._graph.variables import Variables, joint_states
 from sumout._plan import greedy
 from sumout.errors import IntractableError
 
@@ -38,10 +40,12 @@ class Order(NamedTuple):
 def refusal(
     variables: Variables, groups: Sequence[FactorGroup], ids: np.ndarray, entries: int
 ) -> IntractableError:
-    """The error for a table over `ids`, with the source lines of the factors that couple them."""
+    """The error for tables of this many entries, the widest over `ids`, with the lines that couple them."""
     touching = [group for group in groups if np.isin(group.scopes, ids).any()]
     coupling = [group for group in touching if len(group.shape) > 1] or touching
-    return variables.refusal(ids, entries, [line for group in coupling for line in group.lines][:4])
+    is_wide = not variables.fits(joint_states(variables.sizes[ids]))
+    cause = Cause.WIDE_TABLE if is_wide else Cause.MANY_TABLES
+    return refuse(cause, variables, ids, entries, [line for group in coupling for line in group.lines][:4])
 
 
 def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.ndarray) -> Order:

@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from sumout._base.arrays import ragged_arange
-from sumout._graph.factors import FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Variables
 from sumout._plan.order import Order, choose_order, refusal
 from sumout.errors import IntractableError
 

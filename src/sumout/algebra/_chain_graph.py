@@ -14,7 +14,8 @@ import numpy as np
 from sumout._base.arrays import Array, Shape
 from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from opt_einsum import paths
 
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sumout._base.text import format_bytes
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.algebra._graph import bytes_for, checked_budget, require_tractable
 from sumout.algebra._indexing import Substitution
 from sumout.algebra._names import Fresh, Names, abridged, as_names, listed, require_known

@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.algebra import _graph
 from sumout.algebra._monoids import Monoid, widen
 from sumout.algebra._names import Names, Sizes, abridged, align, as_names, listed, merge_sizes, require_known

@@ -12,7 +12,7 @@ import numpyro
 
 from sumout._frontend.supports import Supports, read_supports
 from sumout._frontend.terms import Settings
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
 from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context

@@ -10,7 +10,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 
 from sumout._frontend.terms import Settings
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation
 from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join

@@ -12,7 +12,7 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc.util import RandomState, get_random_generator
 
 from sumout._frontend.terms import Settings
-from sumout._graph.factors import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._model import marginal_model

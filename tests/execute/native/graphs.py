@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout._execute.choose import choose_executor
-from sumout._graph.factors import Block, FactorGroup, Variables
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 
 

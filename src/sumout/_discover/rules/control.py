@@ -39,7 +39,7 @@ def cond(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
 
 
 def _if_taken(operand: Value, which: Value, branch: int) -> Value:
-    """Every branch runs, so one that the parameters do not choose must pass them no infinite slope."""
+    """Every branch runs, so one that the parameters do not choose must pass them no infinite derivative."""
     if reads_variables(which) or not isinstance(operand, Table):
         return operand
     if operand.known or not dtypes.is_inexact(operand.dtype):

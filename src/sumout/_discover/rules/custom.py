@@ -43,9 +43,9 @@ def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence
     unknown = [stand_in(table.slots, table.shape, table.dtype) for table in tables]
     reads = [[table] for table in without_rules.sketch(body, [unknown[i] for i in taken])]
     if interpreter.keeps_rules and (rule := rules.tangents_if_linear(step, active)) is not None:
-        slopes = without_rules.sketch(rule, [*unknown, *(unknown[i] for i in active)])
-        for i, slope in zip(rules.inexact_results(step), slopes, strict=True):
-            reads[i].append(slope)
+        derivatives = without_rules.sketch(rule, [*unknown, *(unknown[i] for i in active)])
+        for i, derivative in zip(rules.inexact_results(step), derivatives, strict=True):
+            reads[i].append(derivative)
     elif interpreter.keeps_rules:
         for own in reads:
             own += [linear.stretch(t, own[0].shape) for t in unknown if t.shape in ((), own[0].shape)]
@@ -65,10 +65,12 @@ def _forward_rule(
     if is_elementwise(body):
         tables = _lined_up(tables, staged, step.result_types[0].shape)
     results = [force(value) for value in without_rules.run(body, tables)]
-    slopes = [results[i] for i in inexact]
+    derivatives = [results[i] for i in inexact]
     if rule is not None:
-        slopes = without_rules.sketch(rule, [*tables, *(tables[i] for i in active)])
-    layouts = [common_layout([results[i], slope]) for i, slope in zip(inexact, slopes, strict=True)]
+        derivatives = without_rules.sketch(rule, [*tables, *(tables[i] for i in active)])
+    layouts = [
+        common_layout([results[i], derivative]) for i, derivative in zip(inexact, derivatives, strict=True)
+    ]
     for layout in layouts:
         require_room(layout.slots, layout.entries)
 

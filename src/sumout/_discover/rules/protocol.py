@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from sumout._discover.lazy import Value
 from sumout._discover.table import Table
+from sumout._graph.builder import GraphBuilder
 from sumout._ir.program import Program, Step
 
 
@@ -13,7 +14,7 @@ class Interpreting(Protocol):
     def keeps_rules(self) -> bool: ...
 
     @property
-    def takes_shortcuts(self) -> bool: ...
+    def graph(self) -> GraphBuilder: ...
 
     def values_only(self) -> "Interpreting":
         """An interpreter that runs the body of a `custom_jvp`, and looks at no derivative rule."""

@@ -12,12 +12,13 @@ from sumout import dtypes
 from sumout._base.arrays import Array
 from sumout._discover import linear
 from sumout._discover.align import is_level, widen
-from sumout._discover.lazy import Value, force, reads_variables, size_of
+from sumout._discover.lazy import Value, force, reads_variables, size_of, slots_under
 from sumout._discover.rebind import Function, by_colour, call_plain, joint_slots, stand_in
-from sumout._discover.rules import copies, indexing
+from sumout._discover.rules import copied, indexing
 from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.table import Table, filled
+from sumout._graph.refusals import Cause, refuse
 from sumout._ir import axes, views
 from sumout._ir.carries import accumulates, is_reset, only_write
 from sumout._ir.program import Program, Step, through_carries, trace
@@ -198,7 +199,7 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
     body = loop.batched.keeping(group.carries)
     if more or not accumulates(body, position, joiner):
         return False
-    if (has_guard := is_reset(body, position)) and not loop.interpreter.takes_shortcuts:
+    if (has_guard := is_reset(body, position)) and not loop.interpreter.graph.shortcuts:
         return False
     is_flag, negated, inputs = dtypes.is_bool(start.dtype), joiner == "or", list(loop.inputs)
     inputs[position] = filled(is_flag and not negated, start.dtype, (loop.length, *start.shape))
@@ -218,7 +219,7 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
 def _copied(loop: _Loop, group: _Group) -> bool:
     """Carries whose elements are only moved about are a gather."""
     body = loop.batched.keeping(group.carries)
-    history = copies.history(loop.interpreter, body, loop.inputs, group.positions, group.start)
+    history = copied.history(loop.interpreter, body, loop.inputs, group.positions, group.start)
     return history is not None and loop.set_history(group, history)
 
 
@@ -248,12 +249,7 @@ def _unrolled(loop: _Loop, group: _Group) -> bool:
     for t in range(loop.length):
         # Coupling that grows with each step is refused well before this, and with a better message.
         if t == 64 and loop.length > MAX_UNROLLED_STEPS:
-            raise IntractableError(
-                f"A loop carries a value that reads the discrete variables of all earlier steps, at\n    "
-                f"{describe(current_origin())}\nSuch a loop is unrolled, up to {MAX_UNROLLED_STEPS:,} "
-                f"steps, and this one has {loop.length:,}. Carry only recent states and running totals, "
-                "or write the recurrence as a weighted sum."
-            )
+            raise _too_long(loop, history[-1])
         inputs = {
             i: loop.inputs[i] if i < loop.first else linear.rows(loop.inputs[i], t) for i in group.others
         }
@@ -263,6 +259,19 @@ def _unrolled(loop: _Loop, group: _Group) -> bool:
     return loop.set_history(
         group, [linear.join([linear.stretch(x, (1, *x.shape)) for x in steps], 0) for steps in by_carry]
     )
+
+
+def _too_long(loop: _Loop, carries: Sequence[Value]) -> IntractableError:
+    slots = [slot for value in (*carries, *loop.inputs) if value is not None for slot in slots_under(value)]
+    advice = (
+        f"Such a loop is unrolled, up to {MAX_UNROLLED_STEPS:,} steps, and this one has {loop.length:,}. "
+        "Carry only recent states and running totals, or write the recurrence as a weighted sum."
+    )
+    ids, lines = (
+        np.concatenate([np.zeros(0, int), *(slot.ids.ravel() for slot in slots)]),
+        [describe(current_origin())],
+    )
+    return refuse(Cause.LONG_LOOP, loop.interpreter.graph.variables, ids, 0, lines, advice)
 
 
 # From the cheapest on. Each gives False, having changed nothing, if it does not apply to the group.
