@@ -106,3 +106,13 @@ def test_gradients_of_an_open_chain_match_those_of_a_closed_one(states):
         got, want = slopes(*hard_chain(case, states))
         assert np.isfinite(want).all()
         np.testing.assert_allclose(got, want, atol=1e-10, err_msg=case)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_chain_in_half_precision_keeps_its_dtype(dtype):
+    chain = algebra.markov_product(*LOG, Tensor(jnp.zeros((40, 3, 3), dtype), tuple("tab")), "t", {"a": "b"})
+    total = (chain + Tensor(jnp.zeros(3, dtype), "a") + Tensor(jnp.zeros(3, dtype), "b")).reduce(
+        ops.logaddexp
+    )
+    assert total.evaluate().dtype == dtype
+    np.testing.assert_allclose(float(total.evaluate()), 41 * np.log(3), rtol=1e-2)

@@ -9,13 +9,16 @@ from sumout.algebra._names import Names, as_names, listed
 from sumout.algebra._pointwise import combine_all, expand
 from sumout.algebra._rules import pull_back
 from sumout.algebra._semirings import ring_of
-from sumout.algebra._sweep import Graph, Messages, PullBack, Sweep
+from sumout.algebra._sweep import Graph, MessagesByScope, PullBack, Sweep
 from sumout.algebra._term import RECORDINGS, Op, Tensor, Term, as_term, as_terms, on_behalf_of
 from sumout.errors import AxisError
 
 
 class Adjoints(Mapping[Term, Term]):
-    """What a backward sweep brings to each of its `keys`. `present` has the last word on each result."""
+    """A lazy mapping from each of the `keys` to the message that a backward sweep from `seed` brings it.
+
+    `present(term, message)` turns that message into the result.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,7 @@ class Adjoints(Mapping[Term, Term]):
         seed: Term,
         keys: Iterable[Term],
         batch_vars: Sequence[str] = (),
-        present: Callable[[Term, Term], Term] = lambda term, found: found,
+        present: Callable[[Term, Term], Term] = lambda term, arrived: arrived,
     ) -> None:
         self._expression, self._seed, self._present = expression, seed, present
         self._results: dict[Term, Term | None] = dict.fromkeys(keys)
@@ -37,10 +40,10 @@ class Adjoints(Mapping[Term, Term]):
             self._messages = self._sweep.run(expression.computed, self._wanted, start)
 
     @cached_property
-    def _messages_as_written(self) -> dict[Term, Messages]:
+    def _messages_as_written(self) -> dict[Term, MessagesByScope]:
         """The terms that a contraction bypasses are swept only if one of them is asked for."""
         expression = self._expression
-        known = {term: found for term, found in self._messages.items() if term not in expression.bypassed}
+        known = {term: arrived for term, arrived in self._messages.items() if term not in expression.bypassed}
         return self._sweep.run(expression.written, self._wanted, known)
 
     def __getitem__(self, term: Term) -> Term:
@@ -63,7 +66,7 @@ class Adjoints(Mapping[Term, Term]):
         messages = (
             self._messages_as_written if v in expression.bypassed else self._messages for v in versions
         )
-        parts = [self._sweep.finish(v, found[v]) for v, found in zip(versions, messages, strict=True)]
+        parts = [self._sweep.finish(v, arrived[v]) for v, arrived in zip(versions, messages, strict=True)]
         return self._present(versions[0], combine_all(ring.sum_op, parts))
 
     def __contains__(self, term: object) -> bool:
@@ -80,7 +83,7 @@ class Adjoints(Mapping[Term, Term]):
 
 
 def _above(graph: Graph, terms: set[Term]) -> set[Term]:
-    """Add to a set the terms of a bottom-up graph that reach it."""
+    """Add to `terms` every term of a bottom-up graph that has one of them beneath it."""
     for term, below in graph.items():
         if term not in terms and not terms.isdisjoint(below):
             terms.add(term)

@@ -33,24 +33,25 @@ class _Graph(NamedTuple):
 
 
 def _graph(chain: ChainShape, start: Array, end: Array, tables: Sequence[Array]) -> _Graph:
-    """Tables that read no variable add up to the constant."""
-    count = len(chain.sizes)
+    """Tables that read no variable add up to the constant. Executors need at least single precision."""
+    count, dtype = len(chain.sizes), np.dtype(np.float32) if start.dtype.itemsize < 4 else start.dtype
     # Each entry is a table, with the first step and the number of steps at which it applies.
     placed = [(start.reshape(1, *start.shape, *(1,) * count), 0, 1)]
     placed += [(end.reshape(1, *end.shape, *(1,) * count), chain.length, 1)]
     placed += [(table, 0, chain.length) for table in tables if chain.length]
-    constant, shapes, columns = jnp.zeros((), start.dtype), [], []
+    constant, shapes, columns = jnp.zeros((), dtype), [], []
     for table, first, steps in placed:
         if states := [size for size in table.shape[1:] if size > 1]:
             shapes.append((table.shape, first, steps))
-            columns.append(jnp.moveaxis(table, 0, -1).reshape(*states, len(table)))
+            columns.append(jnp.moveaxis(table.astype(dtype), 0, -1).reshape(*states, len(table)))
         else:
-            constant += table.sum() * (steps // len(table))
-    return _Graph(_executor(chain, tuple(shapes), start.dtype), columns, constant)
+            constant += table.sum(dtype=dtype) * (steps // len(table))
+    return _Graph(_executor(chain, tuple(shapes), dtype), columns, constant)
 
 
 @functools.lru_cache(maxsize=32)
 def _executor(chain: ChainShape, shapes: tuple[tuple[Shape, int, int], ...], dtype: np.dtype) -> Executor:
+    """For tables given by their shape, their first step and their number of steps."""
     blocks = tuple(
         Block(f"state {i}", size, (chain.length + 1,)) for i, size in enumerate(chain.sizes) if size > 1
     )
@@ -64,8 +65,9 @@ def _executor(chain: ChainShape, shapes: tuple[tuple[Shape, int, int], ...], dty
 
 
 def log_total(chain: ChainShape, start: Array, end: Array, *tables: Array) -> Array:
+    """The log of the sum over all paths."""
     graph = _graph(chain, start, end, tables)
-    return graph.constant + graph.executor.total(graph.tables)
+    return (graph.constant + graph.executor.total(graph.tables)).astype(start.dtype)
 
 
 def decoded_path(chain: ChainShape, key: Array | None, start: Array, end: Array, *tables: Array) -> Array:

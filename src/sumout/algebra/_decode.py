@@ -94,6 +94,8 @@ class _Visit(NamedTuple):
 
 
 class _Decoder:
+    """Walks from the root down, choosing states at each sum: by a draw, or without a `key` the best."""
+
     def __init__(self, ring: Ring, root: Term, key: Array | None, sample_sizes: Sizes) -> None:
         self.ring, self.key, self.sample_sizes = ring, key, sample_sizes
         self.expression = Expression(ring, root, foreign_as_data=True)

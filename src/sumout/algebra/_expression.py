@@ -74,10 +74,11 @@ class Expression:
 
     @cached_property
     def _hidden_by(self) -> dict[Term, Term]:
-        found = {term: term for term, below in self.given.items() if not below}
-        for term, below in reversed(bottom_up(found).items()):
-            found.update((other, found[term]) for other in below if other not in found)
-        return found
+        """For each term at or beneath one that counts as data, that term."""
+        cover = {term: term for term, below in self.given.items() if not below}
+        for term, below in reversed(bottom_up(cover).items()):
+            cover.update((other, cover[term]) for other in below if other not in cover)
+        return cover
 
     def constant(self, value: float) -> Term:
         """A scalar in the dtype that the leaves have together."""

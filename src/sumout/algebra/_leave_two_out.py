@@ -40,10 +40,10 @@ def leave_two_out(ring: Ring, source: Term, weights: Term, grid: Sizes, segments
         return by(left[0], right[0]), plus(by(left[0], right[1]), by(left[1], right[0]))
 
     def all_on_one_side(direction: int) -> Dual:
-        found, reach = shifted(entries[0], entries[1], direction), 1
+        product, reach = shifted(entries[0], entries[1], direction), 1
         while reach < count - 1:
-            found, reach = times(found, shifted(*found, direction * reach)), 2 * reach
-        return found
+            product, reach = times(product, shifted(*product, direction * reach)), 2 * reach
+        return product
 
     result = times(all_on_one_side(1), all_on_one_side(-1))[1]
     return select(result, {row: Tensor._of(xp.argsort(order).reshape(shape), list(grid))})

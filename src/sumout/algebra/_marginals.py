@@ -51,7 +51,7 @@ def marginals(
         pull_back,
         seed,
         keys,
-        present=lambda term, found: 1.0 * prod_op(admitted(ring, term), found),
+        present=lambda term, adjoint: 1.0 * prod_op(admitted(ring, term), adjoint),
     )
 
 
@@ -92,7 +92,10 @@ def _weight(ring: Ring, share: Term) -> Term:
 
 
 def _shares(ring: Ring, term: Term, share: Term) -> Sequence[Term]:
-    """Pass on log shares, not adjoints: a large total then never has to cancel, which float32 cannot do."""
+    """From a term's log marginals, those of its operands.
+
+    Adjoints would need a large total to be subtracted from them, which is inaccurate in float32.
+    """
     if isinstance(term, Substitution | Cat | Expand):
         return pull_back(ring, term, share)
     if isinstance(term, Binary | Reduce | Scatter) and term.op is ring.prod_op:

@@ -23,7 +23,7 @@ from sumout.errors import AxisError
 
 
 class Steps(NamedTuple):
-    """The names of a chain's axes, and its shape."""
+    """The names of a chain's axes: time, and the state's variables before and after a step."""
 
     time: str
     previous: tuple[str, ...]
@@ -40,6 +40,7 @@ class Steps(NamedTuple):
 
     @property
     def advance(self) -> dict[str, str]:
+        """The renaming from the state before a step to the one after. `retreat` is its inverse."""
         return dict(zip(self.previous, self.current, strict=True))
 
     @property
@@ -81,12 +82,13 @@ class Chain(Term):
 
     @derived
     def start(self) -> Term:
+        """The first message. For an open start it is the identity: one message for each first state."""
         sizes = self.steps.sizes(self.steps.previous)
         return self.operands[1] if self.has_start else identity(self.ring, sizes, list(self.origin.values()))
 
     @derived
     def factors(self) -> list[Term]:
-        """Keeping these apart lets the kernel hold a table that does not vary in time only once."""
+        """The factors of `trans`. Kept apart, a table that does not vary in time is held only once."""
         return [admitted(self.ring, factor) for factor in split_product(self.trans, self.ring.prod_op)[0]]
 
     @property
@@ -95,6 +97,7 @@ class Chain(Term):
 
     @property
     def suits_executor(self) -> bool:
+        """Whether an executor can sum this chain, once both of its ends are closed."""
         shape = self.steps.shape
         return self.ring.semiring is LOG and shape.length > 0 and math.prod(shape.sizes) > 1
 

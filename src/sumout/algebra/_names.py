@@ -31,11 +31,11 @@ def as_names(names: Names) -> tuple[str, ...]:
         return (names,)
     if not isinstance(names, Iterable):
         raise TypeError(f"Expected a name or a collection of names, but got {names!r}.")
-    found = tuple(names)
-    for name in found:
+    given = tuple(names)
+    for name in given:
         if not isinstance(name, str):
             raise TypeError(f"The name of an axis must be a string, but got {name!r}.")
-    return tuple(sorted(found)) if isinstance(names, set | frozenset) else found
+    return tuple(sorted(given)) if isinstance(names, set | frozenset) else given
 
 
 def listed(names: Iterable[str]) -> str:

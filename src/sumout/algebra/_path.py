@@ -38,10 +38,14 @@ class Pairing(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def pairings(scopes: Scopes, output: frozenset[int], sizes: tuple[int, ...]) -> Sequence[Pairing]:
     """The cheapest of a few orders. Every axis to sum must be in at least two scopes."""
-    found = [list(_followed(path, scopes, output, sizes)) for path in _by_opt_einsum(scopes, output, sizes)]
-    if not found or (len(scopes) > _MAX_SEARCHED and min(map(_work, found)) > _CHEAP_WORK * len(scopes)):
-        found.append(list(_followed(_by_elimination(scopes, output, sizes), scopes, output, sizes)))
-    return min(found, key=_work)
+    candidates = [
+        list(_followed(path, scopes, output, sizes)) for path in _by_opt_einsum(scopes, output, sizes)
+    ]
+    if not candidates or (
+        len(scopes) > _MAX_SEARCHED and min(map(_work, candidates)) > _CHEAP_WORK * len(scopes)
+    ):
+        candidates.append(list(_followed(_by_elimination(scopes, output, sizes), scopes, output, sizes)))
+    return min(candidates, key=_work)
 
 
 def _work(steps: Sequence[Pairing]) -> int:

@@ -64,7 +64,7 @@ class Binary(Term):
 
 
 def _could_wrap(op: Op, left: Array, right: Array) -> bool:
-    """Whether integers need floats. Two tables of them do, since a model may combine any number."""
+    """Whether integer operands must become floats: sums and products of many tables could overflow."""
     kinds = left.dtype.kind + right.dtype.kind
     if not set(kinds) <= set("biu") or op not in (add, mul, maximum, minimum):
         return False

@@ -55,13 +55,13 @@ def user_rules(term: Term) -> list[Rule]:
 
 def pull_back(ring: Ring, term: Term, adjoint: Term) -> Sequence[Term]:
     """A term for each operand. Like `adjoint`, each may lack names along which it is constant."""
-    found = _built_in(term, ring, adjoint)
-    if found is not NotImplemented:
-        return found
+    returned = _built_in(term, ring, adjoint)
+    if returned is not NotImplemented:
+        return returned
     for rule in user_rules(term):
-        found = rule(ring.sum_op, ring.prod_op, term, full := expand(adjoint, term.sizes))
-        if found is not NotImplemented:
-            return _checked(found, rule, term, full)
+        returned = rule(ring.sum_op, ring.prod_op, term, full := expand(adjoint, term.sizes))
+        if returned is not NotImplemented:
+            return _checked(returned, rule, term, full)
     what = f"`{term.op}`" if isinstance(term, Binary | Reduce | Scatter) else f"`{type(term).__name__}`"
     raise MissingRuleError(
         f"There is no adjoint rule for {what} in the semiring {ring}, which {term!r} needs. If that term is "
@@ -69,13 +69,13 @@ def pull_back(ring: Ring, term: Term, adjoint: Term) -> Sequence[Term]:
     )
 
 
-def _checked(found: Any, rule: Rule, term: Term, adjoint: Term) -> Sequence[Term]:
+def _checked(returned: Any, rule: Rule, term: Term, adjoint: Term) -> Sequence[Term]:
     subject = f"The rule `{getattr(rule, '__name__', rule)}` for {term!r}"
-    if not isinstance(found, list | tuple) or len(found) != len(term.operands):
+    if not isinstance(returned, list | tuple) or len(returned) != len(term.operands):
         raise TypeError(
-            f"{subject} must return a list of {len(term.operands)} terms, but returned {found!r}."
+            f"{subject} must return a list of {len(term.operands)} terms, but returned {returned!r}."
         )
-    results = [as_term(result) for result in found]
+    results = [as_term(result) for result in returned]
     for result, operand in zip(results, term.operands, strict=True):
         joint_sizes([result, operand])
         if stray := without(result.sizes, [*operand.names, *adjoint.names]):

@@ -45,7 +45,7 @@ class States(Mapping[str, Tensor]):
         self._expression, self._choices, self._valid = expression, choices, valid
         self._by_name: dict[str, list[Choice | None]] = {}
         self._extended: dict[tuple[str, Tensor], Choice] = {}
-        made = [(name, choice) for found in choices.values() for name, choice in found.items()]
+        made = [(name, choice) for by_name in choices.values() for name, choice in by_name.items()]
         for name, choice in made:
             if choice is not None and choice.extends is not None:
                 self._extended[name, choice.extends] = choice
@@ -54,19 +54,19 @@ class States(Mapping[str, Tensor]):
                 self._by_name.setdefault(name, []).append(choice)
 
     def __getitem__(self, key: str | tuple[str, Term]) -> Tensor:
-        name, found = (
+        name, matches = (
             (key[0], self._beneath(*key)) if isinstance(key, tuple) else (key, self._by_name.get(key))
         )
-        if not found:
+        if not matches:
             raise KeyError(
                 f"No variable {name!r} is summed there. The summed names: {listed(self._by_name)}."
             )
-        if len(found) > 1:
+        if len(matches) > 1:
             raise KeyError(
-                f"The name {name!r} is summed in {len(found)} places. Say which with "
+                f"The name {name!r} is summed in {len(matches)} places. Say which with "
                 f"`states[{name!r}, term]`, where `term` is the result of the sum."
             )
-        if (choice := found[0]) is None:
+        if (choice := matches[0]) is None:
             raise KeyError(
                 f"The sum over {name!r} is used several times in one product, so it has no single state. "
                 "Build the sum once for each use, or put it in a plate."
@@ -76,7 +76,7 @@ class States(Mapping[str, Tensor]):
         return Tensor._of(states.evaluate(*names), _spelt_out(names))
 
     def _beneath(self, name: str, term: Term) -> list[Choice | None]:
-        expression, found = self._expression, list[Choice | None]()
+        expression, matches = self._expression, list[Choice | None]()
 
         def sums(other: Term) -> bool:
             return name in (other.steps.names[1:] if isinstance(other, Chain) else getattr(other, "over", ()))
@@ -87,11 +87,13 @@ class States(Mapping[str, Tensor]):
         for nearest in bottom_up(expression.versions(term)[:1], as_written):
             if not as_written(nearest):
                 made = (self._choices.get(other, {}) for other in expression.computing(nearest))
-                found += [choices[name] for choices in made if name in choices]
-        return [choice and self._extended.get((name, choice.state), choice) for choice in found]
+                matches += [choices[name] for choices in made if name in choices]
+        return [choice and self._extended.get((name, choice.state), choice) for choice in matches]
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, found in self._by_name.items() if len(found) == 1 and found[0] is not None)
+        return (
+            name for name, matches in self._by_name.items() if len(matches) == 1 and matches[0] is not None
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

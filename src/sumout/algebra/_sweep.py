@@ -39,7 +39,7 @@ class Scope(NamedTuple):
     tied: frozenset[str]
 
 
-type Messages = dict[Scope, Term]
+type MessagesByScope = dict[Scope, Term]
 
 
 class Sweep:
@@ -49,24 +49,28 @@ class Sweep:
         self.ring, self.pull, self.names = ring, pull, names
         self._kept: dict[tuple[str, int], Kept] = {}
 
-    def start(self, root: Term, seed: Term) -> Messages:
+    def start(self, root: Term, seed: Term) -> MessagesByScope:
         return {self._widened(Scope((), frozenset()), root): seed}
 
-    def run(self, graph: Graph, wanted: Set[Term], known: Mapping[Term, Messages]) -> dict[Term, Messages]:
+    def run(
+        self, graph: Graph, wanted: Set[Term], known: Mapping[Term, MessagesByScope]
+    ) -> dict[Term, MessagesByScope]:
         """Messages for the `wanted` terms of a bottom-up graph. The `known` ones are taken as they are.
 
         An edge that is not to one of a term's operands leads to a term with the same value.
         """
         everywhere = self._names_in_all_below(graph)
-        found: dict[Term, Messages] = {}
+        messages: dict[Term, MessagesByScope] = {}
         inbox: dict[Term, dict[Scope, list[Term]]] = {}
         for term, below in reversed(list(graph.items())):
             if term not in wanted:
                 continue
             arrived = inbox.pop(term, {})
-            found[term] = known.get(term) or {scope: self._total(terms) for scope, terms in arrived.items()}
+            messages[term] = known.get(term) or {
+                scope: self._total(terms) for scope, terms in arrived.items()
+            }
             followed = [other in wanted and other not in known for other in below]
-            for scope, message in found[term].items() if any(followed) else ():
+            for scope, message in messages[term].items() if any(followed) else ():
                 if below is term.operands:
                     scope, message = self._untied(term, scope, message, everywhere[term])
                     results = self.pull(self.ring, term, message)
@@ -76,14 +80,14 @@ class Sweep:
                     if follow:
                         new_scope, result = self._arrive(other, scope, result)
                         inbox.setdefault(other, {}).setdefault(new_scope, []).append(result)
-        return found
+        return messages
 
     def _names_in_all_below(self, graph: Graph) -> dict[Term, frozenset[str]]:
-        """No adjoint at or below a term can need the root's axis of such a name apart from its own."""
+        """For each term, the kept names that it and all terms beneath it have. These stay tied."""
         names: dict[Term, frozenset[str]] = {}
         for term, below in graph.items():
-            own = frozenset(name for name in self.names if name in term.sizes)
-            names[term] = own and own.intersection(*(names[other] for other in below))
+            kept = frozenset(name for name in self.names if name in term.sizes)
+            names[term] = kept and kept.intersection(*(names[other] for other in below))
         return names
 
     def _untied(self, term: Term, scope: Scope, message: Term, safe: frozenset[str]) -> tuple[Scope, Term]:
@@ -125,7 +129,7 @@ class Sweep:
             return messages[0]
         return combine_all(self.ring.sum_op, _with_points_gathered(self.ring, messages))
 
-    def finish(self, term: Term, messages: Messages) -> Term:
+    def finish(self, term: Term, messages: MessagesByScope) -> Term:
         """The messages as one term, with the term's names and the kept ones that it lacks."""
         parts = []
         for scope, message in messages.items():

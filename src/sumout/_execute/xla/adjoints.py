@@ -74,7 +74,7 @@ def _of_potentials(batch: Batch, potentials: Potentials, incoming: Array, last: 
             after = _log_unspread(steady + at.varying + after, place, message.shape, chain.axes)
         if potentials.is_timed:
             return (after, tally), (of_steady, of_varying)
-        return (after, _log_added(*tally, of_steady)), (None, of_varying)
+        return (after, _log_added(tally, of_steady)), (None, of_varying)
 
     zeros = jnp.zeros_like(potentials.steady[..., 0, :])
     start = last, (zeros - np.inf, zeros, zeros if chain.drifts(last.dtype) else None)
@@ -84,8 +84,9 @@ def _of_potentials(batch: Batch, potentials: Potentials, incoming: Array, last: 
     return Potentials(jnp.moveaxis(steady, 0, -2), jnp.moveaxis(varying, 0, -2))
 
 
-def _log_added(top: Array, total: Array, excess: Array | None, term: Array) -> tuple[Array, ...]:
-    """Add `exp(term)` to a running sum that is held as `total * exp(top)`."""
+def _log_added(tally: tuple[Array, ...], term: Array) -> tuple[Array, ...]:
+    """Add `exp(term)` to a running sum that is held as `total * exp(top)`, with Kahan's `excess`."""
+    top, total, excess = tally
     higher = lax.stop_gradient(jnp.maximum(top, term))
     shrink, weight = (jnp.exp(x - finite_or_zero(higher)) for x in (top, term))
     return higher, *logspace.added(total * shrink, None if excess is None else excess * shrink, weight)
