@@ -64,12 +64,16 @@ def test_steps_and_backends_must_be_built_for_the_marginal_model(model):
 
 
 def test_a_zarr_trace_gets_the_summed_variables(model):
-    zarr = pytest.importorskip("zarr")
+    import zarr
     from pymc.backends.zarr import ZarrTrace
 
+    store = zarr.storage.MemoryStore()
+    try:
+        backend = ZarrTrace(store)
+    except RuntimeError:
+        pytest.skip("this PyMC needs an older Zarr than nutpie allows")
     with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        store = zarr.storage.MemoryStore()
-        trace = sumout.pymc.sample(model=model, **BRIEF, trace=ZarrTrace(store), cores=1, **ON_HOST)
+        trace = sumout.pymc.sample(model=model, **BRIEF, trace=backend, cores=1, **ON_HOST)
     stored = xr.open_zarr(store, group="posterior", consolidated=False, mask_and_scale=False)
     for name in ("x", "z"):
         np.testing.assert_array_equal(stored[name], trace.posterior[name])
@@ -110,16 +114,20 @@ def test_the_start_of_a_summed_variable_sets_those_of_its_descendants(per_chain)
 
 
 def test_variables_that_are_not_kept_are_not_stored():
+    size, draws = 20_000, 500
     with pm.Model():
         x, z = pm.Normal("x"), pm.Bernoulli("z", 0.3)
+        many = pm.Bernoulli("many", 0.25, shape=size)
         pm.Normal("y", x + 3 * z, 1, observed=2.0)
-        pm.Deterministic("big", x * pt.arange(100_000))
-        pm.Deterministic("big_z", z * x * pt.arange(100_000))
+        pm.Deterministic("big", x * pt.arange(size))
+        pm.Deterministic("big_z", z * x * pt.arange(size))
+        pm.Deterministic("share", many.mean() + x + z)
         tracemalloc.start()
-        posterior = sumout.pymc.sample(**BRIEF | {"draws": 200}, var_names=["x", "z"]).posterior
+        posterior = sumout.pymc.sample(**BRIEF | {"draws": draws}, var_names=["x", "z", "share"]).posterior
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert list(posterior) == ["x", "z"] and peak < 8 * 200 * 100_000 / 2
+    assert list(posterior) == ["x", "z", "share"] and peak < 8 * draws * size / 2
+    np.testing.assert_allclose(posterior["share"] - posterior["x"] - posterior["z"], 0.25, atol=0.02)
 
 
 def test_options_are_checked_when_nothing_is_left_to_sample():

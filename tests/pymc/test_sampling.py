@@ -124,7 +124,7 @@ def test_an_interrupt_during_recovery_keeps_the_sampled_draws(model, monkeypatch
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("sumout.pymc._posterior.map_draws", interrupt)
+    monkeypatch.setattr("sumout._frontend.posterior.map_draws", interrupt)
     with pytest.warns(UserWarning, match="recover"):
         posterior = sumout.pymc.sample(model=model, **BRIEF).posterior
     assert list(posterior) == ["shift", "twice"]
@@ -134,7 +134,7 @@ def test_an_error_after_sampling_holds_the_draws(model, monkeypatch):
     def fail(*arguments, **options):
         raise MemoryError
 
-    monkeypatch.setattr("sumout.pymc._posterior.map_draws", fail)
+    monkeypatch.setattr("sumout._frontend.posterior.map_draws", fail)
     with pytest.raises(MemoryError) as caught:
         sumout.pymc.sample(model=model, **BRIEF)
     assert caught.value.trace.posterior["shift"].shape == (1, 20)

@@ -26,9 +26,12 @@ class AtEachDraw:
     place: Callable[[int], str]
     progress_bar: bool
 
-    def sample(self, key: Array) -> Results:
+    def sample(self, key: Array, keep: Callable[[Arrays, Array], Arrays] = lambda z, index: z) -> Results:
+        """`keep(z, index)` gives what is stored of each draw."""
+
         def draw(parameters: Any, index: Array) -> tuple[Arrays, Array]:
-            return self._decoded(self.summed.marginal.sample(jax.random.fold_in(key, index), parameters))
+            z, exists = self._decoded(self.summed.marginal.sample(jax.random.fold_in(key, index), parameters))
+            return keep(z, index), exists
 
         return self._map(draw, "Recovering")
 

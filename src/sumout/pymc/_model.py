@@ -16,7 +16,7 @@ from sumout.errors import SumoutError
 from sumout.pymc._evaluator import join
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
 from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint, sum_in
-from sumout.pymc._op import Evaluators, Sum
+from sumout.pymc._op import Evaluators, Sum, register_backends
 from sumout.pymc._summation import Summation
 from sumout.pymc._unscored import Unscored, mark_summed_out
 
@@ -44,6 +44,7 @@ def marginalize(
     joint = read_joint(
         model, discrete_variables(model, var_names), support, Settings(memory_budget, mesh, executor)
     )
+    register_backends()
     return marginal_model(model, Evaluators(joint))
 
 

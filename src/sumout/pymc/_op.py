@@ -58,21 +58,29 @@ def _is_same(old: Any, new: Any) -> bool:
     return old.shape == new.shape and old.tobytes() == new.tobytes()
 
 
+def register_backends() -> None:
+    """Let Numba and PyTensor's JAX backend run the Ops. They are slow to load, and `sample` needs neither."""
+    from sumout.pymc import _backends  # noqa: F401
+
+
+def _unpickled(kind: type["SummedOut"], evaluators: Evaluators) -> "SummedOut":
+    register_backends()
+    return kind(evaluators)
+
+
 class SummedOut(JointOp):
     """Inputs are the parameters, then the data, then whatever a subclass adds."""
 
     __props__ = ("evaluators",)
 
     def __init__(self, evaluators: Evaluators) -> None:
-        from sumout.pymc import _backends  # noqa: F401 - late, as it loads Numba and PyTensor's JAX backend
-
         self.evaluators = evaluators
         self.joint = joint = evaluators.joint
         self.data = slice(len(joint.parameters), len(joint.parameters) + len(joint.data))
         self.continuous = [i for i, name in enumerate(joint.parameters) if not is_discrete(joint.draws[name])]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.evaluators,)
+        return _unpickled, (type(self), self.evaluators)
 
     def __str__(self) -> str:
         return f"{type(self).__name__}{{{listed(self.evaluators.joint.summed)}}}"

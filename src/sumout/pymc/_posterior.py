@@ -1,27 +1,32 @@
 """The discrete variables given a trace of the others: draws, probabilities, modes, and leave-one-out."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 import xarray as xr
 from jax.sharding import Mesh
 from pymc.logprob.utils import replace_rvs_by_values
+from pymc.pytensorf import find_rng_nodes
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
 
-from sumout._frontend.posterior import AtEachDraw
-from sumout._frontend.terms import Settings
+from sumout._frontend.posterior import AtEachDraw, Results
+from sumout._frontend.terms import Arrays, Settings
+from sumout.errors import TracedStructureError
 from sumout.pymc._draws import Draws, computed, with_group
 from sumout.pymc._feedback import check_leave_one_out
-from sumout.pymc._graphs import readers
+from sumout.pymc._graphs import as_plain, plain_graph, readers
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
 from sumout.pymc._summation import Summation
+from sumout.pytensor import jaxify
 
 
 class Options(TypedDict, total=False):
@@ -139,10 +144,9 @@ class Posterior:
         """The posterior group with the discrete variables and their Deterministics, or those in `names`."""
         rng = get_random_generator(random_seed)
         key = jax.random.wrap_key_data(rng.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32")
-        found = self._at_each_draw().sample(key)
-        names = self.draws.model.named_vars if names is None else names
-        found |= _deterministics(self.draws, found, names, rng)
-        added = self.draws.as_dataset({name: x for name, x in found.items() if name in names})
+        every = self.draws.model.named_vars
+        found = self._named(every if names is None else names, key, rng)
+        added = self.draws.as_dataset({name: found[name] for name in every if name in found})
         # A dimension that only the replaced variables had may have changed its length with the data.
         kept = self.draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
         unused = set(added.dims) & set(kept.dims) - {dim for x in kept.data_vars.values() for dim in x.dims}
@@ -162,6 +166,26 @@ class Posterior:
     def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
         return self.draws.as_dataset(self._at_each_draw().leave_one_out([rv.name for rv in observed]))
 
+    def _named(self, names: Collection[str], key: jax.Array, rng: np.random.Generator) -> Results:
+        draws, summed = self.draws, self.summation.latents
+        inputs, outputs = _deterministics(draws.model, summed, names)
+        given = {x.name: draws.read(x.name) for x in inputs if x.name not in summed}
+        if not set(summed) <= set(names) and not find_rng_nodes(list(outputs.values())):
+            # The Deterministics are computed draw by draw, so that no other state is ever stored.
+            with contextlib.suppress(TracedStructureError):
+                function = jaxify(inputs, list(outputs.values()))
+
+                def keep(z: Arrays, index: jax.Array) -> Arrays:
+                    values = z | {name: jnp.asarray(x)[index] for name, x in given.items()}
+                    z = z | dict(zip(outputs, function(*(values[x.name] for x in inputs)), strict=True))
+                    return {name: x for name, x in z.items() if name in names}
+
+                return self._at_each_draw().sample(key, keep)
+        found = self._at_each_draw().sample(key)
+        arrays = [(found | given)[x.name] for x in inputs]
+        found |= zip(outputs, computed(inputs, list(outputs.values()), arrays, draws.count, rng), strict=True)
+        return {name: x for name, x in found.items() if name in names}
+
     def _at_each_draw(self) -> AtEachDraw:
         draws, summation = self.draws, self.summation
         parameters = list(map(draws.read, summation.joint.parameters, summation.shapes))
@@ -169,20 +193,18 @@ class Posterior:
 
 
 def _deterministics(
-    draws: Draws, found: dict[str, np.ndarray], names: Collection[str], rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    model = draws.model
+    model: pm.Model, summed: Collection[str], names: Collection[str]
+) -> tuple[list[Variable], dict[str, Variable]]:
+    """The named Deterministics that read summed variables, as a graph of inputs named like free variables."""
     reading = readers(
-        model.deterministics, [x for x in model.free_RVs if x.name in found], opaque=set(model.basic_RVs)
+        model.deterministics, [x for x in model.free_RVs if x.name in summed], opaque=set(model.basic_RVs)
     )
     wanted = [x for x in model.deterministics if x in reading and x.name in names]
     if not wanted:
-        return {}
+        return [], {}
     values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
     outputs = replace_rvs_by_values(wanted, rvs_to_values=values | observed)
     inputs = [x for x in graph_inputs(outputs) if x in set(values.values())]
-    arrays = [found[x.name] if x.name in found else draws.read(x.name) for x in inputs]
-    return dict(
-        zip([x.name for x in wanted], computed(inputs, outputs, arrays, draws.count, rng), strict=True)
-    )
+    inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
+    return inputs, {x.name: output for x, output in zip(wanted, outputs, strict=True)}

@@ -1,7 +1,9 @@
 """`sample`: sum the discrete variables out, run NUTS on the rest, and draw them again."""
 
+import contextlib
 import logging
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,10 @@ from pymc.util import RandomState, get_random_generator
 from sumout._frontend.terms import Settings
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
+from sumout.pymc._evaluator import Evaluator, NonFiniteGradients
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._model import marginal_model
-from sumout.pymc._op import Evaluators
+from sumout.pymc._op import Evaluators, register_backends
 from sumout.pymc._posterior import Posterior
 from sumout.pymc._sampling import results
 from sumout.pymc._sampling.diagnosis import warn_of_gradients
@@ -68,65 +71,83 @@ def sample(
     summed = discrete_variables(model, summed_out)
     options = restated(options, model, summed)
     extras = Extras(model, options)
-    kept = model.unobserved_RVs
+    kept = None
     if var_names is not None:
-        kept = variables_named(model, var_names, kept, "an unobserved variable")
-    kept_names = {x.name for x in kept}
+        kept = [
+            x.name for x in variables_named(model, var_names, model.unobserved_RVs, "an unobserved variable")
+        ]
     progressbar = False if options.get("quiet") else progressbar
-    for_sampler, for_deterministics, *for_states = _generator(random_seed).spawn(4)
+    for_chains, for_states = _generator(random_seed).spawn(2)
 
-    joint = read_joint(model, summed, support, Settings(memory_budget, mesh, executor))
-    evaluators = Evaluators(joint)
-    marginal = marginal_model(model, evaluators)
-    summation = evaluators.current().summation
-    # The free variables stay until the end, as the summed ones are drawn given them.
-    stored = [x.name for x in marginal.unobserved_RVs if x.name in kept_names or x in marginal.free_RVs]
-    settings: dict[str, Any] = dict(
-        draws=draws, tune=tune, chains=chains, progressbar=progressbar, random_seed=for_sampler
-    )
-    target, seen = None, evaluators.current().non_finite_gradients
+    settings = Settings(memory_budget, mesh, executor)
+    evaluators = Evaluators(read_joint(model, summed, support, settings))
+    marginal, evaluator = marginal_model(model, evaluators), evaluators.current()
+    run = dict(draws=draws, tune=tune, chains=chains, progressbar=progressbar, random_seed=for_chains)
+    trace, target, seen = _sample_marginal(marginal, evaluator, kept, run, options)
+
+    wanted = {x.name for x in model.unobserved_RVs} if kept is None else {*kept, *extras.reads}
+    lacking = wanted - {x.name for x in marginal.unobserved_RVs}
+    posteriors = [name for name in results.POSTERIORS if name in trace.children]
+    with _keeping(trace):
+        warn_of_gradients(trace, seen, evaluator.summation, target)
+        for name, rng in zip(posteriors, for_states.spawn(2), strict=False):
+            if lacking and trace[name].sizes["draw"]:
+                given = Draws(trace[name].to_dataset(), model)
+                trace[name] = Posterior(given, evaluator.summation, bool(progressbar)).drawn(rng, lacking)
+        extras.add_to(trace, evaluators.joint.summed, support, settings, bool(progressbar))
+        for name in posteriors:
+            if kept is not None:
+                trace[name] = trace[name].to_dataset()[[own for own in kept if own in trace[name]]]
+            if hasattr(options.get("trace"), "root") and marginal.free_RVs:
+                results.add_to_store(options["trace"], name, trace[name].to_dataset())
+    return trace
+
+
+def _sample_marginal(
+    marginal: pm.Model,
+    evaluator: Evaluator,
+    kept: list[str] | None,
+    run: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[xr.DataTree, Target | None, NonFiniteGradients]:
+    """The marginal model's trace, and then what `warn_of_gradients` needs to know of the run."""
+    # The free variables stay whether they are kept or not, as the summed ones are drawn given them.
+    names = [
+        x.name for x in marginal.unobserved_RVs if kept is None or x.name in kept or x in marginal.free_RVs
+    ]
+    rng = run["random_seed"]
     if not marginal.free_RVs:
         refuse_unknown(options)
         if unused := [f"`{name}`" for name in ("step", "trace", "callback") if name in options]:
-            warnings.warn(f"Every variable is summed out, so {unused[0]} is not used.", stacklevel=2)
-        groups = results.without_positions(draws, chains)
-        trace = results.as_trace(groups, marginal, [], stored, for_deterministics)
-    elif can_honour(options) and not marginal.discrete_value_vars:
-        target = Target(marginal, options.get("initvals"))
-        groups, seen = run_nuts(target, summation, options, **settings)
-        trace = results.as_trace(groups, marginal, target.shapes, stored, for_deterministics)
-        if not options.get("quiet"):
-            _log_warnings(trace, marginal, options.get("compute_convergence_checks", True))
-    else:
-        trace = pm.sample(
-            model=marginal, var_names=None if var_names is None else stored, **settings, **options
-        )
+            warnings.warn(f"Every variable is summed out, so {unused[0]} is not used.", stacklevel=3)
+        groups = results.without_positions(run["draws"], run["chains"])
+        return results.as_trace(groups, marginal, [], names, rng), None, evaluator.non_finite_gradients
+    if marginal.discrete_value_vars or not can_honour(options):
+        register_backends()
+        trace = pm.sample(model=marginal, var_names=None if kept is None else names, **run, **options)
+        return trace, None, evaluator.non_finite_gradients
+    target = Target(marginal, options.get("initvals"))
+    groups, seen = run_nuts(target, evaluator.summation, options, **run)
+    trace = results.as_trace(groups, marginal, target.shapes, names, rng)
+    if not options.get("quiet"):
+        _log_warnings(trace, marginal, options.get("compute_convergence_checks", True))
+    return trace, target, seen
 
-    posteriors = [name for name in results.POSTERIORS if name in trace.children]
-    drawn = (kept_names | extras.reads) - {x.name for x in marginal.unobserved_RVs}
+
+@contextlib.contextmanager
+def _keeping(trace: xr.DataTree) -> Iterator[None]:
+    """Whatever ends the work after sampling, the draws are not lost."""
     try:
-        warn_of_gradients(trace, seen, summation, target)
-        for name, rng in zip(posteriors, for_states, strict=False):
-            if drawn and trace[name].sizes["draw"]:
-                posterior = Posterior(Draws(trace[name].to_dataset(), model), summation, bool(progressbar))
-                trace[name] = xr.DataTree(posterior.drawn(rng, drawn))
-        trace = extras.added_to(trace, joint.summed, support, joint.settings, bool(progressbar))
-        for name in posteriors:
-            group = trace[name].to_dataset()
-            if var_names is not None:
-                trace[name] = xr.DataTree(group := group[[x.name for x in kept if x.name in group]])
-            if hasattr(options.get("trace"), "root") and marginal.free_RVs:
-                results.add_to_store(options["trace"], name, group)
+        yield
     except KeyboardInterrupt:
         warnings.warn(
             "Interrupted after sampling, so the trace is not complete. Pass it to `sumout.pymc.recover`.",
-            stacklevel=2,
+            stacklevel=4,
         )
     except Exception as error:
         error.trace = trace  # type: ignore[attr-defined]
         error.add_note("Sampling had finished. The draws are in this error's attribute `trace`.")
         raise
-    return trace
 
 
 def _generator(random_seed: RandomState) -> np.random.Generator:

@@ -33,17 +33,17 @@ class Extras:
         self._priors = free if prior is True else variables_named(model, prior or [], free, "a free variable")
         self.reads = {rv.name for rv in free} if self._priors else set()
 
-    def added_to(
+    def add_to(
         self,
         trace: xr.DataTree,
         summed: list[str],
         support: Supports | None,
         settings: Settings,
         progressbar: bool,
-    ) -> xr.DataTree:
+    ) -> None:
         if self._observed:
-            trace = log_likelihood(
-                trace,
+            trace["log_likelihood"] = log_likelihood(
+                trace["posterior"].to_dataset(),
                 self._model,
                 var_names=self._observed,
                 summed_out=summed,
@@ -56,7 +56,6 @@ class Extras:
             trace["log_prior"] = xr.DataTree(_log_prior(Draws(trace, self._model), self._priors))
         for name in list(trace.children) if self._coords or self._dims else ():
             trace[name] = xr.DataTree(_relabelled(trace[name].to_dataset(), self._coords, self._dims))
-        return trace
 
 
 def _log_prior(draws: Draws, variables: list[Variable]) -> xr.Dataset:
