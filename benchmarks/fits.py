@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 from fit_models import MODELS
-from fresh import afresh, print_table
+from timing import afresh, print_table
 
 PEERS = Path(os.environ.get("SUMOUT_PEERS", Path.home() / ".cache" / "sumout-peers"))
 CHAINS, CORES = 4, 2
