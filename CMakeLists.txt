@@ -46,7 +46,8 @@ set(source src/sumout/_execute/native/cpp)
 add_library(handler OBJECT ${source}/handler.cc ${source}/plan.cc)
 target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 
-set(kernels adjoints.cc chain.cc decode.cc dense.cc flows.cc matrix.cc shared.cc sweep.cc)
+set(kernels adjoints.cc banded.cc decode.cc dense.cc diagonals.cc flows.cc matrix.cc narrow_chain.cc rescue.cc
+            shared.cc sweep.cc wide_chain.cc)
 list(TRANSFORM kernels PREPEND ${source}/)
 function(add_executor name)
   add_library(${name} MODULE ${kernels} $<TARGET_OBJECTS:handler>)

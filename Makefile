@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
 BIN := .venv/bin
 CPP := $(wildcard src/sumout/_execute/native/cpp/* src/sumout/pymc/_sampling/*.cc)
 
-.PHONY: demo test fuzz test-oldest lint bench
+.PHONY: demo test fuzz test-oldest sanitize lint bench
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples
@@ -19,6 +19,15 @@ test-oldest: .venv-oldest/has-dev
 
 fuzz: .venv/has-dev
 	$(BIN)/python -m tests.discover.fuzz
+
+# The native executor's tests, on a copy of the package that is built with the address and undefined-behaviour
+# sanitizers and with warnings as errors. Python is not built with them, so their runtime is preloaded.
+sanitize: .venv/has-dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-C cmake.define.SUMOUT_SANITIZE=ON -C cmake.define.SUMOUT_STRICT=ON -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 PYTHONPATH=build/sanitized \
+		$(BIN)/pytest -n 2 --capture=sys tests/execute/native -k 'not xla and not only_the_cpu and not number_of_threads'
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

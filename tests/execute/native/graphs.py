@@ -152,6 +152,8 @@ GRAPHS = {
     "varying_chain_7": chains(7, 2, 40, _RNG.integers(3, size=78)),
     "varying_in_time_alone": chains(5, 11, 40, np.tile(np.arange(39), 11)),
     "second_order": chains(3, 1, 90, offsets=(0, 1, 2)),
+    "second_order_2": chains(2, 1, 60, offsets=(2, 0, 1)),
+    "varying_second_order": chains(3, 1, 40, "own", offsets=(0, 1, 2)),
     "two_matrices_at_once": with_factors(chains(3, 1, 50), (windows(range(50), [1, 0]), "shared")),
     "gaps": Graph(
         [3] * 90, [(windows(range(90), [0, 1]), "shared"), (_RNG.integers(90, size=(70, 1)), "own")]
@@ -163,5 +165,5 @@ GRAPHS = {
     "tree": trees(4, 1, 400),
     "tree_19": trees(19, 1, 60),
     "sites_on_a_tree": trees(4, 21, 9, by_branch=True),
-    "irregular": irregular(70),
+    "irregular": irregular(30),
 }

@@ -21,10 +21,9 @@ class Inflows(NamedTuple):
     layout: np.ndarray
     layouts: np.ndarray
 
-    @property
-    def reads_message_axes(self) -> np.ndarray:
-        """Whether each depends on more than its node's own variable."""
-        return np.asarray(self.layouts[:, 1, 1:].any(1)[self.layout])
+    def reads_beyond(self, axes: np.ndarray) -> np.ndarray:
+        """Whether each depends on an axis of its node's table that `axes`, of (nodes, axes), leaves out."""
+        return np.asarray(((self.layouts[:, 1] > 0)[self.layout] & ~axes[self.node]).any(1))
 
 
 def find_inflows(tree: EliminationTree, shapes: np.ndarray, shape_of: np.ndarray) -> Inflows:

@@ -18,7 +18,7 @@ from sumout._execute.native.inflows import Inflows, find_inflows
 from sumout._execute.native.schedule import Schedule, make_schedule, spans
 from sumout._plan.tree import EliminationTree
 
-_VERSION = 1
+_VERSION = 2
 _MAX_WORD = 2**31 - 1
 _ONE_NODE, _ONE_PART, _MANY_PARTS = range(3)
 # Smaller messages are stored with the node last, as tables are, so that a vector holds several nodes'.
@@ -27,10 +27,12 @@ _MIN_ENTRIES_STORED_TOGETHER = 17
 _TILE_ENTRIES, _MAX_TILE_ENTRIES = 2048, 2**19
 # Odd multiples of a vector keep a tile's rows from competing for the same cache sets.
 _TILE_LENGTHS = np.array([8, 24, 56, 120, 248])
+# Each tile adds to all of its matrix's marginals, so it should be long even where that is large.
+_MIN_MATRIX_TILE = 56
 # Past this many values, to compute a tile's weights again costs less than to fetch fresh pages for them.
 _MAX_TAPE = 2**21
 # A tile needs about this many arrays of its tables' size, and a shared matrix this many of its own.
-_TILE_ARRAYS, _MATRIX_ARRAYS = 4, 7
+_TILE_ARRAYS, _MATRIX_ARRAYS = 4, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,25 +108,27 @@ def make_plan(tree: EliminationTree) -> Plan:
     # Beside a matrix, a node's arrays are over its states or its message, and never over both.
     has_matrix, size = schedule.matrix >= 0, states * entries
     held = np.where(has_matrix, np.maximum(states, entries), size)
-    tile = _TILE_LENGTHS[np.searchsorted(_TILE_LENGTHS[1:], _TILE_ENTRIES // held, "right")]
-    tile = np.where(has_matrix, tile.clip(56), np.where(size * tile > _MAX_TILE_ENTRIES, 1, tile))
+    dense_tile = np.where(size * _tile_lengths(size) > _MAX_TILE_ENTRIES, 1, _tile_lengths(size))
+    tile = np.where(has_matrix, _tile_lengths(held).clip(_MIN_MATRIX_TILE), dense_tile)
     counts = np.bincount(owner, minlength=len(first))
     steps = np.column_stack(
         [
-            *(schedule.starts, lengths, states, entries, tile, messages.target, messages.column),
+            *(schedule.starts, lengths, states, entries, tile, dense_tile, messages.target, messages.column),
             *(np.cumsum(counts) - counts, counts, schedule.is_chain, schedule.matrix, shared),
         ]
     )
     in_part = np.bincount(schedule.part)
 
     lanes = np.where((lengths > 1) & (tile > 1), -(-lengths // 8) * 8, lengths)
-    kept = np.bincount(schedule.part, (held + entries + 1) * lanes + 32 * -(-lengths // tile)).max()
+    by_node = np.where(has_matrix & schedule.is_chain & (entries > 4), 2 * (entries + 7), held + entries + 1)
+    kept = np.bincount(schedule.part, by_node * lanes + (2 * entries + 32) * -(-lengths // tile)).max()
     tape = int(min(kept, _MAX_TAPE, tree.variables.budget // 32 // len(in_part)))
     matrices = np.unique(schedule.matrix, return_index=True)[1][int(not has_matrix.all()) :]
     each_part = (
         tape
-        + _TILE_ARRAYS * (held * np.minimum(tile, lanes)).max()
-        + _MATRIX_ARRAYS * size[matrices].sum()
+        + _TILE_ARRAYS
+        * np.maximum(held * np.minimum(tile, lanes), size * np.minimum(dense_tile, lanes)).max()
+        + _MATRIX_ARRAYS * (np.where(schedule.is_chain, entries, states) * entries)[matrices].sum()
         + messages.sources[:, :2].prod(1).sum()
         + sources[sources[:, 4] == _MANY_PARTS, :2].prod(1).sum()
     )
@@ -140,6 +144,10 @@ def make_plan(tree: EliminationTree) -> Plan:
         [] if tree.copies is None else tree.copies[variables],
     )
     return Plan(tree, words, variables, int(each_part) * len(in_part), schedule)
+
+
+def _tile_lengths(entries: np.ndarray) -> np.ndarray:
+    return _TILE_LENGTHS[np.searchsorted(_TILE_LENGTHS[1:], _TILE_ENTRIES // entries, "right")]
 
 
 def _encoded(*sections: np.ndarray | list[int]) -> np.ndarray:
@@ -179,7 +187,7 @@ def _inflow_records(
     # One inflow stands for all of a chain's links, and the first node's for each factor of a matrix.
     is_link = np.zeros(len(step), bool)
     is_link[is_message] = step_of[senders] == step[is_message]
-    in_matrix = (schedule.matrix[step] >= 0) & inflows.reads_message_axes
+    in_matrix = schedule.in_matrix
     links, factors = np.flatnonzero(is_link & (position == 1)), np.flatnonzero(in_matrix & (position == 0))
 
     rest = np.flatnonzero(~is_link & ~in_matrix)

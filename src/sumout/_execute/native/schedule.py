@@ -4,6 +4,7 @@ A step is either a chain, in which each node's message goes to the next, or inde
 at one depth, which fill the lanes of a vector.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,11 @@ from sumout._plan.tree import EliminationTree
 _MIN_MATRIX_USERS = 8
 # Looking for equal matrices takes an array of this many columns.
 _MAX_MATRIX_FACTORS = 8
+# From this many entries, a matrix product pays even for one node.
+_MIN_LARGE_MATRIX = 64
+# A product does about this many terms in the time of one exponential, so a matrix may be that much sparser
+# than the table that it stands for, as long as it stays in the cache.
+_MAX_FILL, _MAX_JOINT_ROWS = 32, 320
 # This many nodes side by side fill the vectors.
 _MIN_LANES = 8
 # Shorter chains do not repay their set-up; beside others, the alternative is cheaper too.
@@ -35,6 +41,7 @@ class Schedule(NamedTuple):
     part: np.ndarray
     is_chain: np.ndarray
     matrix: np.ndarray  # The number of the shared matrix, or -1.
+    in_matrix: np.ndarray  # By inflow.
 
     @property
     def lengths(self) -> np.ndarray:
@@ -44,32 +51,67 @@ class Schedule(NamedTuple):
 def make_schedule(tree: EliminationTree, inflows: Inflows, shape_of: np.ndarray) -> Schedule:
     parent, count = tree.parent, len(tree.parent)
     kind = 2 * shape_of + (parent < 0)
-    matrix = _matrices(inflows, tree.sizes[:, 1:].prod(1) > 1)
     root, depth = _climb(parent, parent >= 0)
-    link = np.full(count, -1)
-    link[inflows.column[inflows.source < 0]] = inflows.layout[inflows.source < 0]
-
-    # First chains with one matrix; then others, unless their nodes share matrices with those beside them.
-    lanes, sharing = _counts(depth, kind), (_counts(depth, matrix) >= _MIN_LANES) & (matrix >= 0)
-    shortest = np.where(lanes >= _MIN_LANES, _MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN)
-    top = _chains(parent, matrix >= 0, [kind, matrix], link, shortest)
-    others = _chains(parent, (top < 0) & ~sharing, [kind], link, shortest)
-    top, matrix = np.maximum(top, others), np.where(others < 0, matrix, -1)
-
+    has_lanes = _counts(depth, kind) >= _MIN_LANES
+    top, matrix, in_matrix = _find_chains(tree, inflows, kind, depth, has_lanes)
     is_chained = top >= 0
     if is_chained.any():
         depth = _climb(parent, (parent >= 0) & (~is_chained | (top == np.arange(count))))[1]
-    # Matrices that each serve few of the nodes at one depth would only break up the step.
-    few = ~is_chained & ~sharing & (lanes >= _MIN_LANES) & (_counts(depth, matrix) < _counts(depth, kind))
-    matrix = np.where(few & (tree.sizes.prod(1) < _WORK_OF_FULL_VECTORS // 16), -1, matrix)
+    # Small matrices that each serve few of the nodes at one depth would only break up the step.
+    sharers = _counts(depth, matrix)
+    is_rare = ~is_chained & has_lanes & (sharers < np.minimum(_counts(depth, kind), _MIN_LANES))
+    matrix = np.where(is_rare & (tree.sizes.prod(1) < _MIN_LARGE_MATRIX), -1, matrix)
+
     part = _parts(tree, inflows, root, is_chained)
-    step = numbered(
-        [part, -depth, top, kind, matrix, np.where(is_chained, 0, _kinds_of_inflow(inflows, count))]
-    )[1]
-    nodes, lengths = np.argsort(step, kind="stable"), np.bincount(step)
+    inflow_kind = np.where(is_chained, 0, _kinds_of_inflow(inflows, count))
+    step = numbered([part, -depth, top, kind, matrix, inflow_kind])[1]
+    # Side by side, nodes go in the order of their variables, which is usually that of their factors' columns.
+    nodes = np.argsort(
+        step * max(count, len(tree.variables)) + np.where(is_chained, np.arange(count), tree.order)
+    )
+    lengths = np.bincount(step)
     starts = np.cumsum(lengths) - lengths
     first = nodes[starts]
-    return Schedule(nodes, starts, part[first], is_chained[first], _renumbered(matrix[first]))
+    in_matrix &= matrix[inflows.node] >= 0
+    return Schedule(nodes, starts, part[first], is_chained[first], _renumbered(matrix[first]), in_matrix)
+
+
+def _find_chains(
+    tree: EliminationTree, inflows: Inflows, kind: np.ndarray, depth: np.ndarray, has_lanes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By node, the top of its chain and its matrix's number, or -1; and which inflows are in a matrix."""
+    parent, states, entries = tree.parent, tree.sizes[:, 0], tree.sizes[:, 1:].prod(1)
+    link = np.full(len(parent), -1)
+    link[inflows.column[inflows.source < 0]] = inflows.layout[inflows.source < 0]
+    chains = functools.partial(
+        _chains, parent, link, np.where(has_lanes, _MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN)
+    )
+    rows = np.zeros(tree.sizes.shape, bool)
+    rows[:, 0] = True
+    in_matrix = inflows.reads_beyond(rows)
+    matrix = _matrices(inflows, in_matrix, entries > 1)
+    top = chains(matrix >= 0, kind, matrix)
+    # Nodes that share matrices with those beside them, and not along their chain, are best left side by side.
+    is_free = (top < 0) & ((matrix < 0) | (_counts(depth, matrix) < _MIN_LANES))
+    others = chains(is_free, kind)
+
+    # Where a chain's message is over several variables, its matrix can have a row for each entry of that.
+    is_joint = (
+        (others >= 0) & (entries > states) & (entries <= np.minimum(_MAX_FILL * states, _MAX_JOINT_ROWS))
+    )
+    if is_joint.any():
+        below = np.flatnonzero(is_joint & (others != np.arange(len(others))))
+        incoming = np.full(len(parent), -1)
+        incoming[others[below]] = link[below]
+        incoming = incoming[others]
+        beyond = inflows.reads_beyond(inflows.layouts[incoming, 1] > 0) & is_joint[inflows.node]
+        joint = _matrices(inflows, beyond, is_joint)
+        found = chains(joint >= 0, others, joint)
+        top = np.maximum(top, found)
+        matrix = np.where(found < 0, matrix, len(parent) + numbered([joint, incoming])[1])
+        in_matrix = np.where(found[inflows.node] < 0, in_matrix, beyond)
+        others = chains(is_free & (found < 0), kind)
+    return np.maximum(top, others), np.where(others < 0, matrix, -1), in_matrix
 
 
 def _counts(*columns: np.ndarray) -> np.ndarray:
@@ -91,10 +133,10 @@ def _climb(parent: np.ndarray, costs: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return above, total
 
 
-def _matrices(inflows: Inflows, has_message: np.ndarray) -> np.ndarray:
-    """A number for each node whose inflows that read its message's axes are those of many others; or -1."""
-    wide = np.flatnonzero(inflows.reads_message_axes)
-    counts = np.bincount(inflows.node[wide], minlength=len(has_message))
+def _matrices(inflows: Inflows, chosen: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """A number for each allowed node whose chosen inflows are the same as those of many others; or -1."""
+    wide = np.flatnonzero(chosen)
+    counts = np.bincount(inflows.node[wide], minlength=len(allowed))
     wide = wide[counts[inflows.node[wide]] <= _MAX_MATRIX_FACTORS]
     if not len(wide):
         return np.full(len(counts), -1)
@@ -103,11 +145,11 @@ def _matrices(inflows: Inflows, has_message: np.ndarray) -> np.ndarray:
     rows = np.full((counts.max(), len(counts)), -1)
     rows[ragged_arange(counts), inflows.node[wide]] = numbered([x[wide] for x in inflows[1:4]])[1]
     which = numbered(rows)[1]
-    return np.where(has_message & (counts > 0) & (np.bincount(which)[which] >= _MIN_MATRIX_USERS), which, -1)
+    return np.where(allowed & (counts > 0) & (np.bincount(which)[which] >= _MIN_MATRIX_USERS), which, -1)
 
 
 def _chains(
-    parent: np.ndarray, allowed: np.ndarray, labels: list[np.ndarray], link: np.ndarray, shortest: np.ndarray
+    parent: np.ndarray, link: np.ndarray, shortest: np.ndarray, allowed: np.ndarray, *labels: np.ndarray
 ) -> np.ndarray:
     """The top of each node's chain, or -1.
 

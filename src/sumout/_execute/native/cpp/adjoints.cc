@@ -1,14 +1,17 @@
 // Adjoints, in log space. What an inflow gets is the sum of all the others: nothing of its own is subtracted.
+#include "scaling.h"
 #include "sweep.h"
 
 namespace sumout {
 namespace {
 
 // Sums `table`, which it overwrites, down to the source's entries in log space.
-void collect_logs(const Layout& layout, Index pitch, double* table, double* peaks, double* logs) {
+template <class Pitch>
+void collect_logs(const Layout& layout, Pitch pitch, double* __restrict table, double* __restrict peaks,
+                  double* logs) {
   const Index size = layout.reach * pitch, table_size = layout.outer.size * layout.inner.size * pitch;
   if (size == table_size) return collect(layout, pitch, table, logs);  // Each sum has one term.
-  std::fill_n(peaks, size, -kInfinity);
+  for (Index i = 0; i < size; i += kWidth) store(peaks + i, splat(-kInfinity));
   for_each_entry(layout, [&](Index from, Index to) {
     for (Index i = 0; i < pitch; ++i)
       peaks[to * pitch + i] = larger(peaks[to * pitch + i], table[from * pitch + i]);
@@ -43,11 +46,23 @@ void write_logs(Sweep& sweep, const Inflow& inflow, const Tile& tile, const doub
   if (inflow.listed < 0 && source.readers == kOneNode)
     return write(sweep.plan, inflow, tile, adjoints, results);
   const Index entries = source.entries;
+  if (inflow.listed < 0 && inflow.stride == 0 && tile.pitch > 1) {  // All the nodes share one column.
+    double *logs = sweep.work.reserve(3 * padded(entries) + kWidth), *sums = logs + padded(entries);
+    double* weights = sweep.table.reserve(tile.pitch);
+    for (Index e = 0; e < entries; ++e) {
+      double peak[kWidth], total[kWidth];
+      exponentiate(adjoints + e * tile.pitch, tile.count, 1, weights, peak, total);
+      logs[e] = peak[0], sums[e] = total[0];
+    }
+    for (Index e = 0; e < entries; e += kWidth) store(logs + e, load(logs + e) + log(load(sums + e)));
+    return add_logs(source, logs, 1, results + Index{inflow.column} * source.column_stride, sums);
+  }
   std::vector<Index> columns;
   for (Index node = 0; node < tile.count; ++node) {
     columns.clear();
-    for_each_column(sweep.plan, inflow, tile.node(node),
-                    [&](Index, Index column) { columns.push_back(column * source.column_stride); });
+    columns_of(sweep.plan, inflow, tile.node(node)).for_each([&](Index, Index column) {
+      columns.push_back(column * source.column_stride);
+    });
     const auto count = static_cast<Index>(columns.size());
     double *others = sweep.work.reserve(count * entries + 2 * padded(entries)),
            *scratch = others + count * entries;
@@ -61,39 +76,50 @@ void write_logs(Sweep& sweep, const Inflow& inflow, const Tile& tile, const doub
   }
 }
 
+// `peaks` has what the forward sweep took out of each node's message.
+void pass_to(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* peaks) {
+  const Index pitch = tile.pitch, columns = tile.message_size();
+  double *outside = receive(sweep, tile), *table = sweep.table.reserve(tile.table_size());
+  for (Index i = 0; tile.step.target < 0 && i < pitch; i += kWidth)
+    store(outside + i, log(load(outside + i)));
+  assemble(sweep, sweep.inflows(tile), tile, table, &inflow);
+  for (double* row = table; row < table + tile.table_size(); row += columns) {
+    if (pitch == 1) {
+      for (Index r = 0; r < columns; ++r) row[r] = (row[r] - peaks[0]) + outside[r];
+      continue;
+    }
+    for (Index r = 0; r < columns; r += pitch) {
+      for (Index i = 0; i < pitch; i += kWidth) {
+        store(row + r + i, (load(row + r + i) - load(peaks + i)) + load(outside + r + i));
+      }
+    }
+  }
+  const Layout& layout = sweep.plan.layouts[inflow.layout];
+  double *adjoints = sweep.weights.reserve(layout.reach * pitch),
+         *scratch = sweep.column.reserve(layout.reach * pitch);
+  if (pitch == 1) {
+    collect_logs(layout, Constant<1>{}, table, scratch, adjoints);
+  } else {
+    collect_logs(layout, pitch, table, scratch, adjoints);
+  }
+  write_logs(sweep, inflow, tile, adjoints);
+}
+
 }  // namespace
 
 void pass_adjoints(Sweep& sweep, const Tile& tile) {
-  const Index pitch = tile.pitch, columns = tile.message_size();
   const Span<Inflow> inflows = sweep.inflows(tile);
-  double* table = sweep.table.reserve(tile.table_size());
-  assemble(sweep, inflows, tile, table);
-  double* message = sum_out(sweep, tile, table, sweep.weights.reserve(kDense.kept_size(tile)));
-  const double* found = normalise(sweep, tile, message);
-  double* peaks = sweep.nodes.reserve(pitch);
-  for (Index i = 0; i < pitch; i += kWidth) store(peaks + i, finite_or_zero(load(found + i)));
-  double* outside = receive(sweep, tile);
-  if (tile.step.target < 0) {
-    for (Index i = 0; i < pitch; i += kWidth) store(outside + i, log(load(outside + i)));
-  }
-
+  const double* table = assemble_table(sweep, inflows, tile);
+  const double* found =
+      normalise(sweep, tile, sum_out(sweep, tile, table, sweep.weights.reserve(kDense.kept_size(tile))));
+  double* peaks = sweep.nodes.reserve(tile.pitch);
+  for (Index i = 0; i < tile.pitch; i += kWidth) store(peaks + i, finite_or_zero(load(found + i)));
   for (const Inflow& inflow : inflows) {
-    if (!sweep.results[inflow.source]) continue;
-    assemble(sweep, inflows, tile, table, &inflow);
-    for (double* row = table; row < table + tile.table_size(); row += columns) {
-      if (pitch == 1) {
-        for (Index r = 0; r < columns; ++r) row[r] = (row[r] - peaks[0]) + outside[r];
-        continue;
-      }
-      for (Index r = 0; r < columns; r += pitch) {
-        for (Index i = r; i < r + pitch; i += kWidth)
-          store(row + i, (load(row + i) - load(peaks + i - r)) + load(outside + i));
-      }
+    if (tile.step.is_chain && &inflow == inflows.data) {  // Only the link has to go one node at a time.
+      for (Index i = tile.count - 1; i >= 0; --i) pass_to(sweep, inflow, tile.node(i), peaks + i);
+    } else if (sweep.results[inflow.source]) {
+      pass_to(sweep, inflow, tile, peaks);
     }
-    const Layout& layout = sweep.plan.layouts[inflow.layout];
-    double* adjoints = sweep.weights.reserve(layout.reach * pitch);
-    collect_logs(layout, pitch, table, sweep.column.reserve(layout.reach * pitch), adjoints);
-    write_logs(sweep, inflow, tile, adjoints);
   }
 }
 

@@ -40,13 +40,13 @@ void decode_tile(Sweep& sweep, const Tile& tile, Index draw, Chosen& chosen) {
   const Word* given = step.target < 0 ? nullptr : chosen[step.target].data() + step.column + tile.first;
 
   double* scores = sweep.table.reserve(states * pitch);
-  for (Index i = 0; i < states * pitch; i += kWidth) store(scores + i, Vec{});
+  clear(scores, states * pitch);
   for (const Inflow& inflow : sweep.inflows(tile)) {
     const Source& source = plan.sources[inflow.source];
     const Layout& layout = plan.layouts[inflow.layout];
     const Index stride = Index{layout.state_stride} * source.entry_stride;
     with_size(states, [&](auto size) {
-      for_each_column(plan, inflow, tile, [&](Index i, Index column) {
+      columns_of(plan, inflow, tile).for_each([&](Index i, Index column) {
         const double* values = sweep.values[inflow.source] + column * source.column_stride +
                                layout.at(given ? given[i] : 0) * source.entry_stride;
         for (Index x = 0; x < size; ++x) scores[x * pitch + i] += values[x * stride];
@@ -70,7 +70,7 @@ void decode_tile(Sweep& sweep, const Tile& tile, Index draw, Chosen& chosen) {
   for (const Inflow& inflow : sweep.inflows(tile)) {
     if (inflow.source < plan.groups) continue;
     const Layout& layout = plan.layouts[inflow.layout];
-    for_each_column(plan, inflow, tile, [&](Index i, Index column) {
+    columns_of(plan, inflow, tile).for_each([&](Index i, Index column) {
       chosen[inflow.source][column] =
           static_cast<Word>(layout.at(given ? given[i] : 0) + picked[i] * layout.state_stride);
     });
@@ -86,7 +86,8 @@ void decode(Sweep& sweep, const Part& part) {
   const Span<Step> steps = plan.steps_of(part);
   for (Index draw = 0; draw < sweep.request.draws; ++draw) {
     for (Index i = steps.size - 1; i >= 0; --i) {
-      for_each_tile(steps[i], false, true, [&](const Tile& tile) { decode_tile(sweep, tile, draw, chosen); });
+      for_each_tile(steps[i], steps[i].is_chain ? 1 : steps[i].tile, false, true,
+                    [&](const Tile& tile) { decode_tile(sweep, tile, draw, chosen); });
     }
   }
 }

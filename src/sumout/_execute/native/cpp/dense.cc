@@ -1,6 +1,5 @@
 // Independent nodes in log space: exact for any values, at one exponential for each table entry.
-#include "scaling.h"
-#include "sweep.h"
+#include "chain.h"
 
 namespace sumout {
 namespace {
@@ -10,14 +9,8 @@ Index sums_offset(const Tile& tile) { return padded(tile.table_size()) + kWidth;
 
 Index dense_size(const Tile& tile) { return sums_offset(tile) + padded(tile.message_size()); }
 
-double* assembled(Sweep& sweep, const Tile& tile) {
-  double* table = sweep.table.reserve(tile.table_size());
-  assemble(sweep, sweep.inflows(tile), tile, table);
-  return table;
-}
-
 bool dense_forward(Sweep& sweep, const Tile& tile, double* kept, bool again) {
-  double* message = sum_out(sweep, tile, assembled(sweep, tile), kept);
+  double* message = sum_out(sweep, tile, assemble_table(sweep, sweep.inflows(tile), tile), kept);
   if (!again) send(sweep, tile, message);
   return true;
 }
@@ -37,11 +30,32 @@ void dense_backward(Sweep& sweep, const Tile& tile, double* kept) {
   distribute(sweep, sweep.inflows(tile), tile, joint);
 }
 
+// Max-plus along a chain, from its tables without the link. The messages are normalised as they go.
+void pass_maxima(Sweep& sweep, const Tile& tile, const double* table, double* messages) {
+  const Index entries = tile.step.entries, pitch = tile.pitch;
+  const Layout& link = sweep.plan.layouts[sweep.inflows(tile)[0].layout];
+  double *before = first_message(sweep, tile), *after = sweep.work.reserve(entries), offset = 0;
+  clear(messages, tile.message_size());
+  for (Index t = 0; t < tile.count; ++t) {
+    std::fill_n(after, entries, -kInfinity);
+    for_each_term(link, entries, [&](Index entry, Index from, Index to) {
+      after[to] = larger_or_nan(after[to], table[entry * pitch + t] + before[from]);
+    });
+    const double peak = finite_or_zero(*std::max_element(after, after + entries));
+    for (Index r = 0; r < entries; ++r) messages[r * pitch + t] = before[r] = after[r] - peak;
+    offset += peak;
+  }
+  sweep.total += sweep.copies(tile, 0) * offset;
+}
+
 bool maximum_forward(Sweep& sweep, const Tile& tile, double*, bool) {
   const Index columns = tile.message_size();
-  const double* table = assembled(sweep, tile);
-  double* message = sweep.message.reserve(columns);
-  for (Index i = 0; i < columns; i += kWidth) {
+  const bool is_stretch = tile.step.is_chain && tile.pitch > 1;
+  const double* table =
+      assemble_table(sweep, is_stretch ? without_link(sweep.inflows(tile)) : sweep.inflows(tile), tile);
+  double* message = sweep.weights.reserve(columns);
+  if (is_stretch) pass_maxima(sweep, tile, table, message);
+  for (Index i = 0; !is_stretch && i < columns; i += kWidth) {
     Vec best = load(table + i);
     for (Index x = 1; x < tile.step.states; ++x) best = larger_or_nan(best, load(table + x * columns + i));
     store(message + i, best);

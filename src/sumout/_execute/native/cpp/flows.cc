@@ -4,24 +4,6 @@
 namespace sumout {
 namespace {
 
-void clear(double* values, Index count) {
-  for (Index i = 0; i < count; i += kWidth) store(values + i, Vec{});
-}
-
-// Adds entry `entry` of the view to a row of `pitch` nodes, or with `kIsFirst` copies it there.
-template <bool kIsFirst>
-void add_row(const View& view, Index entry, Index pitch, double* row) {
-  const double* from = view.data + entry * view.stride;
-  if (view.is_shared) {
-    const Vec value = splat(*from);
-    for (Index i = 0; i < pitch; i += kWidth) store(row + i, kIsFirst ? value : load(row + i) + value);
-  } else {
-    for (Index i = 0; i < pitch; i += kWidth) {
-      store(row + i, kIsFirst ? load(from + i) : load(row + i) + load(from + i));
-    }
-  }
-}
-
 void add_to_one_table(const View& view, const Layout& layout, double* __restrict table) {
   const Index count = layout.inner.size, stride = view.stride;
   for (const Index outer : layout.outer) {
@@ -59,23 +41,13 @@ void write_columns(const Plan& plan, const Inflow& inflow, const Tile& tile, con
     }
     return;
   }
-  with_size(entries, [&](auto size) {
-    for_each_column(plan, inflow, tile, [&](Index i, Index column) {
-      double* to = results + column * source.column_stride;
+  const Columns columns = columns_of(plan, inflow, tile);
+  with_size(entries, [=, column_stride = Index{source.column_stride}](auto size) {
+    columns.for_each([=](Index i, Index column) {
+      double* to = results + column * column_stride;
       for (Index e = 0; e < size; ++e) put(to[e * stride], from[e * pitch + i]);
     });
   });
-}
-
-void report_marginals(const Sweep& sweep, const Tile& tile, const double* marginals) {
-  const Word* places = sweep.request.places + tile.step.first_node + tile.first;
-  for (Index i = 0; i < tile.count; ++i) {
-    double total = 0;  // Dividing by it removes the rounding that a long sweep gathers.
-    for (Index x = 0; x < tile.step.states; ++x) total += marginals[x * tile.pitch + i];
-    for (Index x = 0; x < tile.step.states; ++x) {
-      sweep.request.marginals[places[i] + x] = marginals[x * tile.pitch + i] / total;
-    }
-  }
 }
 
 }  // namespace
@@ -87,7 +59,10 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
   if (is_regular) {
     const double* first = values + (inflow.column + inflow.stride * tile.first) * source.column_stride;
     if (inflow.stride == 0 || pitch == 1) return {first, stride, true};
-    if (is_contiguous && tile.count == pitch) return {first, stride, false};
+    // Past the tile, a table that is read whole holds other nodes' values, which do no harm.
+    const bool may_overrun = inflow.source < sweep.plan.groups && source.readers == kOneNode &&
+                             inflow.column + tile.first + pitch <= source.width;
+    if (is_contiguous && (tile.count == pitch || may_overrun)) return {first, stride, false};
     if (is_contiguous) {
       double* copy = sweep.column.reserve(entries * pitch);
       for (Index e = 0; e < entries; ++e) {
@@ -97,16 +72,17 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
       return {copy, pitch, false};
     }
   }
+  const Columns columns = columns_of(sweep.plan, inflow, tile);
+  if (!columns.count) return {nullptr, 0, false};
   double* __restrict sums = sweep.column.reserve(entries * pitch);
-  bool is_reached = false;
-  with_size(entries, [&](auto size) {
-    for_each_column(sweep.plan, inflow, tile, [&](Index i, Index column) {
-      if (!is_reached) clear(sums, entries * pitch), is_reached = true;
-      const double* from = values + column * source.column_stride;
+  clear(sums, entries * pitch);
+  with_size(entries, [=, column_stride = Index{source.column_stride}](auto size) {
+    columns.for_each([=](Index i, Index column) {
+      const double* from = values + column * column_stride;
       for (Index e = 0; e < size; ++e) sums[e * pitch + i] += from[e * stride];
     });
   });
-  return {is_reached ? sums : nullptr, pitch, pitch == 1};
+  return {sums, pitch, pitch == 1};
 }
 
 void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* table, const Inflow* skipped) {
@@ -130,20 +106,6 @@ void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* tabl
     is_first = false;
   }
   if (is_first) clear(table, tile.table_size());
-}
-
-void assemble_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* logs) {
-  const Index states = tile.step.states, pitch = tile.pitch;
-  clear(logs, states * pitch);
-  for (const Inflow& inflow : inflows) {
-    const View view = read(sweep, inflow, tile, sweep.values[inflow.source]);
-    if (!view.data) continue;
-    if (pitch == 1) {
-      for (Index x = 0; x < states; ++x) logs[x] += view.data[x * view.stride];
-    } else {
-      for (Index x = 0; x < states; ++x) add_row<false>(view, x, pitch, logs + x * pitch);
-    }
-  }
 }
 
 void collect(const Layout& layout, Index pitch, const double* table, double* sums) {
@@ -187,13 +149,16 @@ const double* normalise(Sweep& sweep, const Tile& tile, double* message) {
   return peaks;
 }
 
-void send(Sweep& sweep, const Tile& tile, double* message) {
-  const double* peaks = normalise(sweep, tile, message);
+void count_offsets(Sweep& sweep, const Tile& tile, const double* offsets) {
   if (sweep.plan.copies.size || tile.count == 1) {
-    for (Index i = 0; i < tile.count; ++i) sweep.total += sweep.copies(tile, i) * peaks[i];
+    for (Index i = 0; i < tile.count; ++i) sweep.total += sweep.copies(tile, i) * offsets[i];
   } else {
-    sweep.total += sum(peaks, tile.count);
+    sweep.total += sum(offsets, tile.count);
   }
+}
+
+void send(Sweep& sweep, const Tile& tile, double* message) {
+  count_offsets(sweep, tile, normalise(sweep, tile, message));
   const Word target = tile.step.target;
   if (target >= 0) write(sweep.plan, Sweep::outflow(tile.step), tile, message, sweep.messages[target]);
 }
@@ -215,6 +180,17 @@ double* receive(Sweep& sweep, const Tile& tile) {
     }
   }
   return marginals;
+}
+
+void report_marginals(const Sweep& sweep, const Tile& tile, const double* marginals) {
+  const Word* places = sweep.request.places + tile.step.first_node + tile.first;
+  for (Index i = 0; i < tile.count; ++i) {
+    double total = 0;  // Dividing by it removes the rounding that a long sweep gathers.
+    for (Index x = 0; x < tile.step.states; ++x) total += marginals[x * tile.pitch + i];
+    for (Index x = 0; x < tile.step.states; ++x) {
+      sweep.request.marginals[places[i] + x] = marginals[x * tile.pitch + i] / total;
+    }
+  }
 }
 
 void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* joint) {
@@ -239,13 +215,6 @@ void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const doub
     for (Index r = 0; pitch > 1 && r < entries; ++r) add_row<false>(rows, r, pitch, sums + x * pitch);
   }
   report_marginals(sweep, tile, sums);
-}
-
-void distribute_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* marginals) {
-  for (const Inflow& inflow : inflows) {
-    if (double* results = sweep.results[inflow.source]) write(sweep.plan, inflow, tile, marginals, results);
-  }
-  if (sweep.request.marginals) report_marginals(sweep, tile, marginals);
 }
 
 }  // namespace sumout

@@ -1,186 +1,126 @@
 #include "matrix.h"
 
-#include <algorithm>
+#include <cmath>
 
 #include "scaling.h"
 
 namespace sumout {
 namespace {
 
-// These many sums at once keep the multipliers busy and still fit in registers.
-constexpr Index kWideVectors = 4, kNarrowColumns = 4, kCountedRows = kWidth == 4 ? 2 : 4, kCountedColumns = 4;
+Span<Inflow> shared_inflows(const Plan& plan, const Step& step) {
+  return {plan.inflows_of(step).end() - step.shared, step.shared};
+}
 
-double* zeroed(Buffer& buffer, Index count) {
-  if (!buffer.data()) std::fill_n(buffer.reserve(count), count, 0);
-  return buffer.data();
+Span<Inflow> row_inflows(const Plan& plan, const Step& step) {
+  const Index link = step.is_chain ? 1 : 0;
+  return {plan.inflows_of(step).data + link, step.inflows - step.shared - link};
 }
 
 }  // namespace
 
-Banded::Banded(const double* weights, Index rows, Index columns, Index row_stride, Index column_stride)
-    : rows_(rows),
-      columns_(columns),
-      pitch_(padded((columns + kNarrowColumns - 1) / kNarrowColumns * kNarrowColumns)) {
-  double* values = zeroed(values_, rows * pitch_);
-  for (Index i = 0; i < rows; ++i) {
-    for (Index j = 0; j < columns; ++j) values[i * pitch_ + j] = weights[i * row_stride + j * column_stride];
-  }
-  wide_bands_ = bands(kWideVectors * kWidth);
-  narrow_bands_ = bands(kNarrowColumns);
+Matrix& Matrix::of(Sweep& sweep, const Step& step) {
+  std::unique_ptr<Matrix>& matrix = sweep.matrices[step.matrix];
+  if (!matrix) matrix = std::make_unique<Matrix>(sweep, step);
+  require(
+      matrix->step_.states == step.states && matrix->columns == step.entries && matrix->rows == rows_of(step),
+      "a matrix has two shapes");
+  return *matrix;
 }
 
-std::vector<Banded::Range> Banded::bands(Index width) const {
-  std::vector<Range> ranges((columns_ + width - 1) / width, {0, rows_});
-  for (Index column = 0; column < columns_; column += width) {
-    const auto is_zero = [&](Index row) {
-      const double* start = values_.data() + row * pitch_ + column;
-      return std::all_of(start, start + std::min(width, columns_ - column), [](double x) { return x == 0; });
-    };
-    auto& [start, stop] = ranges[column / width];
-    while (start < stop && is_zero(start)) ++start;
-    while (start < stop && is_zero(stop - 1)) --stop;
-  }
-  return ranges;
-}
-
-Banded::Range Banded::rows_near(Index column) const { return wide_bands_[column / (kWideVectors * kWidth)]; }
-
-template <int kVectors>
-void Banded::apply_block(const double* in, Index column, double* out) const {
-  auto [i, stop] = rows_near(column);
-  const double* row = values_.data() + i * pitch_ + column;
-  Vec even[kVectors] = {}, odd[kVectors] = {};
-  for (; i + 1 < stop; i += 2, row += 2 * pitch_) {
-    for (int v = 0; v < kVectors; ++v) {
-      even[v] += in[i] * load(row + v * kWidth);
-      odd[v] += in[i + 1] * load(row + pitch_ + v * kWidth);
-    }
-  }
-  for (int v = 0; v < kVectors; ++v) {
-    if (i < stop) even[v] += in[i] * load(row + v * kWidth);
-    store(out + column + v * kWidth, even[v] + odd[v]);
+// Calls `visit(table entry, row, column)`.
+template <class Visit>
+void Matrix::for_each_place(const Plan& plan, Visit visit) const {
+  if (step_.is_chain) return for_each_term(plan.layouts[plan.inflows_of(step_)[0].layout], columns, visit);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) visit(row * columns + column, row, column);
   }
 }
 
-void Banded::apply(const double* in, double* out) const {
-  for (Index column = 0; column < columns_; column += kWideVectors * kWidth) {
-    switch (padded(columns_ - column) / kWidth) {
-      case 1:
-        return apply_block<1>(in, column, out);
-      case 2:
-        return apply_block<2>(in, column, out);
-      case 3:
-        return apply_block<3>(in, column, out);
-      default:
-        apply_block<kWideVectors>(in, column, out);
-    }
-  }
-}
+Matrix::Matrix(Sweep& sweep, const Step& step) : rows(rows_of(step)), columns(step.entries), step_(step) {
+  Buffer scratch;
+  double *logs = logs_.reserve(rows * columns),
+         *values = scratch.reserve(std::max(rows * columns, step.size()));
+  assemble(sweep, shared_inflows(sweep.plan, step), {step, 0, 1, 1}, values);
+  std::fill_n(logs, rows * columns, -kInfinity);
+  if (rows != step.states) row_entries_.resize(rows);
+  for_each_place(sweep.plan, [&](Index entry, Index row, Index column) {
+    logs[row * columns + column] = values[entry];
+    if (!row_entries_.empty()) row_entries_[row] = entry;
+  });
 
-void Banded::apply(const double* in, Index pitch, double* out) const {
-  if (pitch == 1) return apply(in, out);
-  for (Index column = 0; column < columns_; column += kNarrowColumns) {
-    const auto [start, stop] = narrow_bands_[column / kNarrowColumns];
-    for (Index node = 0; node < pitch; node += kWidth) {
-      Vec sums[kNarrowColumns] = {};
-      for (Index i = start; i < stop; ++i) {
-        const Vec weight = load(in + i * pitch + node);
-        for (Index j = 0; j < kNarrowColumns; ++j) sums[j] += weight * at(i, column + j);
-      }
-      for (Index j = 0; j < kNarrowColumns; ++j) {
-        if (column + j < columns_) store(out + (column + j) * pitch + node, sums[j]);
-      }
-    }
-  }
-}
-
-Matrix::Matrix(const Step& step, Buffer logs)
-    : step(step),
-      states(step.states),
-      entries(step.entries),
-      logs_(std::move(logs)),
-      weights(exponentiated()) {}
-
-Banded Matrix::exponentiated() {
-  Buffer flat;
-  double peaks[kWidth], sums[kWidth];
-  is_lossless = exponentiate(logs_.data(), step.size(), 1, flat.reserve(step.size()), peaks, sums);
-  is_regular = sums[0] < kInfinity;
-  peak = peaks[0];
-  return {flat.data(), states, entries, entries, 1};
+  double peaks[kWidth], sums[kWidth], largest = 1;
+  is_lossless = exponentiate(logs, rows * columns, 1, values, peaks, sums);
+  sweep.needs_log_space |= !(sums[0] < kInfinity);
+  for (Index row = 0; row < rows; ++row) largest = larger(sum(values + row * columns, columns), largest);
+  for (Index i = 0; i < rows * columns; i += kWidth) store(values + i, load(values + i) / largest);
+  offset = peaks[0] + std::log(largest);
+  weights_.emplace(values, rows, columns, columns, 1);
 }
 
 const Banded& Matrix::transposed() {
-  if (!transposed_)
-    transposed_ = std::make_unique<Banded>(weights.data(), entries, states, 1, weights.pitch());
-  return *transposed_;
+  return transposed_ ? *transposed_ : transposed_.emplace(weights_->transposed());
 }
 
-Matrix::Column Matrix::column(Index entry) {
-  if (column_starts_.empty()) {
-    column_starts_.push_back(0);
-    for (Index r = 0; r < entries; ++r) {
-      for (Word x = 0; x < states; ++x) {
-        if (const double value = logs_.data()[x * entries + r]; value != -kInfinity) {
-          column_states_.push_back(x);
-          column_logs_.push_back(value);
-        }
-      }
-      column_starts_.push_back(static_cast<Word>(column_states_.size()));
-    }
-  }
-  const Word start = column_starts_[entry];
-  return {{column_states_.data() + start, column_starts_[entry + 1] - start}, column_logs_.data() + start};
+Diagonals& Matrix::diagonals() {
+  return diagonals_ ? *diagonals_ : diagonals_.emplace(logs_.data(), rows, columns);
 }
 
-double* Matrix::counts() { return zeroed(counts_, states * padded(entries)); }
-
-double* Matrix::rescued() { return zeroed(rescued_, step.size()); }
-
-void Matrix::count(const double* own, const double* ratios, Index pitch) {
-  double* counted = counts();
-  const Index row_size = padded(entries);
-  if (pitch == 1) {
-    for (Index r = 0; r < entries; r += kWidth) {
-      const Vec ratio = leading(load(ratios + r), entries - r, 0);
-      const auto [start, stop] = weights.rows_near(r);
-      for (Index x = start; x < stop; ++x) {
-        store(counted + x * row_size + r, load(counted + x * row_size + r) + own[x] * ratio);
+double* Matrix::assemble_rows(Sweep& sweep, const Tile& tile) const {
+  const Index pitch = tile.pitch;
+  double* logs = sweep.table.reserve(rows * pitch);
+  bool is_first = pitch > 1;
+  if (!is_first) clear(logs, rows);
+  for (const Inflow& inflow : row_inflows(sweep.plan, tile.step)) {
+    const View view = read(sweep, inflow, tile, sweep.values[inflow.source]);
+    if (!view.data) continue;
+    const Layout& layout = sweep.plan.layouts[inflow.layout];
+    for (Index row = 0; row < rows; ++row) {
+      const Index entry = row_entries_.empty() ? row * layout.state_stride : layout.at(row_entries_[row]);
+      if (pitch == 1) {
+        logs[row] += view.data[entry * view.stride];
+      } else {
+        (is_first ? add_row<true> : add_row<false>)(view, entry, pitch, logs + row * pitch);
       }
     }
-    return;
+    is_first = false;
   }
-  for (Index r = 0; r < entries; r += kCountedColumns) {
-    const auto [start, stop] = weights.rows_near(r);
-    for (Index x = start; x < stop; x += kCountedRows) {
-      // A block that overhangs repeats the last row or column, and drops those sums.
-      const double *left[kCountedRows], *right[kCountedColumns];
-      for (Index i = 0; i < kCountedRows; ++i) left[i] = own + std::min(x + i, states - 1) * pitch;
-      for (Index j = 0; j < kCountedColumns; ++j) right[j] = ratios + std::min(r + j, entries - 1) * pitch;
-      Vec sums[kCountedRows][kCountedColumns] = {};
-      for (Index node = 0; node < pitch; node += kWidth) {
-        for (Index i = 0; i < kCountedRows; ++i) {
-          for (Index j = 0; j < kCountedColumns; ++j)
-            sums[i][j] += load(left[i] + node) * load(right[j] + node);
-        }
-      }
-      for (Index i = 0; i < kCountedRows; ++i) {
-        for (Index j = 0; j < kCountedColumns; ++j) {
-          if (x + i < stop && r + j < entries) counted[(x + i) * row_size + r + j] += fold(sums[i][j], kAdd);
-        }
-      }
+  if (is_first) clear(logs, rows * pitch);
+  return logs;
+}
+
+void Matrix::distribute_rows(Sweep& sweep, const Tile& tile, const double* marginals) const {
+  const Index pitch = tile.pitch;
+  // Sums the rows down to `count` entries.
+  const auto collected = [&](Index count, auto entry_of) -> const double* {
+    if (row_entries_.empty() && count == rows) return marginals;
+    double* sums = sweep.column.reserve(count * pitch);
+    clear(sums, count * pitch);
+    for (Index row = 0; row < rows; ++row) {
+      double* to = sums + entry_of(row_entries_.empty() ? row * columns : row_entries_[row]) * pitch;
+      for (Index i = 0; i < pitch; ++i) to[i] += marginals[row * pitch + i];
     }
+    return sums;
+  };
+  for (const Inflow& inflow : row_inflows(sweep.plan, tile.step)) {
+    if (double* results = sweep.results[inflow.source]) {
+      const Layout& layout = sweep.plan.layouts[inflow.layout];
+      write(sweep.plan, inflow, tile, collected(layout.reach, [&](Index entry) { return layout.at(entry); }),
+            results);
+    }
+  }
+  if (sweep.request.marginals) {
+    report_marginals(sweep, tile, collected(step_.states, [&](Index entry) { return entry / columns; }));
   }
 }
 
-void Matrix::marginals(double* out) const {
-  const double *counted = counts_.data(), *exact = rescued_.data();
-  for (Index x = 0; x < states; ++x) {
-    for (Index r = 0; r < entries; ++r) {
-      out[x * entries + r] =
-          counted[x * padded(entries) + r] * weights.at(x, r) + (exact ? exact[x * entries + r] : 0);
-    }
-  }
+void Matrix::distribute(Sweep& sweep) const {
+  double *exact = sweep.weights.reserve(rows * columns), *joint = sweep.table.reserve(step_.size());
+  std::fill_n(exact, rows * columns, 0);
+  if (diagonals_) diagonals_->add_marginals(exact);
+  for_each_place(sweep.plan, [&](Index entry, Index row, Index column) {
+    joint[entry] = weights_->marginal(row, column) + exact[row * columns + column];
+  });
+  sumout::distribute(sweep, shared_inflows(sweep.plan, step_), {step_, 0, 1, 1}, joint);
 }
 
 }  // namespace sumout

@@ -1,81 +1,52 @@
-// A table that many nodes share, exponentiated once, and its products.
+// The sum of the factors that all of a step's nodes share, prepared once for products.
+//
+// Its columns are the entries of a node's message. Its rows are the node's states; on a chain, they are the
+// entries of the message that the node gets, so that a chain of higher order becomes one of the first.
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "buffer.h"
-#include "plan.h"
-#include "simd.h"
+#include "banded.h"
+#include "diagonals.h"
+#include "sweep.h"
 
 namespace sumout {
 
-// Weights of (rows, columns). Products skip the zeros at both ends of each column.
-class Banded {
- public:
-  struct Range {
-    Index start, stop;
-  };
-
-  // Entry (i, j) is `weights[i * row_stride + j * column_stride]`.
-  Banded(const double* weights, Index rows, Index columns, Index row_stride, Index column_stride);
-
-  const double* data() const { return values_.data(); }
-  Index pitch() const { return pitch_; }
-  // Outside these rows, the block of columns that holds this one is zero.
-  Range rows_near(Index column) const;
-  double at(Index row, Index column) const { return values_.data()[row * pitch_ + column]; }
-  // `out[j]` is the sum over i of `in[i]` times entry (i, j). It is written in whole vectors.
-  void apply(const double* in, double* out) const;
-  // The same for each of `pitch` nodes: from (rows, pitch) to (columns, pitch).
-  void apply(const double* in, Index pitch, double* out) const;
-
- private:
-  std::vector<Range> bands(Index width) const;
-  template <int kVectors>
-  void apply_block(const double* in, Index column, double* out) const;
-
-  Index rows_, columns_, pitch_;
-  Buffer values_;
-  std::vector<Range> wide_bands_, narrow_bands_;  // The rows that matter to each block of columns.
-};
-
 class Matrix {
  public:
-  // The states at which a column is not minus infinity, and its logs there.
-  struct Column {
-    Span<Word> states;
-    const double* logs;
-  };
+  // The step's matrix, which is made when it is first asked for.
+  static Matrix& of(Sweep& sweep, const Step& step);
+  static Index rows_of(const Step& step) { return step.is_chain ? step.entries : step.states; }
 
-  // Takes over `logs`, of (states, entries).
-  Matrix(const Step& step, Buffer logs);
+  Matrix(Sweep& sweep, const Step& step);
 
+  // No row of these sums to more than 1. They are the exponentials of the logs less `offset`.
+  Banded& weights() { return *weights_; }
   const Banded& transposed();
-  Column column(Index entry);
-  // Adds the products of `weights`, of (states, pitch), and `ratios`, of (entries, pitch), over the nodes.
-  // Times the matrix's own weights, they are its marginals.
-  void count(const double* weights, const double* ratios, Index pitch);
-  // Marginals of (states, entries) that were found in log space. The caller adds to them.
-  double* rescued();
-  // Writes the marginals, of (states, entries).
-  void marginals(double* out) const;
+  Diagonals& diagonals();
 
-  const Step& step;  // The first that used it.
-  const Index states, entries;
-  double peak = 0;                             // The weights are the exponentials of the logs less this.
-  bool is_lossless = true, is_regular = true;  // The second is false with NaN or +inf.
+  // The sum of the tile's other inflows, but for a chain's link, as (rows, pitch) in `sweep.table`.
+  double* assemble_rows(Sweep& sweep, const Tile& tile) const;
+  // Hands marginals of (rows, pitch) to those inflows and to the request.
+  void distribute_rows(Sweep& sweep, const Tile& tile, const double* marginals) const;
+  // Hands what the products have counted to the matrix's own factors.
+  void distribute(Sweep& sweep) const;
+
+  const Index rows, columns;
+  double offset = 0;
+  bool is_lossless = true;
 
  private:
-  Banded exponentiated();
-  double* counts();
+  template <class Visit>
+  void for_each_place(const Plan& plan, Visit visit) const;
 
-  Buffer logs_, counts_, rescued_;
-  std::unique_ptr<Banded> transposed_;
-  std::vector<Word> column_starts_, column_states_;
-  std::vector<double> column_logs_;
-
- public:
-  const Banded weights;
+  const Step& step_;  // The first that used it.
+  std::vector<Index>
+      row_entries_;  // By row, a table entry that lies in it. Empty if the rows are the states.
+  Buffer logs_;
+  std::optional<Banded> weights_, transposed_;
+  std::optional<Diagonals> diagonals_;
 };
 
 }  // namespace sumout

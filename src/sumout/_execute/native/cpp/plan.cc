@@ -6,7 +6,7 @@
 namespace sumout {
 namespace {
 
-constexpr Word kVersion = 1;
+constexpr Word kVersion = 2;
 constexpr Index kMaxWord = std::numeric_limits<Word>::max();
 // A layout's inner offsets cover whole trailing axes, up to this many entries.
 constexpr Index kInnerEntries = 256;
@@ -117,7 +117,8 @@ void Plan::expand_layouts(Span<Word> rows, Index axes) {
 
 void Plan::check(const Step& step) const {
   require(within(step.first_node, step.nodes, nodes) && step.states > 0 && step.entries > 0 &&
-              step.size() <= kMaxWord && step.tile > 0 && step.tile <= kMaxTile,
+              step.size() <= kMaxWord && within(step.tile - Index{1}, 1, kMaxTile) &&
+              within(step.dense_tile - Index{1}, 1, kMaxTile),
           "a step has a bad shape");
   if (step.target == -1) {
     require(step.entries == 1 && !step.is_chain && step.matrix == -1, "a root sends a message");
@@ -138,10 +139,8 @@ void Plan::check(const Step& step) const {
   if (step.matrix != -1) {
     require(within(step.matrix, 1, matrices) && within(step.is_chain != 0, step.shared, own.size),
             "a step's matrix is out of range");
-    for (Index i = 0; i < own.size; ++i) {
-      require(i < own.size - step.shared ? sources[own[i].source].entries == step.states
-                                         : own[i].source < groups && own[i].listed < 0 && own[i].stride == 0,
-              "a step's inflows do not suit its matrix");
+    for (Index i = own.size - step.shared; i < own.size; ++i) {
+      require(own[i].source < groups && own[i].listed < 0 && own[i].stride == 0, "a matrix is not shared");
     }
   }
 }

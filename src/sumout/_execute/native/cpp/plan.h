@@ -49,13 +49,14 @@ struct Inflow {
 
 // Nodes with tables of `states` x `entries`, whose messages go to consecutive columns of `target`.
 struct Step {
-  Word first_node, nodes, states, entries, tile;
+  Word first_node, nodes, states, entries;
+  Word tile,
+      dense_tile;  // The nodes that a kernel takes at once, and that it takes if it lays out whole tables.
   Word target, column;  // The target of roots is -1.
   Word first_inflow, inflows;
   // If set, the first inflow is the message of the node before.
   Word is_chain;
-  // Unless `matrix` is -1, the last `shared` inflows are the same for all nodes, and the others read only
-  // the node's own variable.
+  // Unless `matrix` is -1, the last `shared` inflows are the same for all nodes, and form a `Matrix`.
   Word matrix, shared;
 
   Index size() const { return Index{states} * entries; }

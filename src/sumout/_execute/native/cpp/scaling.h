@@ -5,8 +5,8 @@
 
 namespace sumout {
 
-// Weights are at most 2^64, and a term that underflows is below 2^-1022 times that. So underflow does not
-// change a sum that is at least this.
+// Weights and messages are at most 2^64, and a term that underflows is below 2^-1022 times that. So underflow
+// does not change a sum that is at least this.
 constexpr double kLeastExactSum = 0x1p-800;
 // No product of three weights underflows if each is zero or at least this. Any sum of them is then exact, and
 // a zero is a true zero. Such weights are called lossless.

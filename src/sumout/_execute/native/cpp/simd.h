@@ -31,6 +31,17 @@ constexpr Index padded(Index count) { return (count + kWidth - 1) / kWidth * kWi
 template <Index kValue>
 using Constant = std::integral_constant<Index, kValue>;
 
+// Calls `run` on 0 to `kCount - 1` without a loop, so that arrays that it indexes stay in registers.
+template <Index kCount, class Run>
+[[gnu::always_inline]] inline void unrolled(Run run) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(run);
+    run(kCount - 1);
+  }
+}
+
+constexpr Index kMaxConstantSize = 4;
+
 // Calls `run(size)`, with a constant if the size is small enough for its loops to be unrolled.
 template <class Run>
 void with_size(Index size, Run run) {
@@ -48,13 +59,12 @@ void with_size(Index size, Run run) {
 
 inline Vec splat(double x) { return x - Vec{}; }
 
-inline Vec load(const double* from) {
-  Vec x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
-}
+// Unlike `memcpy`, a store through this type does not make the compiler reload every index and pointer.
+typedef double Unaligned __attribute__((vector_size(8 * kWidth), aligned(8)));
 
-inline void store(double* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+inline Vec load(const double* from) { return *reinterpret_cast<const Unaligned*>(from); }
+
+inline void store(double* to, Vec x) { *reinterpret_cast<Unaligned*>(to) = x; }
 
 // These two may drop a NaN.
 template <class T>
@@ -92,6 +102,7 @@ double fold(V x, Combine combine) {
 
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
+constexpr auto kLargerOrNan = [](auto a, auto b) { return larger_or_nan(a, b); };
 constexpr auto kSmaller = [](auto a, auto b) { return smaller(a, b); };
 
 // `x` in the first `count` elements, and `rest` in the others.
@@ -113,6 +124,15 @@ inline double sum(const double* values, Index count) { return reduce(values, cou
 
 inline double maximum(const double* values, Index count) {
   return reduce(values, count, -kInfinity, kLarger);
+}
+
+inline double minimum(const double* values, Index count) {
+  return reduce(values, count, kInfinity, kSmaller);
+}
+
+// Writes zeros, in whole vectors.
+inline void clear(double* values, Index count) {
+  for (Index i = 0; i < count; i += kWidth) store(values + i, Vec{});
 }
 
 // log 2 in two parts, of which the first has an exact product with any exponent.

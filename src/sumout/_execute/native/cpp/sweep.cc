@@ -1,5 +1,7 @@
 #include "sweep.h"
 
+#include "matrix.h"
+
 namespace sumout {
 namespace {
 
@@ -41,25 +43,44 @@ class Tape {
   std::vector<Record> records_;
 };
 
-// With `only`, every tile goes to that kernel. Otherwise each goes to the fastest one that is exact for it.
+// Tables this small are cheaper as a tile in log space than one node at a time.
+constexpr Index kMaxSmallTable = 36;
+
+// Gives a tile to the fastest kernel that is exact for it.
+void run_fastest(Sweep& sweep, Tape& tape, const Tile& tile) {
+  const Step& step = tile.step;
+  if (step.matrix < 0) {
+    if (!step.is_chain) {
+      tape.run(sweep, kDense, tile);
+    } else if (!tape.run(sweep, kNarrowChain, tile)) {
+      for (Index i = 0; i < tile.count; ++i) tape.run(sweep, kDense, tile.node(i));
+    }
+    return;
+  }
+  const bool is_narrow = step.entries > 1 && step.entries <= kMaxConstantSize;
+  if (tape.run(sweep, !step.is_chain ? kShared : is_narrow ? kNarrowChain : kWideChain, tile)) return;
+  if (!step.is_chain && step.size() <= kMaxSmallTable) {
+    tape.run(sweep, kDense, tile);
+  } else {
+    tape.run(sweep, kRescue, {step, tile.first, tile.count, padded(tile.count)});
+  }
+}
+
+// With `only`, every tile goes to that kernel.
 void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only) {
   sweep.total = 0;
   for (const Step& step : sweep.plan.steps_of(part)) {
-    const Kernel& kernel = only ? *only : step.matrix < 0 ? kDense : kShared;
-    const bool is_scaled = step.is_chain && !only;
     if (step.is_chain) {  // Its first node has no node before it, and reads a column of zeros.
-      const Inflow& link = sweep.plan.inflows_of(step)[0];
       double* zeros = sweep.message.reserve(step.entries);
-      std::fill_n(zeros, step.entries, 0);
-      write(sweep.plan, link, {step, 0, 1, 1}, zeros, sweep.messages[link.source]);
+      clear(zeros, step.entries);
+      write(sweep.plan, sweep.plan.inflows_of(step)[0], {step, 0, 1, 1}, zeros, sweep.messages[step.target]);
     }
-    for_each_tile(step, is_scaled, false, [&](const Tile& tile) {
-      if (!is_scaled) {
-        tape.run(sweep, kernel, tile);
-      } else if (!tape.run(sweep, kChain, tile)) {
-        for (Index i = 0; i < tile.count; ++i) tape.run(sweep, kernel, tile.node(i));
-      }
-    });
+    const Index length = only ? step.dense_tile : step.tile;
+    const bool by_stretch = !only || (only == &kMaximum && step.size() <= kMaxSmallTable);
+    for_each_tile(step, step.is_chain && !by_stretch ? 1 : length, step.is_chain && by_stretch, false,
+                  [&](const Tile& tile) {
+                    only ? void(tape.run(sweep, *only, tile)) : run_fastest(sweep, tape, tile);
+                  });
   }
 }
 
@@ -82,6 +103,8 @@ Sweep::Sweep(const Plan& plan, const Request& request)
   }
 }
 
+Sweep::~Sweep() = default;
+
 double run_part(const Plan& plan, const Part& part, const Request& request) {
   const Query query = request.query;
   const bool is_maximum = query == Query::kMaximum || query == Query::kMode;
@@ -95,11 +118,14 @@ double run_part(const Plan& plan, const Part& part, const Request& request) {
   }
   if (wants_marginals && !sweep.needs_log_space && finite_or_zero(sweep.total) == sweep.total) {
     tape.run_backward(sweep);
-    distribute_matrices(sweep);
+    for (const std::unique_ptr<Matrix>& matrix : sweep.matrices) {
+      if (matrix && query == Query::kFactorMarginals) matrix->distribute(sweep);
+    }
   } else if (query == Query::kAdjoints) {
     const Span<Step> steps = plan.steps_of(part);
     for (Index i = steps.size - 1; i >= 0; --i) {
-      for_each_tile(steps[i], false, true, [&](const Tile& tile) { pass_adjoints(sweep, tile); });
+      for_each_tile(steps[i], steps[i].dense_tile, false, true,
+                    [&](const Tile& tile) { pass_adjoints(sweep, tile); });
     }
   } else if (query == Query::kMode || query == Query::kSample) {
     decode(sweep, part);

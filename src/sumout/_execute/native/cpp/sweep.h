@@ -10,11 +10,12 @@
 #include <vector>
 
 #include "buffer.h"
-#include "matrix.h"
 #include "query.h"
 #include "simd.h"
 
 namespace sumout {
+
+class Matrix;
 
 struct Tile {
   const Step& step;
@@ -33,14 +34,25 @@ struct View {
   bool is_shared;
 };
 
+// Adds entry `entry` of the view to a row of `pitch` nodes, or with `kIsFirst` copies it there.
+template <bool kIsFirst>
+void add_row(const View& view, Index entry, Index pitch, double* row) {
+  const double* from = view.data + entry * view.stride;
+  if (view.is_shared) {
+    const Vec value = splat(*from);
+    for (Index i = 0; i < pitch; i += kWidth) store(row + i, kIsFirst ? value : load(row + i) + value);
+  } else {
+    for (Index i = 0; i < pitch; i += kWidth) {
+      store(row + i, kIsFirst ? load(from + i) : load(row + i) + load(from + i));
+    }
+  }
+}
+
 struct Sweep {
   Sweep(const Plan& plan, const Request& request);
+  ~Sweep();
 
   Span<Inflow> inflows(const Tile& tile) const { return plan.inflows_of(tile.step); }
-  // Those that are not part of a shared matrix.
-  Span<Inflow> varying(const Tile& tile) const {
-    return {inflows(tile).data, tile.step.inflows - tile.step.shared};
-  }
   double copies(const Tile& tile, Index i) const {
     return plan.copies.size ? plan.copies[tile.step.first_node + tile.first + i] : 1;
   }
@@ -63,18 +75,31 @@ struct Sweep {
   std::vector<Buffer> storage_;
 };
 
-// Calls `visit(i, column)` for each column that the inflow gives to the tile's node i, in order of the nodes.
-template <class Visit>
-void for_each_column(const Plan& plan, const Inflow& inflow, const Tile& tile, Visit visit) {
+// The columns that an inflow gives to a tile's nodes.
+struct Columns {
+  // Calls `visit(node within the tile, column)`, in order of the nodes.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    if (nodes) {
+      for (Index i = 0; i < count; ++i) visit(nodes[i] - first, Index{listed[i]});
+    } else {
+      for (Index i = 0; i < count; ++i) visit(i, first + stride * i);
+    }
+  }
+
+  Index count;
+  Index first, stride;  // The first column; or, if they are listed, the tile's first node.
+  const Word *nodes, *listed;
+};
+
+inline Columns columns_of(const Plan& plan, const Inflow& inflow, const Tile& tile) {
   if (inflow.listed < 0) {
-    for (Index i = 0; i < tile.count; ++i) visit(i, inflow.column + inflow.stride * (tile.first + i));
-    return;
+    return {tile.count, inflow.column + inflow.stride * tile.first, inflow.stride, nullptr, nullptr};
   }
-  const Word *start = plan.indices.data + inflow.first, *end = start + inflow.listed;
-  for (const Word* node = std::lower_bound(start, end, tile.first);
-       node < end && *node < tile.first + tile.count; ++node) {
-    visit(*node - tile.first, Index{node[inflow.listed]});
-  }
+  const Word *nodes = plan.indices.data + inflow.first, *end = nodes + inflow.listed;
+  const Word *start = std::lower_bound(nodes, end, tile.first),
+             *stop = std::lower_bound(start, end, tile.first + tile.count);
+  return {stop - start, tile.first, 0, start, start + inflow.listed};
 }
 
 // Calls `visit(table entry, source entry)`.
@@ -86,6 +111,16 @@ void for_each_entry(const Layout& layout, Visit visit) {
   }
 }
 
+// For a chain's link, calls `visit(table entry, entry of the incoming message, entry of the outgoing one)`.
+template <class Visit>
+void for_each_term(const Layout& link, Index entries, Visit visit) {
+  Index entry = 0, to = 0;
+  for (const Index outer : link.outer) {
+    for (const Index inner : link.inner) visit(entry++, outer + inner, to++);
+    if (to >= entries) to = 0;
+  }
+}
+
 // flows.cc: between sources and tiles.
 
 // The inflow's columns of `values`, added up for each node. It may use `sweep.column`.
@@ -93,21 +128,27 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
 // The sum of the inflows, but for `skipped`, over the whole table.
 void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* table,
               const Inflow* skipped = nullptr);
-// The sum of inflows that read only the node's variable, as (states, pitch).
-void assemble_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* logs);
+// The same, in `sweep.table`.
+inline double* assemble_table(Sweep& sweep, Span<Inflow> inflows, const Tile& tile) {
+  assemble(sweep, inflows, tile, sweep.table.reserve(tile.table_size()));
+  return sweep.table.data();
+}
 // Sums a table down to the source's entries, as (source entries, pitch).
 void collect(const Layout& layout, Index pitch, const double* table, double* sums);
 // Puts (source entries, pitch) into the inflow's columns of `results`, adding where columns are shared.
 void write(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* from, double* results);
 // Subtracts each message's peak, unless it is infinite and the node is no root. Gives the peaks.
 const double* normalise(Sweep& sweep, const Tile& tile, double* message);
+// Adds a value for each of the tile's nodes to the total.
+void count_offsets(Sweep& sweep, const Tile& tile, const double* offsets);
 // Normalises the tile's messages, counts their peaks in the total, and stores them.
 void send(Sweep& sweep, const Tile& tile, double* message);
 // The marginals of the tile's messages, in `sweep.message`; zero past its last node.
 double* receive(Sweep& sweep, const Tile& tile);
-// Hands the marginals of (states, entries, pitch) or of (states, pitch) to the inflows and the request.
+// Hands the marginals of (states, entries, pitch) to the inflows and the request.
 void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* joint);
-void distribute_states(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const double* marginals);
+// Hands those of (states, pitch) to the request.
+void report_marginals(const Sweep& sweep, const Tile& tile, const double* marginals);
 
 // A way to sum a tile's variables out.
 struct Kernel {
@@ -118,34 +159,29 @@ struct Kernel {
   void (*backward)(Sweep& sweep, const Tile& tile, double* kept);
 };
 
-extern const Kernel kDense;    // dense.cc: independent nodes in log space.
-extern const Kernel kMaximum;  // dense.cc: the same with a maximum for the sum, and forward only.
-extern const Kernel kShared;   // shared.cc: independent nodes that share a matrix.
-extern const Kernel kChain;    // chain.cc: a stretch of a chain, in scaled arithmetic.
+// Each is in the file of its name, but for `kMaximum`, which is `kDense` with a maximum for the sum.
+extern const Kernel kDense, kMaximum, kShared, kNarrowChain, kWideChain, kRescue;
 
 // dense.cc: the log of the sum over the table's first axis, in `sweep.message`.
 double* sum_out(Sweep& sweep, const Tile& tile, const double* table, double* kept);
-// shared.cc
-Matrix& matrix_of(Sweep& sweep, const Step& step);
-void distribute_matrices(Sweep& sweep);
-// adjoints.cc: the backward sweep for adjoints, on independent nodes.
+// adjoints.cc: the backward sweep for adjoints.
 void pass_adjoints(Sweep& sweep, const Tile& tile);
 // decode.cc: the states of the part's variables, from its messages.
 void decode(Sweep& sweep, const Part& part);
 
-// Calls `visit` on a step's tiles, from the first or the last. Those of a chain are single nodes unless
-// `whole`.
+// Calls `visit` on a step's tiles of `length` nodes, from the first or the last. Unless they must stay
+// `whole`, those with few nodes come as single nodes.
 template <class Visit>
-void for_each_tile(const Step& step, bool whole, bool backward, Visit visit) {
-  const Index length = step.is_chain && !whole ? 1 : step.tile, tiles = (step.nodes + length - 1) / length;
+void for_each_tile(const Step& step, Index length, bool whole, bool backward, Visit visit) {
+  const Index tiles = (step.nodes + length - 1) / length;
   for (Index i = 0; i < tiles; ++i) {
     const Index first = (backward ? tiles - 1 - i : i) * length, count = std::min(length, step.nodes - first);
     const Tile tile{step, first, count, padded(count)};
     // Vectors run along a large table rather than across mostly missing nodes.
-    if ((step.is_chain && whole) || (count > 1 && (step.entries < kWidth || 4 * count > 3 * kWidth))) {
+    if (whole || (count > 1 && (step.entries < kWidth || 4 * count > 3 * kWidth))) {
       visit(tile);
     } else {
-      for (Index j = 0; j < count; ++j) visit(tile.node(j));
+      for (Index j = 0; j < count; ++j) visit(tile.node(backward ? count - 1 - j : j));
     }
   }
 }
