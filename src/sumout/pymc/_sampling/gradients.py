@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from nutpie.compile_pymc import CompiledPyMCModel
 from nutpie.compiled_pyfunc import from_pyfunc
 
+from sumout._execute import native
 from sumout._marginal.gradient import deferring_limits
 from sumout.pymc._evaluator import NonFiniteGradients, value_and_gradient
 
@@ -88,7 +89,7 @@ class Callback:
 @functools.cache
 def _library() -> Any:
     """The functions of `relay.cc`, or None if sumout was installed without a compiler."""
-    if not (path := Path(__file__).with_name("libsumout_relay.so")).exists():
+    if not (path := Path(native.__file__).with_name("libsumout_relay.so")).exists():
         return None
     library = ctypes.CDLL(path)
     for name in ("sumout_relay_await", "sumout_relay_fetch", "sumout_relay_deliver"):
