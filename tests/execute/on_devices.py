@@ -28,7 +28,7 @@ def long_format(z, theta, y):
 def compare(logp, support, mesh, y):
     results, memory = [], []
     for own in (None, mesh):
-        marginal = sumout.marginalize(lambda z, theta: logp(z, theta, y), support, mesh=own)
+        marginal = sumout.marginalize(lambda z, theta: logp(z, theta, y), support, mesh=own, executor="xla")
         compiled = jax.jit(jax.value_and_grad(marginal)).lower(THETA).compile()
         results.append([*compiled(THETA), marginal.marginals(THETA), marginal.mode(THETA)])
         memory.append(compiled.memory_analysis().temp_size_in_bytes)

@@ -21,6 +21,7 @@ from sumout._execute.xla import logspace
 from sumout._execute.xla.chain import Chain, Potentials, flat_index, if_active, spread
 from sumout._execute.xla.potentials import bundles, gathered, joined, laid_out
 from sumout._execute.xla.schedule import Batch, Inflow, Schedule
+from sumout._execute.xla.sharding import spread_last_axis
 from sumout._execute.xla.sweeps import Swept
 
 
@@ -40,9 +41,10 @@ def adjoints(schedule: Schedule, swept: Swept, tables: Sequence[Array], wanted: 
         if any(inflow.source in parts for inflow in batch.inflows):
             last = collected(len(tables) + i, 0)
             adjoint = _of_potentials(batch, swept.potentials[i], swept.batches[i].incoming, last)
+            adjoint = Potentials(*(spread_last_axis(x, schedule.mesh) for x in adjoint))
             for source, columns, values in _of_inflows(batch, adjoint, sources, parts):
                 parts[source].append((columns, values))
-    return [collected(source, -np.inf) for source in wanted]
+    return [spread_last_axis(collected(source, -np.inf), schedule.mesh) for source in wanted]
 
 
 def stored_for_adjoints(schedule: Schedule) -> int:
