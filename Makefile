@@ -27,7 +27,8 @@ sanitize: .venv/has-dev
 		-C cmake.define.SUMOUT_SANITIZE=ON -C cmake.define.SUMOUT_STRICT=ON -C install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 PYTHONPATH=build/sanitized \
-		$(BIN)/pytest -n 2 --capture=sys tests/execute/native -k 'not xla and not only_the_cpu and not number_of_threads'
+		$(BIN)/pytest -n 2 --capture=sys tests/execute/native tests/pymc/test_gradients.py \
+		-k 'not xla and not only_the_cpu and not number_of_threads'
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

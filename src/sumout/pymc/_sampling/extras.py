@@ -43,7 +43,7 @@ class Extras:
     ) -> None:
         if self._observed:
             trace["log_likelihood"] = log_likelihood(
-                trace["posterior"].to_dataset(),
+                trace,
                 self._model,
                 var_names=self._observed,
                 summed_out=summed,
@@ -51,7 +51,7 @@ class Extras:
                 memory_budget=settings.memory_budget,
                 executor=settings.executor,
                 progressbar=progressbar,
-            )
+            )["log_likelihood"]
         if self._priors:
             trace["log_prior"] = xr.DataTree(_log_prior(Draws(trace, self._model), self._priors))
         for name in list(trace.children) if self._coords or self._dims else ():
