@@ -26,7 +26,7 @@ class Steps(dist.Distribution):
 
     @property
     def support(self) -> Any:
-        return self.parts[np.argmax(self.counts)].support
+        return self.parts[int(np.argmax(self.counts))].support
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         values = jnp.split(value, np.cumsum(self.counts)[:-1])

@@ -41,7 +41,10 @@ def check_leave_one_out(
 
 
 class _Flow:
-    """The program from the model's data to its observations and to its distributions' parameters."""
+    """The program from the model's data to its observations and to its distributions' parameters.
+
+    Each observed site's result gains an input, its shift, by which the terms that use the result show.
+    """
 
     def __init__(
         self, call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
@@ -72,7 +75,9 @@ class _Flow:
     def data_read_by(self, name: str) -> list[np.ndarray]:
         """The arrays of data behind a site's parameters, and the slices that are taken of them."""
         program = self.program.keeping(self.parameters[name])
-        data = {var: x for var, x in program.constants.items() if isinstance(x, np.ndarray) and x.size > 1}
+        data: dict[Any, np.ndarray] = {
+            var: x for var, x in program.constants.items() if isinstance(x, np.ndarray) and x.size > 1
+        }
         for step in program.steps:
             if step.name in ("slice", "convert_element_type") and step.inputs[0] in data:
                 data[step.outputs[0]] = np.asarray(step.bind(data[step.inputs[0]])[0])
@@ -92,6 +97,7 @@ class _Flow:
                 yield from self._changed(readers, var, moved)
 
     def _run(self, program: Program, var: int, data: Any, state: int = 0) -> list[Any]:
+        """The program's results with `data` in place of its constant `var`."""
         taking = Program(
             (var, *program.inputs), program.steps, program.outputs, program.constants, program.types
         )
@@ -115,6 +121,7 @@ class _Flow:
         return np.isin(positions, sources)
 
     def _changed(self, readers: Program, var: int, moved: np.ndarray) -> Iterator[str]:
+        """The sites whose parameters change, in a few random states, if the array `var` becomes `moved`."""
         tree = jax.tree.structure(self.parameters)
         for state in range(_PROBED_STATES):
             before, after = (self._run(readers, var, x, state) for x in (readers.constants[var], moved))

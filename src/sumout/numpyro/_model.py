@@ -50,7 +50,7 @@ def marginalize(
     names = None if var_names is None else (var_names,) if isinstance(var_names, str) else tuple(var_names)
     supports = read_supports(support)
     if isinstance(model, MarginalModel):  # One sum over the sites of both calls keeps their structure.
-        model, earlier = model.model, model.options
+        earlier, model = model.options, model.model
         names = None if names is None or earlier.var_names is None else (*earlier.var_names, *names)
         supports = {**earlier.support, **supports}
     return MarginalModel(model, Options(names, supports, Settings(memory_budget, mesh, executor)))
@@ -77,7 +77,7 @@ def as_marginal(model: Callable[..., Any], support: Supports | None = None) -> "
 
 
 class MarginalModel:
-    """Every call traces the model, and reuses an analysis only if the program and its data are the same."""
+    """Called as the model is. Every call traces the model, and reuses an analysis if nothing has changed."""
 
     def __init__(self, model: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, model, updated=[])

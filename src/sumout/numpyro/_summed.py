@@ -65,7 +65,7 @@ class SummedModel(SummedTerms):
 
     @property
     def weight(self) -> float:
-        """What subsampling multiplies the marginal by."""
+        """The factor on the marginal under subsampling: the number of all rows over that of the subsample."""
         return self.traced.sites[self.coupled[0]].weight if self.coupled else 1
 
     def _refuse_the_inexact(self) -> None:
@@ -141,7 +141,7 @@ class SummedModel(SummedTerms):
             count = jnp.minimum(high, values[-1]) - jnp.maximum(low, values[0]) + 1
             if self.latents[site.name].has_gaps:
                 listed = np.reshape(values, (-1,) + (1,) * value.ndim)
-                count = ((low <= listed) & (listed <= high)).sum(0)
+                count = jnp.sum((low <= listed) & (listed <= high), 0)
             is_padding = ~own["mask"] & ~(count > 0)
             within |= is_padding
             if not self._is_flat_prior(site):

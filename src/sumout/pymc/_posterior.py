@@ -38,7 +38,7 @@ class Options(TypedDict, total=False):
 
 
 def recover(
-    trace: xr.DataTree,
+    trace: xr.DataTree | xr.Dataset,
     model: pm.Model | None = None,
     random_seed: RandomState = None,
     *,
@@ -58,7 +58,7 @@ def recover(
 
 
 def marginals(
-    trace: xr.DataTree,
+    trace: xr.DataTree | xr.Dataset,
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
@@ -72,7 +72,7 @@ def marginals(
 
 
 def mode(
-    trace: xr.DataTree,
+    trace: xr.DataTree | xr.Dataset,
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
@@ -83,7 +83,7 @@ def mode(
 
 
 def log_likelihood(
-    trace: xr.DataTree,
+    trace: xr.DataTree | xr.Dataset,
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
@@ -110,7 +110,7 @@ def left_out(model: pm.Model, names: Names | None) -> list[Variable]:
 
 
 def _posterior(
-    trace: xr.DataTree,
+    trace: xr.DataTree | xr.Dataset,
     model: pm.Model | None,
     names: Names | None,
     also: Sequence[Variable] = (),

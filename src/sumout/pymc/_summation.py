@@ -29,7 +29,10 @@ _FAILURE_WEIGHT = 1e15
 
 
 class Summation(SummedTerms):
-    """Functions take the parameters as a list, in the order of `joint.parameters`. Call them with x64 on."""
+    """The parameters are a list in the order of `joint.parameters`, with these `shapes` and `dtypes`.
+
+    Trace the terms and call `marginal` under `precision()`.
+    """
 
     def __init__(self, joint: Joint, data: Sequence[Any]) -> None:
         self.joint, self.data = joint, [x.copy() if issparse(x) else np.array(x) for x in data]
@@ -109,7 +112,10 @@ class Summation(SummedTerms):
 
     @functools.cached_property
     def worst_state(self) -> Callable[[list[Array]], tuple[Arrays, Array]]:
-        """Gives a state, and whether the prior allows it and it fails a check. If any does, this one does."""
+        """A function that searches for a state that the prior allows and that fails a check.
+
+        It gives the state, and whether there is one.
+        """
 
         def prior(z: Arrays, parameters: list[Array]) -> Array:
             return self.total(self.terms(self.joint.summed, z, parameters))
