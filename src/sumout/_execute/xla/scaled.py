@@ -18,7 +18,7 @@ from sumout._base.arrays import Array, Shape, contract, cut, pad, sum_to
 from sumout._base.batching import all_in_batch
 from sumout._base.semiring import finite_or_zero
 from sumout._execute.xla.chain import Chain, Potentials, if_active, spread
-from sumout._execute.xla.cpu import once, reduced, summed
+from sumout._execute.xla.cpu import on_cpu, once, reduced, summed
 
 # Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
 _MAX_RUNNING_TOTAL = 49, 128
@@ -167,6 +167,8 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
     is_small = math.prod(table_shape[:-1]) <= _MAX_RUNNING_TOTAL[chain.paths > 1]
     in_loop = steady.shape[-2] == 1 and not chain.drifts(dtype) and (is_small or chain.paths > 1)
     running = (*table_shape[:-1], chain.paths) if is_small else table_shape
+    # Narrow weights are read once more, and their marginals can take their place.
+    in_place = on_cpu() and _is_narrow(chain, varying)
 
     def weights_at(position: Array) -> Array:
         return _read(swept.laid, position) * (
@@ -184,17 +186,19 @@ def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
         ahead = summed(_weights_shape(chain, varying), _read(steady, position, -2), ratio[None])
         ahead = once(ahead) if steady.size > 1 else ahead  # With no table, it is only a broadcast.
         laid = _read(swept.laid, position)
-        ratio = summed(laid.shape, ahead, _read(varying, position, -2))
+        ratio = summed(laid.shape, ahead, _read(marginals if in_place else varying, position, -2))
         # Where a message is zero its ratio could grow without bound, and is never needed.
         (ratio,) = pull(jnp.where(laid > 0, ratio * _read(swept.scales, position), 0))
         before = lax.min(position - _ONE, last + _ONE)  # It wraps round to the spare row.
         ratio = once(if_active(_read(chain.active, before), ratio, 0))
         row = summed((*varying.shape[:-2], chain.paths), ahead, weights_at(position))
+        if in_place:  # No ratio is negative. The test only orders the write after the read.
+            row = jnp.where(ratio[(0,) * (ratio.ndim - 1)] < 0, 0, row)
         return ratio, tallied(tally, before, ratio), _written(marginals, position, row, -2)
 
     ratio = jnp.where(swept.last > 0, marginal / swept.last, 0)
     tally = jnp.zeros(running if in_loop else (chain.length + 1, *ratio.shape), dtype)
-    start = ratio, tallied(tally, last, ratio), jnp.zeros_like(varying)
+    start = ratio, tallied(tally, last, ratio), varying if in_place else jnp.zeros_like(varying)
     _, tally, marginals = lax.fori_loop(_ZERO, last + _ONE, retreat, start)
     if in_loop:
         counts = sum_to(tally, table_shape)[None]
