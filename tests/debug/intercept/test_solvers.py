@@ -39,14 +39,12 @@ def test_a_linear_solver():
     assert blamed(fun, jnp.array([1.0, 0.0])).infinite
 
 
-def test_the_solver_is_blamed_for_its_own_nan():
-    def multiply(v):
-        return 2 * v
+def test_a_loop_is_blamed_if_the_infinity_was_made_before_it():
+    def fun(xs):
+        angles = 1 / xs
+        return lax.map(jnp.sin, angles)  # blame
 
-    def fun(b):
-        return cg(multiply, 1 / b)[0]  # blame
-
-    assert not blamed(jax.jit(fun), jnp.arange(2.0)).infinite
+    assert blamed(jax.jit(fun), jnp.arange(2.0)).primitive == "sin"
 
 
 def test_a_loop_of_the_users_is_no_solver():
