@@ -131,3 +131,13 @@ def test_forward_mode_through_a_while_loop():
 
     want = jax.grad(lambda p: 4 * jax.nn.logsumexp(np.arange(3) * 4 * p))(0.3)
     np.testing.assert_allclose(jax.jacfwd(marginalize(logp, SUPPORT))(0.3), want)
+
+
+def test_missing_data_in_an_argument_of_a_matrix_product():
+    x = np.array([[0.5, 1.0], [np.nan, 2.0], [1.0, -1.0], [0.3, 0.2]])
+
+    def logp(z, beta, x):
+        return jnp.where(np.array([1, 0, 1, 1], bool), -((x @ beta - z) ** 2), 0).sum()
+
+    gradient = jax.grad(marginalize(logp, SUPPORT))
+    np.testing.assert_allclose(gradient(Y[:2], x), gradient(Y[:2], np.nan_to_num(x)))
