@@ -19,6 +19,7 @@ from sumout._ir import rules
 from sumout._ir.program import Program
 from sumout._marginal.analysis import Summation
 from sumout._optimize.limits import limit_gradient
+from sumout.errors import IntractableError
 
 _is_deferred = ContextVar("limits_are_deferred", default=False)
 
@@ -76,12 +77,19 @@ def with_limits(log_total: Callable[..., Array], summation: Summation) -> Callab
 
 
 def _by_limits(summation: Summation, parameters: Sequence[Array], active: Sequence[int]) -> list[Array]:
-    def adjoints(values: list[Array]) -> list[Array]:
+    executor = summation.executor
+
+    def posterior(values: list[Array]) -> tuple[list[Array], Sequence[Array | None]]:
         constant, *tables = values
-        return [-constant, *summation.executor.adjoints(tables, range(len(tables)))[1]]
+        # Adjoints do not divide among devices, and may not fit where the marginals do.
+        if executor.cost().devices is None:
+            with contextlib.suppress(IntractableError):
+                adjoints = [-constant, *executor.adjoints(tables, range(len(tables)))[1]]
+                return [lax.exp(adjoint + x) for adjoint, x in zip(adjoints, values, strict=True)], adjoints
+        return [jnp.ones_like(constant), *executor.factor_marginals(tables)[1]], [None] * len(values)
 
     def limits(*given: Array) -> list[Array]:
-        found = limit_gradient(summation.tables.log_values(), given, active, adjoints)
+        found = limit_gradient(summation.tables.log_values(), given, active, posterior)
         return [x.astype(given[i].dtype) for i, x in zip(active, found, strict=True)]
 
     if not _is_deferred.get():

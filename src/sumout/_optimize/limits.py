@@ -44,11 +44,12 @@ def limit_gradient(
     program: Program,
     inputs: Sequence[Array],
     active: Sequence[int],
-    adjoints: Callable[[list[Array]], list[Array]],
+    posterior: Callable[[list[Array]], tuple[list[Array], Sequence[Array | None]]],
 ) -> list[Array]:
-    """The gradient by the `active` inputs of a function whose `adjoints` by the program's outputs are given.
+    """The gradient, by the `active` inputs, of a function of the program's outputs, which are log values.
 
-    The outputs are log values. An adjoint is the log of the function's derivative by the exponential of one.
+    From the outputs, `posterior` gives the function's derivatives by them, and its log derivatives by their
+    exponentials: the marginals and the adjoints. Where it gives no adjoints, limits of order 1 are unknown.
     """
 
     def run(*varied: Array) -> tuple[tuple[list[Array], list[Array | None], Array], list[Array]]:
@@ -59,12 +60,14 @@ def limit_gradient(
 
     outputs, pull, rests = jax.vjp(run, *(inputs[i] for i in active), has_aux=True)
     values, orders, unresolved = outputs
-    marginals, weights, steep = [], list[Array | None](), list[Array | None]()
-    for value, order, rest, adjoint in zip(values, orders, rests, adjoints(values), strict=True):
-        marginals.append(lax.exp(adjoint + value))
+    (marginals, adjoints), weights, steep = posterior(values), list[Array](), list[Array]()
+    for order, rest, adjoint in zip(orders, rests, adjoints, strict=True):
         if order is None:
             weights.append(None)
             steep.append(None)
+        elif adjoint is None:
+            weights.append(jnp.zeros_like(order))
+            steep.append(((order > 0) & (order <= 1) & (rest > -np.inf)).astype(order.dtype))
         else:
             weights.append(jnp.where(order == 1, _saturated_exp(adjoint + rest), 0))
             steep.append(((order > 0) & (order < 1) & (adjoint + rest > -np.inf)).astype(order.dtype))

@@ -1,6 +1,6 @@
 """Each factor's log adjoint: the weight that all the other factors give to the states of its variables.
 
-Marginals cannot give this where the factor is zero, so it is a backward sweep of its read: the transpose of
+Marginals cannot give this where the factor is zero, so it is a backward sweep of its own: the transpose of
 the forward sweep in the log semiring. "All but one" is a sum from the left plus a sum from the right.
 """
 
