@@ -162,6 +162,7 @@ void answer(const Call& call, Index element, ffi::ThreadPool& pool) {
   for (std::size_t i = 0; i < float_results; ++i) {
     double*& result = call.gives_tables() ? request.results[call.targets[i]] : request.marginals;
     result = call.results[i].as_double(element, wide[groups + i]);
+    advise_huge_pages(result, sizeof(double) * call.results[i].size());
   }
   request.places = call.targets.data;
   if (call.gives_states()) {

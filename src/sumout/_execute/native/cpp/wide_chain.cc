@@ -4,8 +4,6 @@
 namespace sumout {
 namespace {
 
-constexpr Index kRowsAhead = 4;
-
 // What the forward pass keeps, with a row for each node and one more for the message that leaves.
 struct WideStretch {
   WideStretch(const Tile& tile, double* kept)
@@ -78,10 +76,6 @@ void wide_backward(Sweep& sweep, const Tile& tile, double* kept) {
   double* marginals = sweep.weights.reserve(size);
   for (Index row = size - length; row >= 0; row -= length) {
     double *weights = own.weights + row, *weighted = own.weighted + row;
-    // The processor does not foresee rows that are read from the last but each from its start.
-    const Index ahead = std::min(row, kRowsAhead * length);
-    for (Index i = 0; i < length; i += 8)
-      __builtin_prefetch(weights - ahead + i), __builtin_prefetch(weighted - ahead + i);
     // The derivative by an impossible entry could overflow, and no marginal needs it.
     for (Index i = 0; i < length; i += kWidth)
       store(weights + i, load(weighted + i) > 0 ? load(weights + i) : Vec{});
