@@ -66,7 +66,8 @@ class Analysis:
             ):
                 error.add_note(f"If {indices} is an index or a mask, keep it concrete: it is traced.")
             raise
-        self.whole = Summation(TableProgram(*staged).protected(), executor)
+        self.values_only = TableProgram(*staged)  # shorter, for queries that have no derivative
+        self.whole = Summation(self.values_only.protected(), executor)
         self.takes_shortcuts, self._shortcut_lines = graph.took_shortcuts, graph.shortcut_lines
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 

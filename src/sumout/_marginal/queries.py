@@ -52,8 +52,10 @@ def marginals(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, l
 
 def states(analysis: Analysis, parameters: Sequence[Array], keys: Array | None) -> tuple[Array, list[Array]]:
     """For each array of variables, one joint draw for each key; or, without keys, the joint mode."""
-    tables, executor = analysis.whole
-    values = tables.evaluate(lax.stop_gradient(parameters))[0]
+    executor, values = (
+        analysis.whole.executor,
+        analysis.values_only.evaluate(lax.stop_gradient(parameters))[0],
+    )
     total, decoded = executor.mode(values.tables) if keys is None else executor.sample(values.tables, keys)
     total, kind = _with_constant(executor, values, total), dtypes.default_int()
     shown = zip(decoded, analysis.traced.lows, strict=False)
