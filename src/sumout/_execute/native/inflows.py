@@ -43,9 +43,9 @@ def find_inflows(tree: EliminationTree, shapes: np.ndarray, shape_of: np.ndarray
         add(node, source, group.columns, locate(scopes, tree.scopes[node]))
     senders = np.flatnonzero(tree.parent >= 0)
     add(tree.parent[senders], -1, senders, tree.links[senders])
-    node, source, column, layout = map(np.concatenate, zip(*parts, strict=True))
+    nodes, sources, columns, layout = map(np.concatenate, zip(*parts, strict=True))
     distinct, which = unique_rows(np.concatenate(layouts))
-    return Inflows(node, source, column, which[layout], distinct.reshape(-1, 2, shapes.shape[1]))
+    return Inflows(nodes, sources, columns, which[layout], distinct.reshape(-1, 2, shapes.shape[1]))
 
 
 def _layouts(sizes: np.ndarray, place: np.ndarray) -> np.ndarray:

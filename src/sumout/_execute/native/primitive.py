@@ -159,7 +159,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> An
         given = dict(zip(varying, tables, strict=True))
         return _call_xla(primals[0], *(given.get(i, x) for i, x in enumerate(primals[1:])), **params)
 
-    return jax.jvp(of_varying, *([x[1 + i] for i in varying] for x in (primals, tangents)))
+    return jax.jvp(of_varying, [primals[1 + i] for i in varying], [tangents[1 + i] for i in varying])
 
 
 @functools.partial(jax.jit, static_argnames=("sweeps", "query", "wanted", "batch_axes"))
