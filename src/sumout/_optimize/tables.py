@@ -15,6 +15,7 @@ from sumout._ir.program import Program, trace
 from sumout._optimize.derivatives import run_protected
 from sumout._optimize.distinct import Pooled, run_pooled
 from sumout._optimize.layout import laid_out_for_cpu
+from sumout._optimize.repeats import without_repeats
 
 
 class TableProgram(NamedTuple):
@@ -32,7 +33,8 @@ class TableProgram(NamedTuple):
 
     def protected(self) -> "TableProgram":
         """With the entries that no parameter changes kept out of derivatives."""
-        return self._replace(program=trace(functools.partial(run_protected, self.program), self.kinds))
+        program = without_repeats(self.program)
+        return self._replace(program=trace(functools.partial(run_protected, program), self.kinds))
 
     def evaluate(self, inputs: Sequence[Array]) -> tuple[Values, list[Array]]:
         values, alone = self.structure.unflatten(laid_out_for_cpu(self.program)(*inputs))
