@@ -17,6 +17,7 @@ from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program
+from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge
 from sumout._plan.tree import EliminationTree, elimination_tree
@@ -56,7 +57,9 @@ class Analysis:
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
         graph = GraphBuilder(traced.variables, self.dtype, shortcuts)
         try:
-            groups, self.coupled, self.alone, *staged = discover(program, graph, traced.lows, traced.names)
+            groups, self.coupled, self.alone, staged, structure = discover(
+                program, graph, traced.lows, traced.names
+            )
             executor = self._executor(elimination_tree(graph.variables, groups))
         except IntractableError as error:
             kinds = [program.types[var] for var in program.inputs[len(traced.lows) :]]
@@ -66,7 +69,7 @@ class Analysis:
             ):
                 error.add_note(f"If {indices} is an index or a mask, keep it concrete: it is traced.")
             raise
-        self.values_only = TableProgram(*staged)  # shorter, for queries that have no derivative
+        self.values_only = TableProgram(without_repeats(staged), structure)  # for queries with no derivative
         self.whole = Summation(self.values_only.protected(), executor)
         self.takes_shortcuts, self._shortcut_lines = graph.took_shortcuts, graph.shortcut_lines
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}

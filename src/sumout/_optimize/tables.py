@@ -15,7 +15,6 @@ from sumout._ir.program import Program, trace
 from sumout._optimize.derivatives import run_protected
 from sumout._optimize.distinct import Pooled, run_pooled
 from sumout._optimize.layout import laid_out_for_cpu
-from sumout._optimize.repeats import without_repeats
 
 
 class TableProgram(NamedTuple):
@@ -33,8 +32,7 @@ class TableProgram(NamedTuple):
 
     def protected(self) -> "TableProgram":
         """With the entries that no parameter changes kept out of derivatives."""
-        program = without_repeats(self.program)
-        return self._replace(program=trace(functools.partial(run_protected, program), self.kinds))
+        return self._replace(program=trace(functools.partial(run_protected, self.program), self.kinds))
 
     def evaluate(self, inputs: Sequence[Array]) -> tuple[Values, list[Array]]:
         values, alone = self.structure.unflatten(laid_out_for_cpu(self.program)(*inputs))
