@@ -103,6 +103,12 @@ def test_differences_of_dates(float32, rate):
     )
 
 
+@pytest.mark.parametrize("n", [4, 40])
+def test_fractions_that_cancel(float32, n):
+    marginal = marginalize(lambda z, t: t * ((z * 0.5).sum() - n / 2) - 0.3 * z.sum(), Discrete(2, n))
+    np.testing.assert_allclose(marginal(1e8 / 3), -0.3 * n, rtol=1e-5)
+
+
 def test_an_object_that_is_changed_in_place():
     class Data:
         def __init__(self):

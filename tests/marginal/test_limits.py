@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.scipy.special import xlogy
+from jax.scipy.special import erfcx, xlogy
 from jax.scipy.stats import bernoulli, binom, norm, poisson
 from scipy.special import logsumexp
 
@@ -44,6 +44,11 @@ AT_ZERO = {
     "inner mixture": lambda z, p: jax.nn.logsumexp(
         jnp.log(weights(p)) + norm.logpdf(z[:, None], Y[:3]), 1
     ).sum(),
+    "checked to add up to one": lambda z, p: jnp.where(
+        jnp.isclose((weights(p) + p * np.eye(3)[0]).sum(), 1, atol=1e-3),
+        jnp.log(weights(p)[z]).sum(),
+        -np.inf,
+    ),
     "logaddexp": lambda z, p: jnp.logaddexp(jnp.log(p) + z, jnp.log1p(-p) - Y * z).sum(),
     "product with logs": lambda z, p: (jnp.log(weights(p)[z[:2], None] + Y * z[0]) @ np.ones(4)).sum(),
 }
@@ -52,6 +57,9 @@ ANYWHERE = {
     "tempered underflow": lambda z, p: (0.3 + p) * jnp.log(jnp.exp(-900 * (z == 0) * (1 + p) - p * z)).sum(),
     "overflow": lambda z, p: -(jnp.exp(900 * (z == 0) + p * z) * (1 + p)).sum(),
     "overflow of the derivative": lambda z, p: norm.logpdf(Y, p, jnp.exp(p - 280 * (z == 0))).sum(),
+    "overflow in the branch not taken": lambda z, p: jnp.where(
+        z > 0, jnp.log(erfcx(p - 40 * (z == 0))), -p
+    ).sum(),
     "normal tail": lambda z, p: jnp.log(norm.cdf(p - 60 * (z == 0) - z)).sum(),
     "cumprod": lambda z, p: bernoulli.logpmf(SEEN, p * jnp.cumprod(z > 0)).sum(),
     "binomial": lambda z, p: binom.logpmf(SEEN, 3, p * jnp.sort(z) / 2).sum(),

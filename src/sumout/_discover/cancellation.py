@@ -1,4 +1,4 @@
-"""Keep whole numbers that cancel exactly in JAX from rounding apart when a weight reaches each of them.
+"""Keep numbers that cancel exactly in JAX from rounding apart when a weight reaches each of them.
 
 In `big * (count - 5)` or `rate * (end - start)` the parts are far larger than the result. A small such Sum is
 forced. A larger one is centred: it is its value at one reference for each table, computed as JAX would, plus
@@ -26,30 +26,34 @@ _MAX_FORCED_WIDTH = math.log(2**12)
 
 
 class _Summary(NamedTuple):
-    """Of a linear function of whole numbers. `offset` says that some part is never zero."""
+    """Of a linear function of known or whole numbers. `offset` says that some part is never zero."""
 
     positive: bool
     negative: bool
     offset: bool
     shared: bool
+    whole: bool
+
+
+_UNSCALED = _Summary(positive=True, negative=False, offset=False, shared=True, whole=True)
 
 
 def _of_table(table: Table) -> _Summary | None:
     shared = math.prod(table.run_counts) == 1
     if not table.known:
         is_whole = dtypes.is_integral(table.dtype) or not table.slots
-        return _Summary(True, True, True, shared) if is_whole else None
+        return _Summary(True, True, True, shared, True) if is_whole else None
     values = table.values
-    if not dtypes.is_numpy_real(values.dtype) or (table.slots and not _is_whole(values)):
+    if not dtypes.is_numpy_real(values.dtype) or (table.slots and not np.isfinite(values).all()):
         return None
     low, high = _extremes(table, values)
-    return _Summary(
-        bool((high > 0).any()), bool((low < 0).any()), bool(((low > 0) | (high < 0)).any()), shared
-    )
+    signs = (high > 0).any(), (low < 0).any(), ((low > 0) | (high < 0)).any()
+    is_whole = dtypes.is_integral(values.dtype) or not table.slots or (values == values.round()).all()
+    return _Summary._make(map(bool, [*signs, shared, is_whole]))
 
 
-def _is_whole(values: np.ndarray) -> bool:
-    return dtypes.is_integral(values.dtype) or bool((np.isfinite(values) & (values == values.round())).all())
+def _rounds(weight: Table | None) -> bool:
+    return weight is not None and not (weight.known and (abs(weight.values) == 1).all())
 
 
 class Cancellation:
@@ -72,19 +76,27 @@ class Cancellation:
         for part in node.parts if node.is_linear else ():
             if (part.scale and not part.scale.is_data) or (summary := self._summary(part.value)) is None:
                 return None
-            up, down, _, shared = (part.scale and self._summary(part.scale)) or (True, False, False, True)
+            if not summary.whole and _rounds(part.scale):
+                return None  # The scale then reaches the part as a weight.
+            up, down, _, shared, _ = (part.scale and self._summary(part.scale)) or _UNSCALED
             positive, negative = summary[:2]
             signs = (positive and up) or (negative and down), (negative and up) or (positive and down)
-            parts.append((*signs, summary.offset, summary.shared and shared))
+            parts.append((*signs, summary.offset, summary.shared and shared, summary.whole))
         if not parts:
             return None
-        *flags, all_shared = zip(*parts, strict=True)
-        return _Summary._make([*map(any, flags), all(all_shared)])
+        flags = list(zip(*parts, strict=True))
+        return _Summary._make([*map(any, flags[:3]), *map(all, flags[3:])])
 
     def _cancelling(self, node: Sum, demand: Demand) -> _Summary | None:
+        """Without a weight, other than whole numbers round only as they would in another order."""
         summary = self._summaries[node]
-        is_handled = demand.use.centred or demand.use.violation
-        return summary if summary and summary.positive and summary.negative and not is_handled else None
+        if summary is None or demand.use.centred or demand.use.violation:
+            return None
+        return (
+            summary
+            if summary.positive and summary.negative and (summary.whole or _rounds(demand.weight))
+            else None
+        )
 
     def forces(self, node: Sum, demand: Demand) -> bool:
         """Whether the node cancels, and is small enough to be computed as written."""

@@ -115,9 +115,9 @@ class _Limits:
         name, values = step.name, [x.value for x in operands]
         is_real = all(dtypes.is_floating(kind.dtype) for kind in step.result_types)
         if name in ("eq", "ne") and any(map(varies, values)) and step.inputs[0] != step.inputs[1]:
-            # A branch that is taken at one point alone has the derivative of neither side.
+            # A branch that is taken at zero alone has the derivative of neither side.
             gap = values[0] - values[1]
-            self._flag(jnp.where(gap == 0, gap, 0))
+            self._flag(jnp.where((values[0] == 0) & (values[1] == 0), gap, 0))
         if not any(map(varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
             return [_Value(x) for x in step.bind(*values)]
         if is_real and name == "custom_jvp_call" and (results := self._custom(step, operands)):
@@ -225,7 +225,7 @@ def _is_arithmetic(step: Step) -> bool:
         primitives.ELEMENTWISE
         | primitives.LINEAR
         | primitives.REDUCTIONS
-        | {"custom_jvp_call", "dot_general", "iota"}
+        | {"bitcast_convert_type", "custom_jvp_call", "dot_general", "iota"}
     )
     return step.name in families - primitives.NO_DERIVATIVE or bool(step.inputs and moved_operands(step))
 
