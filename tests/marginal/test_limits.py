@@ -141,6 +141,15 @@ def test_forward_mode_through_a_while_loop():
     np.testing.assert_allclose(jax.jacfwd(marginalize(logp, SUPPORT))(0.3), want)
 
 
+def test_a_test_of_zero_times_infinity():
+    def logp(z, p, scale):
+        x = np.eye(4)[0] * scale * z
+        return jnp.sin(jnp.where(x < 5, x, p * z)).sum()
+
+    want = jax.grad(lambda p: 4 * jax.nn.logsumexp(jnp.sin(p * np.arange(3))))(0.4)
+    np.testing.assert_allclose(jax.grad(marginalize(logp, SUPPORT))(0.4, np.inf), want)
+
+
 def test_missing_data_in_an_argument_of_a_matrix_product():
     x = np.array([[0.5, 1.0], [np.nan, 2.0], [1.0, -1.0], [0.3, 0.2]])
 

@@ -30,11 +30,13 @@ _MAX_ROUNDS = 64
 class Constancy(NamedTuple):
     """What holds of each entry of an array at all parameters.
 
-    `kind` and `value` broadcast to the array's shape. A value counts only where the kind is KNOWN.
+    `kind` and `value` broadcast to the array's shape. A value counts only where the kind is KNOWN. Unless
+    it `is_certain`, it may rest on parameters being finite, as that of `0 * p` does, and be NaN instead.
     """
 
     kind: np.ndarray
     value: np.ndarray
+    is_certain: bool = False
 
     @property
     def fixed(self) -> np.ndarray:
@@ -56,7 +58,7 @@ class Constancy(NamedTuple):
 
 
 def of_constant(value: object) -> Constancy | None:
-    return Constancy(np.asarray(KNOWN), value) if isinstance(value, np.ndarray) else None
+    return Constancy(np.asarray(KNOWN), value, True) if isinstance(value, np.ndarray) else None
 
 
 def _varying(dtype: np.dtype) -> Constancy:
@@ -65,6 +67,22 @@ def _varying(dtype: np.dtype) -> Constancy:
 
 def results(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy | None]:
     """None where every entry varies, or may."""
+    by_rule = _by_rule(step, operands)
+    if all(x is not None and x.is_certain and (x.kind == KNOWN).all() for x in operands):
+        return [x and x._replace(is_certain=True) for x in by_rule]
+    floats = [
+        x for x, kind in zip(operands, step.operand_types, strict=True) if dtypes.is_inexact(kind.dtype)
+    ]
+    if all(x is None or x.is_certain for x in floats):
+        return by_rule
+    # A test of a value that may be NaN can go either way.
+    return [
+        x if x is None or dtypes.is_inexact(kind.dtype) else x._replace(kind=np.minimum(x.kind, FIXED))
+        for x, kind in zip(by_rule, step.result_types, strict=True)
+    ]
+
+
+def _by_rule(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy | None]:
     kinds = [*step.operand_types, *step.result_types]
     nothing: list[Constancy | None] = [None] * len(step.outputs)
     if (operands and all(constancy is None for constancy in operands)) or not all(
@@ -239,11 +257,14 @@ def _scan(step: Step, given: list[Constancy]) -> list[Constancy]:
         return _run(step.bodies[0], [*consts, *carry, *rows])
 
     end = _settled(list(start), lambda carry: advance(carry)[: len(start)])
-    return [*end, *(Constancy(*(x[None] if x.ndim else x for x in y)) for y in advance(end)[len(start) :])]
+    return [
+        *end,
+        *(Constancy(*(x[None] if x.ndim else x for x in y[:2])) for y in advance(end)[len(start) :]),
+    ]
 
 
 def _any_row(constancy: Constancy) -> Constancy:
-    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*constancy))
+    kind, value = (x if x.ndim else x[None] for x in np.broadcast_arrays(*constancy[:2]))
     same = ((kind == KNOWN) & (value == value[0])).all(0)
     return Constancy(np.where(same, KNOWN, np.minimum(kind.min(0), FIXED)), np.asarray(value[0]))
 
