@@ -163,8 +163,10 @@ def test_a_trace_that_does_not_fit():
     trace = trace_at(model, point_of(model))
     with pytest.raises(ValueError, match="no draws of `sigma`"):
         recover(trace.posterior.to_dataset().drop_vars("sigma"), model)
-    with pytest.raises(ValueError, match=r"`mu` has shape \(2,\) in the model, but \(1,\)"):
+    with pytest.raises(ValueError, match=r"`mu` has the labels \['low'\] along `kind` in the trace"):
         recover(trace.isel(kind=[0]), model)
+    with pytest.raises(ValueError, match=r"`mu` has shape \(2,\) in the model, but \(1,\)"):
+        recover(trace.posterior.to_dataset().isel(kind=[0]).drop_vars("kind"), model)
     with pytest.raises(ValueError, match="`chain` and `draw`"):
         recover(trace.isel(chain=0), model)
     with pytest.raises(TypeError, match="`trace` must be"):

@@ -15,6 +15,8 @@ with pm.Model() as model:
     pm.Normal("y", pm.Normal("shift") * pm.Bernoulli("z", 0.4, shape=3), observed=[0.2, 2.5, 3.1])
 options = dict(model=model, tune=50, chains=2, cores=2, random_seed=0, progressbar=True)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
+
 def interrupt_after(steps):
     sent = threading.Event()
     def update(self, chains):

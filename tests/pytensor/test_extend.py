@@ -84,7 +84,10 @@ def test_registered_scalar_op():
             return x**3
 
     register_op(Cube)(lambda op, x: x**3)
-    assert_agrees([x], Elemwise(Cube(upgrade_to_float))(x), [normal(3)])
+    cube = (
+        Cube() if Cube.__init__ is object.__init__ else Cube(upgrade_to_float)
+    )  # PyTensor 3.3 takes a rule.
+    assert_agrees([x], Elemwise(cube)(x), [normal(3)])
 
 
 def test_conversion_registered_with_pytensor_is_used():
