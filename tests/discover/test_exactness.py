@@ -109,6 +109,14 @@ def test_fractions_that_cancel(float32, n):
     np.testing.assert_allclose(marginal(1e8 / 3), -0.3 * n, rtol=1e-5)
 
 
+def test_a_loop_over_a_total_whose_variables_cancel():
+    def logp(z, t):
+        zero = (z[:-1] + z[1:]) - (z[1:] + z[:-1])
+        return t * z[0] + lax.scan(lambda c, x: (jnp.cos(c + x), None), t, zero)[0]
+
+    assert_exact(logp, Discrete(3, 4), 0.3)
+
+
 def test_an_object_that_is_changed_in_place():
     class Data:
         def __init__(self):

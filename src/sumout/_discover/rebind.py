@@ -128,7 +128,9 @@ def by_colour(function: Function, tables: Sequence[Table], reads: Sequence[Seque
 
     Variables that no element reads together share a colour, and take their states in step.
     """
-    graph = next(slot.graph for table in tables for slot in table.slots)
+    graph = next((slot.graph for table in tables for slot in table.slots), None)
+    if graph is None:  # Forcing a Sum can show that it reads no variable.
+        return call_plain(function, tables)
     variables = graph.variables
     colour = _colouring(len(variables), reads)
     sizes = tuple(int(variables.sizes[colour == c].max(initial=1)) for c in range(colour.max() + 1))
