@@ -257,10 +257,8 @@ def _scan(step: Step, given: list[Constancy]) -> list[Constancy]:
         return _run(step.bodies[0], [*consts, *carry, *rows])
 
     end = _settled(list(start), lambda carry: advance(carry)[: len(start)])
-    return [
-        *end,
-        *(Constancy(*(x[None] if x.ndim else x for x in y[:2])) for y in advance(end)[len(start) :]),
-    ]
+    stacked = [[x[None] if x.ndim else x for x in (y.kind, y.value)] for y in advance(end)[len(start) :]]
+    return [*end, *(Constancy(kind, value) for kind, value in stacked)]
 
 
 def _any_row(constancy: Constancy) -> Constancy:
