@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from sumout._execute.expanded import expanding
 from sumout._execute.native import library
 from sumout._execute.native.executor import NativeExecutor
 from sumout._execute.protocol import Executor
@@ -39,15 +40,26 @@ def choose_executor(
     if choice is None and mesh is None:
         choice = os.environ.get("SUMOUT_EXECUTOR") or None
     check_choice(choice, mesh)
-    xla = functools.partial(XlaExecutor, tree, dtype, mesh)
+    xla = functools.partial(_on_xla, tree, dtype, mesh)
     if choice == "native":
-        return NativeExecutor(tree, dtype, xla)
+        return _natively(tree, dtype)
     if choice == "xla" or mesh is not None or jax.default_backend() != "cpu" or not _is_built():
         return xla()
     try:
-        return NativeExecutor(tree, dtype, xla)
+        return _natively(tree, dtype)
     except IntractableError:  # The two hold different things, so the other may still fit.
         return xla()
+
+
+def _on_xla(tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None) -> Executor:
+    return expanding(lambda own: XlaExecutor(own, dtype, mesh), tree, range(len(tree.groups)))
+
+
+def _natively(tree: EliminationTree, dtype: np.dtype) -> Executor:
+    def make(own: EliminationTree) -> Executor:
+        return NativeExecutor(own, dtype, functools.partial(_on_xla, own, dtype))
+
+    return expanding(make, tree, range(len(tree.groups)))
 
 
 @functools.cache

@@ -21,7 +21,7 @@ class Cost(NamedTuple):
 
 
 class Executor(Protocol):
-    """Each method takes `tables`: for each factor group, its log values of shape `(*group.shape, width)`.
+    """Each method takes `tables`: for each factor group, log values of `(*group.stored_shape, width)`.
 
     Z is the sum, over all joint states, of the product of the factors. Methods that give a pair give log Z
     first, or for the mode the highest log value. All of them work under `jit` and `vmap`.

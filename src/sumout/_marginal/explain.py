@@ -54,7 +54,7 @@ def explain(executor: Executor, merged: Executor | None) -> Explanation:
     """`merged` runs one copy of each component, if the value uses that."""
     tree, cost = executor.tree, executor.cost()
     variables = tree.variables
-    factor_entries = sum(math.prod(group.shape) * group.width for group in tree.groups)
+    factor_entries = sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
     memory, held = (variables.bytes_for(n + factor_entries) for n in (cost.stored, cost.stored_per_device))
     blocks = [
         f"{block.name}: shape {block.shape}, {counted(block.size, 'state')}" for block in variables.blocks

@@ -1,0 +1,83 @@
+"""Run a tree with patterns on an executor that takes some of its tables only in full."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from sumout._base.arrays import sum_into
+from sumout._base.semiring import finite_or_zero, safe_log
+from sumout._execute.protocol import Cost, Executor
+from sumout._plan.tree import EliminationTree
+
+
+def expanding(
+    make: Callable[[EliminationTree], Executor], tree: EliminationTree, groups: Collection[int]
+) -> Executor:
+    """An executor for the tree, from one that is made for it without the patterns of these groups."""
+    patterned = [i for i in groups if tree.groups[i].pattern is not None]
+    return _Expanded(make, tree, patterned) if patterned else make(tree)
+
+
+class _Expanded:
+    def __init__(
+        self, make: Callable[[EliminationTree], Executor], tree: EliminationTree, groups: Sequence[int]
+    ) -> None:
+        entries = sum(np.prod(tree.groups[i].shape, dtype=float) * tree.groups[i].width for i in groups)
+        if not tree.variables.fits(int(entries)):
+            raise tree.refusal(int(entries))
+        full = tuple(replace(g, pattern=None) if i in groups else g for i, g in enumerate(tree.groups))
+        self.tree, self._inner = tree, make(replace(tree, groups=full))
+        self.name = self._inner.name
+        self._patterns = {i: p for i in groups if (p := tree.groups[i].pattern) is not None}
+
+    def _full(self, tables: Sequence[Array]) -> list[Array]:
+        full = list(tables)
+        for i, pattern in self._patterns.items():
+            padded = jnp.pad(tables[i], ((0, 1), (0, 0)), constant_values=-np.inf)
+            full[i] = padded[pattern.spread(self.tree.groups[i].shape)]
+        return full
+
+    def _possible(self, group: int, table: Array) -> Array:
+        """The rows of a full table that the pattern lists, of shape (entries, width)."""
+        return table.reshape(-1, table.shape[-1])[self._patterns[group].entries]
+
+    def _by_class(self, group: int, rows: Array) -> Array:
+        pattern = self._patterns[group]
+        return sum_into(rows.T, np.arange(len(rows)), pattern.classes, (pattern.size,)).T
+
+    def cost(self) -> Cost:
+        return self._inner.cost()
+
+    def total(self, tables: Sequence[Array], again: Partial | None = None) -> Array:
+        return self._inner.total(self._full(tables), again and Partial(lambda f: self._full(f()), again))
+
+    def maximum(self, tables: Sequence[Array]) -> Array:
+        return self._inner.maximum(self._full(tables))
+
+    def marginals(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
+        return self._inner.marginals(self._full(tables))
+
+    def factor_marginals(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
+        total, marginals = self._inner.factor_marginals(self._full(tables))
+        for i in self._patterns:
+            marginals[i] = self._by_class(i, self._possible(i, marginals[i]))
+        return total, marginals
+
+    def adjoints(self, tables: Sequence[Array], wanted: Sequence[int]) -> tuple[Array, list[Array]]:
+        total, adjoints = self._inner.adjoints(self._full(tables), wanted)
+        for position, i in enumerate(wanted):
+            if (pattern := self._patterns.get(i)) is not None:
+                rows = self._possible(i, adjoints[position])
+                top = finite_or_zero(jnp.full_like(tables[i], -np.inf).at[pattern.classes].max(rows))
+                adjoints[position] = top + safe_log(self._by_class(i, jnp.exp(rows - top[pattern.classes])))
+        return total, adjoints
+
+    def mode(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
+        return self._inner.mode(self._full(tables))
+
+    def sample(self, tables: Sequence[Array], keys: Array) -> tuple[Array, list[Array]]:
+        return self._inner.sample(self._full(tables), keys)
