@@ -38,9 +38,14 @@ class AtEachDraw:
     def mode(self) -> Results:
         return self._map(lambda x, _: self._decoded(self.summed.marginal.mode(x)), "Finding modes")
 
-    def marginals(self) -> Results:
+    def marginals(self, names: Sequence[str]) -> Results:
         """The probabilities have a last axis over each variable's `Latent.values`."""
-        return self._map(lambda x, _: _unless_nan(self.summed.marginal.marginals(x)), "Finding marginals")
+
+        def shown(parameters: Any, _: Array) -> tuple[Arrays, Array]:
+            found = self.summed.marginal.marginals(parameters)
+            return _unless_nan({name: found[name] for name in names})
+
+        return self._map(shown, "Finding marginals")
 
     def leave_one_out(self, observed: Sequence[str]) -> Results:
         pointwise = self.summed.leave_one_out(observed)

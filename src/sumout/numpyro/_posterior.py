@@ -14,11 +14,13 @@ from numpyro.infer import MCMC, NUTS
 
 from sumout import dtypes
 from sumout._frontend.batches import map_draws
+from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.supports import Supports
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._feedback import check_leave_one_out
 from sumout.numpyro._handlers import Call, FullData
+from sumout.numpyro._keywords import own_keyword
 from sumout.numpyro._model import MarginalModel, as_marginal
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
 
@@ -110,9 +112,27 @@ def marginals(
 
     The last axis runs over the site's values from the least that any element can take. The mean over the
     draws is the posterior probability.
+
+    Unless the model takes that keyword itself, `var_names` names the sites to give. They may include
+    deterministic sites with whole values, such as a sum or a count of discrete sites. The last axis of
+    such a site runs over the values that it takes in any state, in rising order.
+
+    Raises:
+        ValueError: if a deterministic site has other values, or reads no discrete site.
+        IntractableError: if one couples too many of them.
+
+    Example:
+        >>> import numpyro
+        >>> def model():
+        ...     z = numpyro.sample("z", numpyro.distributions.Bernoulli(0.5).expand([2]))
+        ...     numpyro.deterministic("total", z.sum())
+        >>> marginals(model, {}, var_names="total", progress_bar=False)["total"].round(2).tolist()
+        [0.25, 0.5, 0.25]
     """
+    names = own_keyword(model, kwargs, "var_names")
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
-    return draws.shaped(draws.at_each().marginals())
+    at_each, shown = draws.at_each_of(names)
+    return draws.shaped(at_each.marginals(shown))
 
 
 def log_likelihood(
@@ -208,6 +228,23 @@ class _Draws:
 
         parameters = self._read(self.summed.inputs | self.summed.read_by(observed), jax.random.key(0))
         return AtEachDraw(self.summed, parameters, self.count, place, self.progress_bar)
+
+    def at_each_of(self, names: str | Iterable[str] | None) -> tuple[AtEachDraw, list[str]]:
+        """In which the deterministic sites among these are variables too; and the names, in a list."""
+        summed, traced = self.summed, self.summed.traced
+        names = list(summed.latents if names is None else [names] if isinstance(names, str) else names)
+        if unknown := sorted(set(names).difference(summed.latents, summed.dependent)):
+            raise ValueError(
+                f"`var_names` names {unknown}, but the summed sites, and the deterministic sites that read "
+                f"them, are {[*summed.latents, *summed.dependent]}."
+            )
+        positions = {name: traced.outputs[name]["value"] for name in names if name in summed.dependent}
+        if not positions:
+            return self.at_each(), names
+        if RANDOM_KEY in (read := traced.reads(positions) - summed.names):
+            raise ValueError(f"{list(positions)} read random numbers that are no site of the model.")
+        given = self._read(read, jax.random.key(0))
+        return with_derived(self.at_each(), lambda z, x: traced.evaluate(positions, z | x), given), names
 
     def with_states(self, z: Results, key: Array) -> dict[str, Array]:
         """The samples, with these values of the summed sites and the deterministics that read them."""

@@ -15,8 +15,9 @@ from pymc.logprob.utils import replace_rvs_by_values
 from pymc.pytensorf import find_rng_nodes
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 
+from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
 from sumout.errors import TracedStructureError
@@ -66,9 +67,23 @@ def marginals(
 ) -> xr.Dataset:
     """Each element's exact probabilities at each draw, along a last dimension such as `z_state`.
 
-    Their mean over `chain` and `draw` is the posterior probability. The arguments are those of `recover`.
+    Their mean over `chain` and `draw` is the posterior probability. The arguments are those of `recover`,
+    but `var_names` may also name Deterministics with whole values, such as a stack, a sum or a count of
+    discrete variables. The variables to sum out are then the default ones.
+
+    Raises:
+        ValueError: if a Deterministic has other values, or reads no discrete variable.
+        IntractableError: if one couples too many of them.
+
+    Example:
+        >>> with pm.Model() as model:
+        ...     total = pm.Deterministic("total", pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=2).sum())
+        >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]])})
+        >>> marginals(trace, model, var_names="total", progressbar=False)["total"].values.round(2)
+        array([[[0.25, 0.5 , 0.25]]])
     """
-    return _posterior(trace, model, var_names, **options).marginals()
+    posterior, shown = with_deterministics(trace, model, var_names, **options)
+    return posterior.marginals(shown)
 
 
 def mode(
@@ -107,6 +122,27 @@ def left_out(model: pm.Model, names: Names | None) -> list[Variable]:
         observed = variables_named(model, names, observed, "an observed variable")
     check_leave_one_out(model, observed)
     return observed
+
+
+def with_deterministics(
+    trace: xr.DataTree | xr.Dataset, model: pm.Model | None, names: Names | None, /, **options: Any
+) -> tuple["Posterior", list[str]]:
+    """The posterior of variables among which there may be Deterministics, and their names."""
+    model = as_model(model)
+    discrete = discrete_variables(model)
+    reading = readers(model.deterministics, discrete, opaque=set(model.basic_RVs))
+    # The name of a variable with missing values stands for those, though it is also a Deterministic's.
+    derived = [x for x in model.deterministics if x in reading and f"{x.name}_unobserved" not in model]
+    kind = "a discrete, unobserved variable, or a Deterministic that reads one, among those"
+    named = None if names is None else variables_named(model, names, discrete + derived, kind)
+    if named is None or set(named).isdisjoint(derived):
+        posterior = _posterior(trace, model, named, **options)
+        return posterior, list(posterior.summation.latents)
+    drawn = Draws(trace, model).posterior
+    read = {*named, *ancestors(named, blockers=model.basic_RVs)}
+    lacking = [rv for rv in discrete if rv.name not in drawn]
+    summed = [rv for rv in discrete if rv in read or rv in lacking or not lacking]
+    return _posterior(trace, model, summed, **options), [x.name for x in named]
 
 
 def _posterior(
@@ -156,9 +192,10 @@ class Posterior:
         except xr.AlignmentError as error:
             raise ValueError(f"The coordinates of the trace are not those of the model: {error}") from error
 
-    def marginals(self) -> xr.Dataset:
-        states = {name: np.array(latent.values) for name, latent in self.summation.latents.items()}
-        return self.draws.as_dataset(self._at_each_draw().marginals(), states)
+    def marginals(self, names: Sequence[str]) -> xr.Dataset:
+        at_each = self.at_each_draw_of(names)
+        states = {name: np.array(at_each.summed.latents[name].values) for name in names}
+        return self.draws.as_dataset(at_each.marginals(names), states)
 
     def mode(self) -> xr.Dataset:
         return self.draws.as_dataset(self._at_each_draw().mode())
@@ -185,6 +222,22 @@ class Posterior:
         arrays = [(found | given)[x.name] for x in inputs]
         found |= zip(outputs, computed(inputs, list(outputs.values()), arrays, draws.count, rng), strict=True)
         return {name: x for name, x in found.items() if name in names}
+
+    def at_each_draw_of(self, names: Collection[str]) -> AtEachDraw:
+        """In which the Deterministics among these names are variables too."""
+        inputs, outputs = _deterministics(self.draws.model, self.summation.latents, names)
+        if not outputs:
+            return self._at_each_draw()
+        if find_rng_nodes(list(outputs.values())):
+            raise ValueError(f"{list(outputs)} draw random numbers that are no variable of the model.")
+        function = jaxify(inputs, list(outputs.values()))
+        given = {x.name: self.draws.read(x.name) for x in inputs if x.name not in self.summation.latents}
+
+        def compute(z: Arrays, given: Arrays) -> Arrays:
+            values = z | given
+            return dict(zip(outputs, function(*(values[x.name] for x in inputs)), strict=True))
+
+        return with_derived(self._at_each_draw(), compute, given)
 
     def _at_each_draw(self) -> AtEachDraw:
         draws, summation = self.draws, self.summation
