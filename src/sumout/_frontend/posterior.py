@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from sumout._frontend.batches import map_draws
+from sumout._frontend.groups import Groups
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout.errors import ImpossibleModelError
 
@@ -52,6 +53,16 @@ class AtEachDraw:
         return self._map(
             lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
         )
+
+    def leave_groups_out(self, groups: Groups) -> np.ndarray:
+        """The scores have a last axis over `groups.labels`."""
+        scores = self.summed.leave_groups_out(groups)
+        return self._map(
+            lambda x, _: _unless_nan({"": scores(x)}), "Leaving groups out", scores.explain, list(groups.of)
+        )[""]
+
+    def term_shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        return self.summed.term_shapes(names, self._one(0))
 
     def _decoded(self, z: Arrays) -> tuple[Arrays, Array]:
         """Where there is no posterior, the core puts every state below its support, so one tells."""

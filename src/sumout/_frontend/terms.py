@@ -3,6 +3,7 @@
 import abc
 import bisect
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,9 +16,11 @@ from jax import Array
 from jax.sharding import Mesh
 
 from sumout import dtypes
+from sumout._frontend.groups import Groups
 from sumout._frontend.supports import Latent
 from sumout._graph.support import Discrete
 from sumout._graph.variables import DEFAULT_BUDGET
+from sumout._marginal.leave_groups_out import LeaveGroupsOut
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
 from sumout.errors import IntractableError
@@ -95,12 +98,29 @@ class SummedTerms(abc.ABC):
         return Marginal(logp, self._states | more, **self._off_mesh)
 
     def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
+        return LeaveOneOut(self._apart(observed), self._states, **self._off_mesh)
+
+    def leave_groups_out(self, groups: Groups) -> LeaveGroupsOut:
+        logp = self._apart(list(groups.of))
+        return LeaveGroupsOut(logp, self._states, groups.of, len(groups.labels), **self._off_mesh)
+
+    def _apart(self, observed: Sequence[str]) -> Callable[[Arrays, Any], tuple[Array, Arrays]]:
+        """The log density as the total of the other terms, and these ones element by element."""
+
         def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
             terms = self.terms(list(dict.fromkeys([*self.coupled, *observed])), z, parameters)
             pointwise = {name: terms.pop(name) for name in observed}
             return self.total(terms), pointwise
 
-        return LeaveOneOut(logp, self._states, **self._off_mesh)
+        return logp
+
+    def term_shapes(self, names: Sequence[str], parameters: Any) -> dict[str, tuple[int, ...]]:
+        with self.precision():
+            z = {
+                name: jax.ShapeDtypeStruct(x.shape, dtypes.default_int()) for name, x in self.latents.items()
+            }
+            kinds = jax.eval_shape(functools.partial(self.terms, names), z, parameters)
+        return {name: kind.shape for name, kind in kinds.items()}
 
     def from_shapes[T](self, function: Callable[[Any], T], parameters: Any) -> T:
         """What a function such as `explain` finds with the parameters traced, which may be mere shapes."""
@@ -135,10 +155,9 @@ class SummedTerms(abc.ABC):
                 {name: jnp.where(is_kept(x, counts[i]), x, 0) for i, (name, x) in enumerate(terms)}
             )
 
+        shapes = self.term_shapes(names, parameters)
         with self.precision():
-            z = {name: jnp.zeros(latent.shape, dtypes.default_int()) for name, latent in self.latents.items()}
-            kinds = jax.eval_shape(lambda parameters: self.terms(names, z, parameters), parameters)
-            starts, marginal = np.cumsum([0, *(kinds[name].size for name in names)]), self.summed(logp)
+            starts, marginal = np.cumsum([0, *(math.prod(shapes[name]) for name in names)]), self.summed(logp)
 
             def through(element: int) -> float:
                 return float(marginal(parameters, (element + 1.0 - starts[:-1])))
@@ -147,7 +166,7 @@ class SummedTerms(abc.ABC):
             if first == starts[-1]:
                 return None
             value, which = through(first), bisect.bisect_right(starts, first) - 1
-        index = [int(i) for i in np.unravel_index(first - starts[which], kinds[names[which]].shape)]
+        index = [int(i) for i in np.unravel_index(first - starts[which], shapes[names[which]])]
         states = " in every otherwise possible state" if value == -math.inf else " in a possible state"
         return (
             f"{self.places[names[which]]} has log density {value}"

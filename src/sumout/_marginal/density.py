@@ -69,8 +69,11 @@ class Density:
 
         return placed_by_xla(run, arguments.parameters)
 
+    def analysis(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Analysis:
+        return self._analysis(split_arguments(args, kwargs))[0]
+
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
-        analysis = self._analysis(split_arguments(args, kwargs))[0]
+        analysis = self.analysis(args, kwargs)
         merged = None if self.pointwise else analysis.merged
         return explain(analysis.whole.executor, merged and merged.executor)
 

@@ -1,0 +1,154 @@
+"""The exact log density of each group of observations given all the others.
+
+A group gets a switch: a variable whose state 0 takes the group's factors away. A factor of its own rules that
+state out, so the total is unchanged, and that factor's adjoint holds the totals without and with the group.
+One sweep then scores every group. Groups that interleave would tie all their switches together, so they take
+turns at one switch instead, with a sweep for each turn.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from sumout._base.arrays import unique_rows
+from sumout._execute.choose import choose_executor
+from sumout._execute.protocol import Executor
+from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import DEFAULT_BUDGET, Block
+from sumout._marginal import queries
+from sumout._marginal.analysis import Analysis
+from sumout._marginal.density import Density
+from sumout._marginal.explain import Explanation, explain
+from sumout._plan.tree import EliminationTree, elimination_tree
+from sumout.errors import IntractableError
+
+# Up to this many turns cost too little to be worth the search for an order with a switch for each group.
+_FEW_TURNS = 4
+
+
+class LeaveGroupsOut:
+    """`logp(z, *args)` gives `(rest, pointwise)`, as for `LeaveOneOut`.
+
+    `labels` is a pytree like `pointwise`, of each observation's group, from 0 to `count - 1`. A call gives
+    log p(the group's observations | the others), of shape `(count,)`.
+    """
+
+    def __init__(
+        self,
+        logp: Callable[..., Any],
+        support: Any,
+        labels: Any,
+        count: int,
+        *,
+        memory_budget: float = DEFAULT_BUDGET,
+        executor: str | None = None,
+    ) -> None:
+        self._density = Density(logp, support, memory_budget, pointwise=True, executor=executor)
+        self._labels, self._count = [np.ravel(x) for x in jax.tree.leaves(labels)], count
+        self._plans = weakref.WeakKeyDictionary[Analysis, _Switched]()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
+        return self._density.ask(self._scores, args, kwargs)[1]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Of one turn."""
+        return explain(self._plan(self._density.analysis(args, kwargs)).executor, None)
+
+    def _plan(self, analysis: Analysis) -> "_Switched":
+        if analysis not in self._plans:
+            labels = [self._labels[i][elements] for i, elements in analysis.coupled]
+            self._plans[analysis] = _cheapest(analysis, labels)
+        return self._plans[analysis]
+
+    def _scores(self, analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
+        plan, (tables, executor) = self._plan(analysis), analysis.whole
+        values, alone = tables.evaluate(parameters)
+        is_on = jnp.broadcast_to(jnp.array([[-np.inf], [0]], analysis.dtype), (2, plan.switches))
+
+        def take_turn(turn: Array) -> tuple[Array, Array]:
+            switched = [
+                jnp.stack([jnp.where(own == turn, 0, table), table])
+                for own, table in zip(plan.turn_of_factor, values.tables, strict=False)
+            ]
+            every = [*switched, *values.tables[len(switched) :], is_on]
+            total, (adjoint,) = plan.executor.adjoints(every, [len(every) - 1])
+            return total, adjoint[1] - adjoint[0]
+
+        scores = jnp.zeros(self._count, analysis.dtype)
+        if plan.switches:
+            totals, parts = lax.map(take_turn, np.arange(plan.turn.max() + 1))
+            total, scores = totals[0], scores.at[plan.group].add(parts[plan.turn, plan.switch])
+        else:
+            total = executor.total(values.tables)
+        for (i, elements), score in zip(analysis.alone, alone, strict=True):
+            scores = scores.at[self._labels[i][elements]].add(score)
+        total = queries._with_constant(executor, values, total)
+        return total, jnp.where(jnp.isnan(total), np.nan, scores)
+
+
+class _Switched(NamedTuple):
+    """A group has a part in each component that it touches, and its score is the sum of its parts'.
+
+    `group`, `turn` and `switch` have an entry for each part.
+    """
+
+    executor: Executor
+    switches: int
+    group: np.ndarray
+    turn: np.ndarray
+    switch: np.ndarray
+    turn_of_factor: list[np.ndarray]
+
+
+def _cheapest(analysis: Analysis, labels: Sequence[np.ndarray]) -> _Switched:
+    """`labels` has the group of each factor, for the factor groups that are observations."""
+    tree, none = analysis.whole.executor.tree, np.zeros(0, int)
+    if not labels:
+        return _Switched(analysis.whole.executor, 0, none, none, none, [])
+    firsts = np.concatenate([group.scopes[:, 0] for group in tree.groups[: len(labels)]])
+    parts, part_of_factor = unique_rows(np.stack([_components(tree)[firsts], np.concatenate(labels)], 1))
+    component = np.unique(parts[:, 0], return_inverse=True)[1]
+    order = np.argsort(component, kind="stable")
+    rank = np.empty(len(parts), int)
+    rank[order] = np.arange(len(parts)) - np.searchsorted(component[order], component[order])
+    part_of = np.split(part_of_factor, np.cumsum([len(x) for x in labels])[:-1])
+
+    def plan(turn: np.ndarray, switch: np.ndarray) -> _Switched:
+        executor = _with_switches(analysis, [switch[x] for x in part_of], count := int(switch.max()) + 1)
+        return _Switched(executor, count, parts[:, 1], turn, switch, [turn[x] for x in part_of])
+
+    if (turns := int(rank.max()) + 1) > _FEW_TURNS:
+        with contextlib.suppress(IntractableError):
+            at_once = plan(np.zeros_like(rank), np.arange(len(parts)))
+            if at_once.executor.cost().work <= 2 * turns * analysis.whole.executor.cost().work:
+                return at_once
+    return plan(rank, component)
+
+
+def _components(tree: EliminationTree) -> np.ndarray:
+    """The number of each variable's component."""
+    count, children = len(tree.order), np.flatnonzero(tree.parent >= 0)
+    edges = sparse.coo_array((np.ones(len(children)), (children, tree.parent[children])), (count, count))
+    return csgraph.connected_components(edges, directed=False)[1][tree.node_of[:-1]]
+
+
+def _with_switches(analysis: Analysis, switches: Sequence[np.ndarray], count: int) -> Executor:
+    """Each observation's factor gains a first axis for its switch, and a last group holds them on."""
+    tree = analysis.whole.executor.tree
+    ids = len(tree.variables) + np.arange(count, dtype=np.int32)
+    variables = replace(tree.variables, blocks=(*tree.variables.blocks, Block("group", 2, (count,))))
+    groups = [
+        replace(group, scopes=np.column_stack([ids[own], group.scopes]), shape=(2, *group.shape))
+        for group, own in zip(tree.groups, switches, strict=False)
+    ]
+    groups += [*tree.groups[len(groups) :], FactorGroup(ids[:, None], np.arange(count), (2,), count)]
+    return choose_executor(elimination_tree(variables, groups), analysis.dtype, None, analysis.choice)
