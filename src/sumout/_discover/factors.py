@@ -60,7 +60,7 @@ def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> 
     if len(ids := np.unique(pairs)):
         entries = 2 ** (len(unique_rows(pairs)[0]) // len(ids) + 1)
         if not variables.fits(entries):
-            raise refuse(Cause.WIDE_TABLE, variables, ids, entries, [describe(table.origin)])
+            raise refuse(Cause.DENSE_GRAPH, variables, ids, entries, [describe(table.origin)])
 
 
 def observations(table: Table, variables: Variables) -> Iterator[Factors]:

@@ -23,6 +23,7 @@ from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.leave_groups_out import LeaveGroupsOut
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
+from sumout._marginal.partial import reword_what_fits
 from sumout.errors import IntractableError
 
 type Arrays = dict[str, Array]
@@ -82,6 +83,10 @@ class SummedTerms(abc.ABC):
     def verify(self, parameters: Any) -> None:  # noqa: B027 - a framework may have no such checks
         """Raise the framework's error, if `fails_check`."""
 
+    def how_to_sum_only(self, names: list[str]) -> str | None:
+        """What to tell a user who should leave the other variables to a sampler."""
+        return None
+
     def decoded(self, z: Arrays) -> Arrays:
         """The variables' values, from the states that the core sums over."""
         return {name: latent.decoded(z[name]) for name, latent in self.latents.items()}
@@ -135,6 +140,9 @@ class SummedTerms(abc.ABC):
         try:
             yield
         except IntractableError as error:
+            reword_what_fits(
+                error, lambda names: self.how_to_sum_only([x for x in self.latents if x in names])
+            )
             if inferred := [x for x in self._inferred if not error.refusal or x in error.refusal.arrays]:
                 name = max(inferred, key=lambda name: len(self.latents[name].values))
                 values = self.latents[name].values

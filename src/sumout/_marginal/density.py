@@ -1,5 +1,6 @@
 """A user's log density, traced and analysed once for each set of data."""
 
+import functools
 import inspect
 import threading
 from collections import OrderedDict
@@ -20,7 +21,9 @@ from sumout._ir.program import Program, flatten
 from sumout._marginal.analysis import Analysis, Traced
 from sumout._marginal.arguments import Arguments, split_arguments
 from sumout._marginal.explain import Explanation, explain
+from sumout._marginal.partial import add_what_fits
 from sumout._marginal.queries import Query, met_infinity
+from sumout.errors import IntractableError
 
 _CACHED_ANALYSES = 16
 _CLOSED_OVER = "a traced integer array that the log density closes over"
@@ -75,7 +78,7 @@ class Density:
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
         analysis = self.analysis(args, kwargs)
         merged = None if self.pointwise else analysis.merged
-        return explain(analysis.whole.executor, merged and merged.executor)
+        return explain(analysis.whole.executor, merged and merged.executor, len(self.support.leaves))
 
     def _analysis(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
         """With the tracers that the density closes over. An analysis that has any serves one call."""
@@ -102,7 +105,13 @@ class Density:
             [*_parameter_names(self.logp, arguments), *[_CLOSED_OVER] * len(tracers)],
             result,
         )
-        return Analysis(traced, self.mesh, self.executor), list(tracers.values())
+        analyse = functools.partial(Analysis, mesh=self.mesh, choice=self.executor)
+        try:
+            return analyse(traced), list(tracers.values())
+        except IntractableError as error:
+            if not self.pointwise:
+                add_what_fits(error, traced, analyse)
+            raise
 
 
 def _is_nan(total: Array) -> bool:

@@ -1,20 +1,34 @@
 """A printable account of what was found in a log density, and how it is summed."""
 
+import html
+import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from sumout._base.text import counted, format_bytes, format_shape
 from sumout._execute.protocol import Executor
 from sumout._graph.factors import FactorGroup
-from sumout._graph.variables import Variables
+from sumout._graph.variables import Block, Variables
+from sumout._plan.tree import EliminationTree
 
 _MAX_ROWS = 20
+# From this many entries for each gradient on, a fit takes a good part of an hour.
+_SLOW_WORK = 2 * 10**7
+_GRADIENTS_IN_A_FIT = 100_000  # four chains of 2,000 steps, with a dozen gradients for each
+_SECONDS_PER_ENTRY = 1e-9
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it. `work` counts the table entries of one sweep, and `memory` is in bytes."""
+    """Print it, or show it in a notebook.
+
+    `work` counts the table entries of one sweep, and `memory` is in bytes. `variables` counts the model's
+    own, and `hidden` those that sumout added. `slow` has a warning with the cost if sampling will be slow.
+    """
 
     variables: int
     factors: int
@@ -26,12 +40,32 @@ class Explanation:
     memory_per_device: int
     text: str
     executor: str = "xla"
+    hidden: int = 0
+    slow: str | None = None
 
     def __str__(self) -> str:
         return self.text
 
     def __repr__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        """Each heading of the text opens its indented rows. In `pre`, a notebook typesets no formulas."""
+        lines, parts = [html.escape(line) for line in self.text.split("\n")], []
+        starts = [i for i, line in enumerate(lines) if not line.startswith(" ")]
+        for start, stop in itertools.pairwise([*starts, len(lines)]):
+            heading = f'<code style="background: none; white-space: normal"><b>{lines[start]}</b></code>'
+            if rows := "\n".join(lines[start + 1 : stop]):
+                body = f'<pre style="margin: 0.2em 0 0.6em; white-space: pre-wrap">{rows}</pre>'
+                parts.append(f"<details open><summary>{heading}</summary>{body}</details>")
+            else:
+                parts.append(f"<div>{heading}</div>")
+        return f"<div>{''.join(parts)}</div>"
+
+
+def warn_if_slow(explanation: Explanation) -> None:
+    if explanation.slow:
+        logging.getLogger("sumout").warning(f"{explanation.slow} `explain` shows the plan.")
 
 
 def _section(title: str, rows: Sequence[str]) -> Iterator[str]:
@@ -41,26 +75,52 @@ def _section(title: str, rows: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(rows) - _MAX_ROWS:,} more"
 
 
+def _block(block: Block) -> str:
+    return f"{block.name}: shape {block.shape}, {counted(block.size, 'state')}"
+
+
 def _factors(variables: Variables, group: FactorGroup) -> str:
-    count = len(group.scopes)
+    count, names = len(group.scopes), list(map(variables.name, group.scopes[0]))
     shared = f", sharing {counted(group.width, 'table')}" if group.width < count else ""
-    example = ", ".join(map(variables.name, group.scopes[0]))
-    lines = "".join(f"\n      {line}" for line in group.lines[:3])
-    where = f"{'such as ' if count > 1 else ''}on {example}"
-    return f"{count:,} of shape {format_shape(group.shape)}{shared}, {where}{lines}"
+    role = f"giving {names[-1]} from {', '.join(names[:-1])}" if group.defines else f"on {', '.join(names)}"
+    details = list(group.lines[:3])
+    if group.pattern is not None and not group.defines:
+        possible, every = len(group.pattern.entries), math.prod(group.shape)
+        entries = (
+            f"{possible:,} of {every:,} entries are possible" if possible < every else f"{every:,} entries"
+        )
+        details.insert(0, f"{entries}, with {counted(group.pattern.size, 'distinct value')}")
+    where = f"{'such as ' if count > 1 else ''}{role}" + "".join(f"\n      {line}" for line in details)
+    return f"{count:,} of shape {format_shape(group.shape)}{shared}, {where}"
 
 
-def explain(executor: Executor, merged: Executor | None) -> Explanation:
-    """`merged` runs one copy of each component, if the value uses that."""
+def _slowness(tree: EliminationTree, work: int) -> str | None:
+    if work < _SLOW_WORK:
+        return None
+    minutes = work * _SECONDS_PER_ENTRY * _GRADIENTS_IN_A_FIT / 60
+    time = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.0f} hours"
+    widest = np.sort(tree.widest)
+    return (
+        f"Sampling will be slow: each gradient sweeps {work:,} table entries. At a nanosecond each, a usual "
+        f"fit of {_GRADIENTS_IN_A_FIT:,} gradients takes {time} of a CPU. The largest table is "
+        f"{format_shape(tree.variables.sizes[widest].tolist())}, over {tree.variables.describe(widest)}."
+    )
+
+
+def explain(executor: Executor, merged: Executor | None, own_blocks: int) -> Explanation:
+    """`merged` runs one copy of each component, if the value uses that. Later blocks are hidden ones."""
     tree, cost = executor.tree, executor.cost()
-    variables = tree.variables
+    variables, own = tree.variables, int(tree.variables.starts[own_blocks])
     factor_entries = sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
     memory, held = (variables.bytes_for(n + factor_entries) for n in (cost.stored, cost.stored_per_device))
-    blocks = [
-        f"{block.name}: shape {block.shape}, {counted(block.size, 'state')}" for block in variables.blocks
-    ]
+    blocks, work = list(map(_block, variables.blocks)), (merged or executor).cost().work
     lines = [
-        *_section("Variables", blocks),
+        *_section("Variables", blocks[:own_blocks]),
+        *(
+            _section("Hidden variables, which are in no result", blocks[own_blocks:])
+            if blocks[own_blocks:]
+            else ()
+        ),
         *_section("Factors", [_factors(variables, group) for group in tree.groups]),
         *_section(
             f"Plan, on the {executor.name} executor", [f"{i}. {step}" for i, step in enumerate(cost.steps, 1)]
@@ -70,15 +130,17 @@ def explain(executor: Executor, merged: Executor | None) -> Explanation:
     if merged is not None:
         lines.append(
             f"Copies: {merged.tree.components:,} of {tree.components:,} independent parts differ, so the "
-            f"value and its derivatives take {merged.cost().work:,} entries"
+            f"value and its derivatives take {work:,} entries"
         )
     if cost.devices is not None:
         lines.append(
             f"On each of {cost.devices} devices: {cost.work_per_device:,} entries, "
             f"at most {format_bytes(held)}"
         )
+    if slow := _slowness(tree, work):
+        lines.append(slow)
     return Explanation(
-        variables=len(variables),
+        variables=own,
         factors=sum(len(group.scopes) for group in tree.groups),
         steps=len(cost.steps),
         largest_table=tree.largest_table,
@@ -88,4 +150,6 @@ def explain(executor: Executor, merged: Executor | None) -> Explanation:
         memory_per_device=held,
         text="\n".join(lines),
         executor=executor.name,
+        hidden=len(variables) - own,
+        slow=slow,
     )

@@ -61,7 +61,8 @@ class LeaveGroupsOut:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Of one turn."""
-        return explain(self._plan(self._density.analysis(args, kwargs)).executor, None)
+        analysis = self._density.analysis(args, kwargs)
+        return explain(self._plan(analysis).executor, None, len(analysis.traced.lows))
 
     def _plan(self, analysis: Analysis) -> "_Switched":
         if analysis not in self._plans:

@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from sumout._graph.factors import FactorGroup
-from sumout._graph.refusals import Cause, refuse
+from sumout._graph.refusals import FEW_VARIABLES, Cause, refuse
 from sumout._graph.variables import Variables, joint_states
 from sumout._plan import greedy
 from sumout.errors import IntractableError
@@ -45,6 +45,8 @@ def refusal(
     coupling = [group for group in touching if len(group.shape) > 1] or touching
     is_wide = not variables.fits(joint_states(variables.sizes[ids]))
     cause = Cause.WIDE_TABLE if is_wide else Cause.MANY_TABLES
+    if len(ids) > max([FEW_VARIABLES, *(len(group.shape) for group in touching)]):
+        cause = Cause.DENSE_GRAPH
     return refuse(cause, variables, ids, entries, [line for group in coupling for line in group.lines][:4])
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from sumout._marginal.explain import warn_if_slow
 from sumout.pymc._fork import Remote, in_parent
 from sumout.pymc._graphs import listed
 from sumout.pymc._summation import Summation
@@ -103,7 +104,7 @@ class Evaluator(Remote):
     @in_parent
     def analyse(self) -> bool:
         """Plan the sum, which refuses an intractable one. True if the parameters need to be verified."""
-        self.summation.explain()
+        warn_if_slow(self.summation.explain())
         return self.summation.may_fail
 
     @in_parent

@@ -86,6 +86,12 @@ class Summation(SummedTerms):
     def precision(self) -> Any:
         return jax.enable_x64(True)
 
+    def how_to_sum_only(self, names: list[str]) -> str:
+        return (
+            f"Pass `summed_out={names}` to `sample`, or that list as `var_names` to `marginalize`. PyMC's "
+            "own step methods then take the others."
+        )
+
     def total(self, terms: Arrays) -> Array:
         total = super().total(terms)
         if not self._ragged:
