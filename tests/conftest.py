@@ -42,3 +42,9 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def always_hiding(monkeypatch):
+    """Use hidden variables wherever they apply, whatever they cost."""
+    monkeypatch.setattr("sumout._marginal.analysis.cheapest", lambda plan: plan(True))

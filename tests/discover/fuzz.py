@@ -1,7 +1,7 @@
 """Check random programs against brute force: `python -m tests.discover.fuzz [COUNT [FIRST SEED]]`.
 
 Sizes that brute force can reach lie below most of sumout's thresholds, so every other program runs with some
-thresholds moved below them.
+thresholds moved below them, and every third with hidden variables whatever they cost.
 """
 
 import argparse
@@ -25,9 +25,13 @@ LOWERED = {
     "_discover.align._CROWDED": 2,
     "_discover.align._LARGE": 4,
     "_discover.cancellation._MAX_FORCED_WIDTH": 0,
+    "_discover.folds.MAX_IN_TURN": 1,
+    "_discover.hidden.MAX_SHARE": 1,
+    "_discover.rules.cumulative.MAX_SEPARATE_STEPS": 1,
     "_discover.rules.indexing._MAX_SELECTS": 0,
     "_discover.table.MAX_RUNS": 2,
     "_graph.builder._FEW_FACTORS": 0,
+    "_graph.hidden._MAX_DENSE": 0,
     "_marginal.analysis._MIN_MERGED_COMPONENTS": 0,
     "_optimize.distinct._MIN_POOLED": 0,
     "_optimize.layout.MIN_TUNED": 2,
@@ -46,6 +50,8 @@ def check(seed, thresholds=LOWERED):
         for name, lowered in thresholds.items():
             if seed % 2 and rng.random() < 0.5:
                 stack.enter_context(mock.patch(f"sumout.{name}", lowered))
+        if seed % 3 == 0:
+            stack.enter_context(mock.patch("sumout._marginal.analysis.cheapest", lambda plan: plan(True)))
         marginal, want = sumout.marginalize(logp, SUPPORT), logsumexp(scores)
         value, gradient = jax.value_and_grad(marginal)(theta) if seed % 5 == 0 else (marginal(theta), None)
         if not want < np.inf:

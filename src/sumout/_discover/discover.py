@@ -12,12 +12,14 @@ from sumout import dtypes
 from sumout._base.arrays import Array
 from sumout._discover import linear
 from sumout._discover.factors import factors, observations
+from sumout._discover.hidden import without_lone_variables
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Value, force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup
+from sumout._graph.variables import Variables
 from sumout._ir.program import Program, trace
 
 
@@ -35,6 +37,7 @@ class Discovered(NamedTuple):
     graph's `Values`, and the values of the observations that are alone.
     """
 
+    variables: Variables
     groups: list[FactorGroup]
     coupled: list[Observed]
     alone: list[Observed]
@@ -47,35 +50,36 @@ def discover(program: Program, graph: GraphBuilder, lows: Sequence[int], names: 
 
     It gives a scalar, then any arrays of observations' terms, which are kept apart as factors.
     """
-    groups: list[FactorGroup] = []
     coupled: list[Observed] = []
     alone: list[Observed] = []
-    structure: list[Any] = []
+    built: list[Any] = []
 
     def stage(*inputs: Array) -> list[Array]:
-        tables: list[Value] = [every_state(graph, i, low) for i, low in enumerate(lows)]
-        tables += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
-        root, *pointwise = (linear.cast(x, graph.dtype) for x in Interpreter(graph).run(program, tables))
+        given: list[Value] = [every_state(graph, i, low) for i, low in enumerate(lows)]
+        given += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
+        root, *pointwise = (linear.cast(x, graph.dtype) for x in Interpreter(graph).run(program, given))
         alone_values = []
-        for i, value in enumerate(pointwise):
-            for group, values, positions in observations(force(value), graph.variables):
+        observed = [force(value) for value in pointwise]
+        found = [term for term in terms(linear.number(root), graph) if not term.table.is_all(0)]
+        tables = without_lone_variables([*observed, *(term.table for term in found)])
+        for i in range(len(observed)):
+            for group, values, positions in observations(tables[i], graph.variables):
                 (coupled if group.shape else alone).append(Observed(i, positions))
                 if group.shape:
                     graph.add_factors(group, values, guarded=True, pool=False)
                 else:
                     alone_values.append(values)
-        for term in terms(linear.number(root), graph):
-            if not term.table.is_all(0):
-                for group, values, _ in factors(term.table, term.elements, graph.variables):
-                    graph.add_factors(group, values, term.guarded)
-        built, all_values = graph.build()
+        for term, table in zip(found, tables[len(observed) :], strict=True):
+            for group, values, _ in factors(table, term.elements, graph.variables):
+                graph.add_factors(group, values, term.guarded)
+        variables, groups, all_values = graph.build()
         leaves, tree = jax.tree.flatten((all_values, alone_values))
-        groups.extend(built)
-        structure.append(tree)
+        built.extend([variables, groups, tree])
         return leaves
 
     staged = trace(stage, [program.types[var] for var in program.inputs[len(lows) :]])
-    return Discovered(groups, coupled, alone, staged, structure[0])
+    variables, groups, structure = built
+    return Discovered(variables, groups, coupled, alone, staged, structure)
 
 
 def every_state(graph: GraphBuilder, which: int, low: int) -> Table:

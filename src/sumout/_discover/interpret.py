@@ -9,21 +9,33 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import along
-from sumout._discover import linear
-from sumout._discover.align import apply
+from sumout._discover import folds, linear
+from sumout._discover.align import apply, is_level
+from sumout._discover.hidden import hidden
 from sumout._discover.lazy import All, Sum, Value, force, reads_variables, size_of
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.rules import control, custom, indexing, products, scans
-from sumout._discover.rules.cumulative import running_sum
+from sumout._discover.rules.cumulative import running, running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir import axes
 from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import op_of
-from sumout._ir.primitives import ELEMENTWISE, LINEAR, MOVES, PASSIVE, READS, REARRANGING, WINDOWS, WRITES
+from sumout._ir.elementwise import MAXIMUM, MINIMUM, MULTIPLY, op_of
+from sumout._ir.primitives import (
+    CUMULATIVE,
+    ELEMENTWISE,
+    LINEAR,
+    MOVES,
+    PASSIVE,
+    READS,
+    REARRANGING,
+    REDUCTIONS,
+    WINDOWS,
+    WRITES,
+)
 from sumout._ir.program import Program, Step, eagerly, zeros
 
 
@@ -49,6 +61,8 @@ class Interpreter:
             return [plain(zeros(kind)) for kind in step.result_types]
         values = [plain(zeros(value)) if size_of(value) == 0 else value for value in values]
         results = self._dispatch(step, values)
+        if step.name in _COMBINING:
+            results = [hidden(x) if isinstance(x, Table) else x for x in results]
         if self.graph.met_infinity is not None and _may_hide_nan(step, values):
             for table in (x.forced if isinstance(x, Sum) else x for x in values):
                 if isinstance(table, Table) and not table.known and dtypes.is_inexact(table.dtype):
@@ -196,9 +210,19 @@ def _scatter(step: Step, operand: Value, *rest: Value) -> Value | None:
     return indexing.write(step.name, operand, axes.indexing(step), [force(x) for x in indices], updates)
 
 
-def _reduce_flags(step: Step, value: Value) -> Value | None:
-    if not dtypes.is_bool(value.dtype):
-        return None
+def _reduce(step: Step, value: Value) -> Value | None:
+    if dtypes.is_bool(value.dtype):
+        return _reduce_flags(step, value)
+    table, worked = force(value), axes.worked_axes(step)
+    folds_up = step.name in _FOLDS and folds.can_fold(table) and not is_level(table, worked)
+    return folds.fold(_FOLDS[step.name], table, worked) if folds_up else None
+
+
+def _accumulate(step: Step, value: Value) -> Value | None:
+    return running(_FOLDS[step.name], force(value), axes.worked_axes(step)[0], axes.runs_backwards(step))
+
+
+def _reduce_flags(step: Step, value: Value) -> Value:
     negated = step.name in ("reduce_or", "reduce_max")
     return linear.flags(linear.total(linear.violations(value, negated), axes.worked_axes(step)), negated)
 
@@ -221,6 +245,13 @@ def _integer_range(dtype: Any) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
+_FOLDS = {
+    **dict.fromkeys(["reduce_prod", "cumprod"], MULTIPLY),
+    **dict.fromkeys(["reduce_max", "cummax"], MAXIMUM),
+    **dict.fromkeys(["reduce_min", "cummin"], MINIMUM),
+}
+# Their results may take fewer values than their operands have joint states.
+_COMBINING = ELEMENTWISE | READS | REDUCTIONS | CUMULATIVE | {"argmax", "argmin", "dot_general", "sort"}
 _CARRY_NAN = frozenset({"conv_general_dilated", "dot_general", "reduce_max", "reduce_min", "reduce_prod"})
 _KEEP_SHARING = frozenset({"concatenate", "stack", "reduce_sum", "cumsum", "dot_general", "custom_jvp_call"})
 _WITH_BODIES: dict[str, Callable[..., Sequence[Value]]] = {
@@ -235,7 +266,8 @@ RULES: dict[str, Callable[..., Value | None]] = {
     **dict.fromkeys(READS, _gather),
     **dict.fromkeys(WRITES, _scatter),
     "reduce_sum": lambda step, x: linear.total(number(x), axes.worked_axes(step)),
-    **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max"], _reduce_flags),
+    **dict.fromkeys(["reduce_and", "reduce_or", "reduce_min", "reduce_max", "reduce_prod"], _reduce),
+    **dict.fromkeys(["cumprod", "cummax", "cummin"], _accumulate),
     "cumsum": lambda step, x: running_sum(number(x), axes.worked_axes(step)[0], axes.runs_backwards(step)),
     "dot_general": lambda step, x, y: products.dot(x, y, axes.dot(step), step.result_types[0].dtype),
     "triangular_solve": lambda step, a, b: products.solve(

@@ -16,6 +16,7 @@ import numpy as np
 from sumout import dtypes
 from sumout._base.arrays import Array, Shape, concatenate, is_known
 from sumout._discover.align import apply
+from sumout._discover.hidden import hidden
 from sumout._discover.movement import pick, pick_flat
 from sumout._discover.table import Slot, Table, filled, plain, require_trackable
 from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Op, cast_to
@@ -189,7 +190,7 @@ def force(value: Value) -> Table:
         return value
     if value.forced is None:
         for node in in_order(value, lambda node: node.operands if node.forced is None else ()):
-            node.forced = node.forced or node.build(*map(force, node.operands))
+            node.forced = node.forced or hidden(node.build(*map(force, node.operands)))
     return value.forced  # type: ignore[return-value]
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Shape, along, is_known, ragged_arange
-from sumout._discover import movement, sparsity
-from sumout._discover.align import apply, choose, common_layout, level_axes
+from sumout._base.arrays import Shape, is_known, ragged_arange
+from sumout._discover import folds, movement, sparsity
+from sumout._discover.align import apply, choose, level_axes
 from sumout._discover.lazy import (
     All,
     Demand,
@@ -24,7 +24,8 @@ from sumout._discover.lazy import (
     require_terms,
     size_of,
 )
-from sumout._discover.movement import Coordinates, unravel
+from sumout._discover.movement import Coordinates, grid, unravel
+from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled, plain, tidy
 from sumout._ir.axes import other_axes, reshape_coordinates
 from sumout._ir.elementwise import (
@@ -94,10 +95,6 @@ def pick[V: Value](value: V, coordinates: Coordinates, shape: Shape) -> V:
     return _moved(value, shape, lambda table: movement.pick(table, coordinates, shape), lambda: coordinates)
 
 
-def grid(shape: Shape) -> list[np.ndarray]:
-    return [along(np.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
-
-
 def rearrange[V: Value](value: V, axes: Sequence[int | None], shape: Shape | None = None) -> V:
     """Result axis `i` is `axes[i]`, or new. Axes of size 1 may be left out or stretched."""
     result = tuple(1 if axis is None else value.shape[axis] for axis in axes) if shape is None else shape
@@ -122,10 +119,7 @@ def reshape[V: Value](value: V, shape: Shape) -> V:
 
 def rows[V: Value](value: V, positions: np.ndarray | int) -> V:
     """`value[positions]`."""
-    positions = np.asarray(positions)
-    shape = (*positions.shape, *value.shape[1:])
-    first = positions.reshape(positions.shape + (1,) * (len(value.shape) - 1))
-    return pick(value, [first, *grid(shape)[positions.ndim :]], shape)
+    return pick(value, *movement.row_coordinates(value.shape, positions))
 
 
 def join(values: Sequence[Value], axis: int) -> Value:
@@ -389,6 +383,8 @@ def total(value: Number, axes: Sequence[int]) -> Number:
     def build(table: Table) -> Table:
         if level_axes([table], axes):
             return force(total(table, other_axes(len(table.shape), kept)))
+        if folds.can_fold(table):
+            return folds.fold(ADD, table, other_axes(len(table.shape), kept))
         require_terms(table, size_of(table))
         targets = np.arange(math.prod(shape))
         return movement.summed(table, sources(targets), np.repeat(targets, count), shape)
@@ -415,6 +411,4 @@ def route(value: Number, sources: np.ndarray, targets: np.ndarray, shape: Shape)
         parts.append(
             Part(filled(0, value.dtype, shape), lambda demand: demand.only(counts[demand.elements] == 0))
         )
-    return Sum(
-        shape, value.dtype, parts, [value], lambda table: movement.summed(table, sources, targets, shape)
-    )
+    return Sum(shape, value.dtype, parts, [value], lambda table: folds.summed(table, sources, targets, shape))

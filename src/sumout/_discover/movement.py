@@ -19,7 +19,8 @@ from sumout._base.arrays import (
     transpose,
     unique_rows,
 )
-from sumout._discover.align import apply, choose, relaid, require_few, widen
+from sumout._discover.align import apply, choose, require_few, widen
+from sumout._discover.slots import relaid
 from sumout._discover.table import (
     Slot,
     Table,
@@ -96,6 +97,22 @@ def pick(table: Table, coordinates: Coordinates, shape: Shape) -> Table:
         values = take(by_column(table), column)
     values = broadcast(values, (*table.slot_sizes, *counts))
     return tidy(trimmed(Table(values, shape, slots, runs, table.origin)))
+
+
+def rows(table: Table, positions: np.ndarray | int) -> Table:
+    """`table[positions]`."""
+    return pick(table, *row_coordinates(table.shape, positions))
+
+
+def row_coordinates(shape: Shape, positions: np.ndarray | int) -> tuple[Coordinates, Shape]:
+    positions = np.asarray(positions)
+    result = (*positions.shape, *shape[1:])
+    first = positions.reshape(positions.shape + (1,) * (len(shape) - 1))
+    return [first, *grid(result)[positions.ndim :]], result
+
+
+def grid(shape: Shape) -> list[np.ndarray]:
+    return [along(np.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
 
 
 def unravel(elements: np.ndarray, shape: Shape) -> Coordinates:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, Shape, is_known, reshape, shrink
-from sumout._discover.align import common_layout, relaid, require_few, widen
+from sumout._discover.align import require_few, widen
+from sumout._discover.slots import common_layout, relaid
 from sumout._discover.table import (
     Slot,
     Table,

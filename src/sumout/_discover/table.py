@@ -181,7 +181,7 @@ def run_index(runs: Runs, positions: Any) -> Any:
     return positions if isinstance(runs, range) else np.searchsorted(runs, positions, side="right") - 1
 
 
-def _bits(values: np.ndarray) -> np.ndarray:
+def bits_of(values: np.ndarray) -> np.ndarray:
     """Compare by bits, so that NaN equals itself and 0.0 differs from -0.0."""
     return values.view(f"u{values.itemsize}") if values.itemsize <= 8 else values
 
@@ -206,12 +206,12 @@ def tidy(table: Table) -> Table:
         return table
     values, runs, lead = table.values, list(table.runs), len(table.slots)
     for axis, size in enumerate(table.shape):
-        starts = changes(_bits(values), lead + axis)
+        starts = changes(bits_of(values), lead + axis)
         if starts is not None and len(fewer := runs_from((runs[axis][i] for i in starts), size)) < len(
             runs[axis]
         ):
             values, runs[axis] = values[(slice(None),) * (lead + axis) + (starts,)], fewer
-    slots, bits = list(table.slots), _bits(values)
+    slots, bits = list(table.slots), bits_of(values)
     for axis, slot in enumerate(slots):
         matters = (bits != cut(bits, axis, 0, 1)).any(tuple(range(lead)))
         if not matters.all():

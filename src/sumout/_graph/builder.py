@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, concatenate, is_known
+from sumout._graph import hidden
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
 
@@ -42,11 +43,18 @@ class GraphBuilder:
     """Collects variables and factors. Rules reach it through the slots of any table that reads a variable.
 
     With `shortcuts`, rules may skip products with zero and distribute a parameter over a sum. Such a shortcut
-    is exact for finite values, and otherwise makes NaN of some states that are not.
+    is exact for finite values, and otherwise makes NaN of some states that are not. If it `hides`, they may
+    define hidden variables; `could_hide` says whether any rule met a value that might have become one.
     """
 
-    def __init__(self, variables: Variables, dtype: np.dtype, shortcuts: bool = True) -> None:
+    def __init__(
+        self, variables: Variables, dtype: np.dtype, shortcuts: bool = True, hides: bool = False
+    ) -> None:
         self.variables, self.dtype, self.shortcuts = variables, dtype, shortcuts
+        self.hides, self.could_hide = hides, False
+        self.definitions: dict[int, hidden.Definition] = {}  # by block
+        self._defined: dict[object, np.ndarray] = {}
+        self._arrays: dict[int, list[str]] = {}  # by block, the user's arrays that it comes from
         self.met_infinity: Array | None = None
         self.shortcut_lines: list[str] = []
         self.took_shortcuts = False
@@ -59,6 +67,37 @@ class GraphBuilder:
         first = len(self.variables)
         self.variables = replace(self.variables, blocks=(*self.variables.blocks, Block(name, size, shape)))
         return (first + np.arange(math.prod(shape), dtype=np.int32)).reshape(shape)
+
+    def define(self, ids: np.ndarray, definition: hidden.Definition) -> None:
+        """Make a block of hidden variables a function of others, after whose arrays it is named."""
+        block, blocks = int(self.variables.block_of(ids.ravel()[0])), list(self.variables.blocks)
+        sources = np.unique(self.variables.block_of(definition.inputs[definition.inputs >= 0])).tolist()
+        arrays = (self._arrays.get(i, [blocks[i].name]) for i in sources if i < block)
+        self._arrays[block] = names = list(dict.fromkeys(name for own in arrays for name in own))
+        shown = ", ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
+        blocks[block] = replace(blocks[block], name=f"({blocks[block].name} of {shown})")
+        self.variables, self.definitions[block] = replace(self.variables, blocks=tuple(blocks)), definition
+
+    def find_or_define(self, size: int, shape: Shape, definition: hidden.Definition) -> np.ndarray:
+        """The flat numbers of the variables with this definition, new unless it was given before."""
+        key = definition.maps.shape, *(array.astype(np.int32).tobytes() for array in definition[:3])
+        if key not in self._defined:
+            self._defined[key] = self.add_hidden("function", size, shape).ravel()
+            self.define(self._defined[key], definition)
+        return self._defined[key]
+
+    def inputs_of(self, ids: np.ndarray) -> np.ndarray:
+        """What each variable is a function of, along a new last axis that is padded with -1."""
+        blocks = self.variables.block_of(ids)
+        found = {i: self.definitions[i].inputs for i in np.unique(blocks).tolist() if i in self.definitions}
+        inputs = np.full((*ids.shape, max((own.shape[1] for own in found.values()), default=0)), -1, np.int32)
+        for block, own in found.items():
+            inputs[blocks == block, : own.shape[1]] = own[ids[blocks == block] - self.variables.starts[block]]
+        return inputs
+
+    def needed(self, read: np.ndarray) -> np.ndarray:
+        """By variable, whether the graph must have it if factors read those that are flagged."""
+        return hidden.needed(self.variables, self.definitions, read)
 
     def add_factors(
         self, group: FactorGroup, values: Array, guarded: bool = False, pool: bool = True
@@ -90,13 +129,39 @@ class GraphBuilder:
         """For runs of the rules on stand-ins, or inside another trace, whose values must not be recorded."""
         was_recording, self._recording = self._recording, False
         try:
-            yield
+            with self.without_hiding():
+                yield
         finally:
             self._recording = was_recording
 
-    def build(self) -> tuple[list[FactorGroup], Values]:
-        """The groups, in the order in which they were added, and their values."""
+    @contextlib.contextmanager
+    def without_hiding(self) -> Iterator[None]:
+        """For runs of the rules whose results must have the slots that a paused run gives."""
+        did_hide, self.hides = self.hides, False
+        try:
+            yield
+        finally:
+            self.hides = did_hide
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """Paused, and the variables that are added meanwhile go again."""
+        variables = self.variables
+        try:
+            with self.paused():
+                yield
+        finally:
+            self.variables = variables
+
+    def build(self) -> tuple[Variables, list[FactorGroup], Values]:
+        """The variables that count; the groups, in the order in which they were added; and their values."""
         pooled = [_pooled(pool) for pool in self._pools.values()]
+        used = np.ones(len(self.variables), bool)
+        if self.definitions:
+            read = np.concatenate([np.zeros(0, int), *(x.group.scopes.ravel() for x in pooled)])
+            used = self.needed(np.bincount(read, minlength=len(used)) > 0)
+            ties = hidden.ties(self.variables, self.definitions, used, self.dtype)
+            pooled += [_Factors(group, values, False) for group, values in ties]
         pairs = [_unmarked(x.values, -np.inf) if x.guarded else (x.values, None) for x in pooled]
         with np.errstate(invalid="ignore"):
             guarded, marked = _unmarked(sum(self._constants[True], np.zeros((), self.dtype)), 0)
@@ -104,7 +169,8 @@ class GraphBuilder:
         values = Values(constant, marked, [t for t, _ in pairs], [m for _, m in pairs], self.met_infinity)
         # Derivative rules keep tables, and so this builder, after the trace has ended.
         self._pools, self._constants, self.met_infinity, self._recording = {}, {}, None, False
-        return [x.group for x in pooled], values
+        self.hides, self.definitions, self._defined = False, {}, {}
+        return *hidden.compacted(self.variables, [x.group for x in pooled], used), values
 
 
 def _pooled(pool: Sequence[_Factors]) -> _Factors:

@@ -17,6 +17,7 @@ from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program
+from sumout._marginal.cheapest import Planned, cheapest
 from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge
@@ -55,12 +56,14 @@ class Analysis:
     def __init__(self, traced: Traced, mesh: Mesh | None, choice: str | None, shortcuts: bool = True) -> None:
         self.traced, self.mesh, self.choice, program = traced, mesh, choice, traced.program
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
-        graph = GraphBuilder(traced.variables, self.dtype, shortcuts)
+
+        def plan(hides: bool) -> Planned:
+            graph = GraphBuilder(traced.variables, self.dtype, shortcuts, hides)
+            found = discover(program, graph, traced.lows, traced.names)
+            return Planned(graph, found, self._executor(elimination_tree(found.variables, found.groups)))
+
         try:
-            groups, self.coupled, self.alone, staged, structure = discover(
-                program, graph, traced.lows, traced.names
-            )
-            executor = self._executor(elimination_tree(graph.variables, groups))
+            graph, (_, _, self.coupled, self.alone, staged, structure), executor = cheapest(plan)
         except IntractableError as error:
             kinds = [program.types[var] for var in program.inputs[len(traced.lows) :]]
             named = zip(traced.names, kinds, strict=True)

@@ -1,4 +1,4 @@
-"""Running sums, which stay lazy and cost time linear in their length."""
+"""Running sums, which stay lazy and cost time linear in their length; and running products and extremes."""
 
 import math
 
@@ -6,15 +6,24 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into, take
-from sumout._discover.align import is_level, widen
+from sumout._discover import folds, movement
+from sumout._discover.align import apply, is_level, widen
 from sumout._discover.lazy import Demand, Part, Sum, combined, require_terms, size_of
-from sumout._discover.linear import Number
+from sumout._discover.linear import Number, rearrange, rows, stretch
 from sumout._discover.movement import unravel
+from sumout._discover.recurrence import history
 from sumout._discover.table import Table, require_room, tidy
+from sumout._ir.axes import other_axes
+from sumout._ir.elementwise import ADD, Op
+
+# So few steps each get a variable with just their own values. More share one set, for a regular chain.
+MAX_SEPARATE_STEPS = 12
 
 
 def running_sum(value: Number, axis: int, reverse: bool = False) -> Number:
     def build(table: Table) -> Table:
+        if (found := running(ADD, table, axis, reverse)) is not None:
+            return found
         table = widen(table, [axis])
         runs = (*table.runs[:axis], range(table.shape[axis]), *table.runs[axis + 1 :])
         sizes = (*table.slot_sizes, *map(len, runs))
@@ -26,6 +35,21 @@ def running_sum(value: Number, axis: int, reverse: bool = False) -> Number:
         return build(value)
     part = Part(value, lambda demand: _pull(demand, value, axis, reverse), value.shape[axis])
     return Sum(value.shape, value.dtype, [part], [value], build)
+
+
+def running(op: Op, table: Table, axis: int, reverse: bool) -> Table | None:
+    """Each element combined with all those before it, by way of hidden variables; None if they fail."""
+    if not folds.can_fold(table) or is_level(table, [axis]):
+        return None
+    length, order = table.shape[axis], [axis, *other_axes(len(table.shape), [axis])]
+    steps = np.arange(length)[::-1] if reverse else np.arange(length)
+    table = rows(rearrange(table, order), steps)
+    if length <= MAX_SEPARATE_STEPS:
+        found = [movement.join([stretch(x, (1, *x.shape)) for x in folds.in_turn(op, table)], 0)]
+    else:
+        graph, later = table.slots[0].graph, rows(table, np.arange(1, length))
+        found = history(graph, [rows(table, 0)], length - 1, lambda carry: [apply(op, carry[0], later)]) or []
+    return rearrange(rows(found[0], steps), np.argsort(order).tolist()) if found else None
 
 
 def _cumsum(values: Array, axis: int, reverse: bool) -> Array:

@@ -9,10 +9,10 @@ import numpy as np
 
 from sumout._base.arrays import Array, usual_promotion
 from sumout._discover import linear
-from sumout._discover.align import Layout, common_layout
 from sumout._discover.lazy import Value, force
 from sumout._discover.rebind import by_colour, everything, joint_slots, stand_in
 from sumout._discover.rules.protocol import Interpreting
+from sumout._discover.slots import Layout, common_layout
 from sumout._discover.table import Table, require_room
 from sumout._ir import rules
 from sumout._ir.elementwise import is_elementwise
@@ -64,7 +64,8 @@ def _forward_rule(
     staged = [i for i, table in enumerate(tables) if not table.known]
     if is_elementwise(body):
         tables = _lined_up(tables, staged, step.result_types[0].shape)
-    results = [force(value) for value in without_rules.run(body, tables)]
+    with interpreter.graph.without_hiding():
+        results = [force(value) for value in without_rules.run(body, tables)]
     derivatives = [results[i] for i in inexact]
     if rule is not None:
         derivatives = without_rules.sketch(rule, [*tables, *(tables[i] for i in active)])

@@ -10,8 +10,9 @@ import numpy as np
 from sumout import dtypes
 from sumout._base.arrays import Array, Shape, along, is_known, reshape, take
 from sumout._discover import linear, movement
-from sumout._discover.align import apply, common_layout, is_level, widen
+from sumout._discover.align import apply, is_level, widen
 from sumout._discover.lazy import All, Sum, Value, force, reads_variables, require_terms, size_of
+from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled, plain, require_room, run_index, runs_from, tidy
 from sumout._ir.axes import Indexing
 from sumout._ir.elementwise import ADD, AND, EQUAL, MAXIMUM, MINIMUM, MULTIPLY, Op, cast_to

@@ -7,12 +7,13 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import Array, Shape, along, broadcast, contract, is_known
-from sumout._discover import linear
-from sumout._discover.align import apply, choose, common_layout, level_axes, widen
+from sumout._discover import folds, linear
+from sumout._discover.align import apply, choose, level_axes, widen
 from sumout._discover.lazy import Value, force, reads_variables
 from sumout._discover.linear import Number
 from sumout._discover.rebind import Function, along_core
 from sumout._discover.rules.indexing import padded
+from sumout._discover.slots import common_layout
 from sumout._discover.sparsity import not_finite, note_shortcut, zeros_of
 from sumout._discover.table import Table, Zeros, filled, plain, require_room, tidy
 from sumout._ir import axes as views
@@ -59,6 +60,8 @@ def inner(left: Number, right: Number, count: int) -> Number:
     def build(table: Table) -> Table:
         if (zeros := _worth_skipping(table, factor)) is not None and zeros.where.mean() >= _MIN_SKIPPED:
             return force(inner(table, factor, count))
+        if folds.can_fold(table) and factor.known:
+            return force(linear.total(apply(MULTIPLY, table, factor), axes))
         return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
 
     return linear.forced_as(linear.total(linear.scaled(lazy, factor), axes), [lazy], build)

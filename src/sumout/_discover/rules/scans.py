@@ -10,7 +10,7 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._discover import linear
+from sumout._discover import linear, recurrence
 from sumout._discover.align import is_level, widen
 from sumout._discover.lazy import Value, force, reads_variables, size_of, slots_under
 from sumout._discover.rebind import Function, by_colour, call_plain, joint_slots, stand_in
@@ -207,6 +207,15 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
     first, terms = convert(start), convert(loop.at_every_step([carry], inputs)[0])
     after: Value = linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))
     end: Value = linear.add(first, linear.total(terms, [0]))
+    if loop.interpreter.graph.hides:
+        # One chain of partial totals then serves for both, with the start as its first term.
+        totals = running_sum(
+            linear.number(linear.join([linear.stretch(first, (1, *first.shape)), terms], 0)), 0
+        )
+        after, end = (
+            linear.forced_as(linear.number(x), [linear.rows(totals, steps)], lambda table: table)
+            for x, steps in ((after, np.arange(1, loop.length + 1)), (end, loop.length))
+        )
     if is_flag:
         after, end = (linear.flags(linear.number(x), negated) for x in (after, end))
     elif has_guard:
@@ -241,6 +250,20 @@ def _state_by_state(loop: _Loop, group: _Group) -> bool:
     except IntractableError:
         return False
     return loop.set_history(group, history)
+
+
+def _few_values(loop: _Loop, group: _Group) -> bool:
+    """Carries that no parameter changes, and that take few values, are chains of hidden variables."""
+    if not loop.interpreter.graph.hides:
+        return False
+    body, given = loop.batched.keeping(group.carries), {i: force(loop.inputs[i]) for i in group.others}
+
+    def advance(carries: list[Table]) -> list[Table]:
+        inputs = given | dict(zip(group.positions, carries, strict=True))
+        return loop.interpreter.sketch(body, [inputs.get(i) for i in range(len(loop.inputs))])
+
+    found = recurrence.history(loop.interpreter.graph, [force(x) for x in group.start], loop.length, advance)
+    return found is not None and loop.set_history(group, found)
 
 
 def _unrolled(loop: _Loop, group: _Group) -> bool:
@@ -285,6 +308,7 @@ _STRATEGIES: Sequence[Callable[[_Loop, _Group], bool]] = (
     functools.partial(_running_total, joiner="or"),
     _copied,
     _state_by_state,
+    _few_values,
     _unrolled,
 )
 

@@ -1,0 +1,158 @@
+"""A known value that is carried from step to step, as a chain of hidden variables.
+
+Their states are the values that the steps can reach. Those are found by running all the steps at once on a
+guess at them, and following its transitions from the start, until none leaves the guess in time to count.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from sumout import dtypes
+from sumout._base.arrays import along
+from sumout._discover import movement
+from sumout._discover.table import Slot, Table, runs_from, trimmed
+from sumout._graph.builder import GraphBuilder
+from sumout._graph.hidden import Definition
+from sumout._ir.source import current_origin, describe
+
+type Advance = Callable[[list[Table]], Sequence[Table]]
+
+# Whole numbers that keep leaving the guess, as a count does, widen it by this many times its span.
+_GROWTH = 3
+_MAX_GUESSES, _MAX_VALUES = 24, 2**20
+
+
+def history(graph: GraphBuilder, start: Sequence[Table], length: int, advance: Advance) -> list[Table] | None:
+    """The carries at the start and after each step; None if they are not known, or take too many values.
+
+    `advance` takes the carries before every step, with a leading axis of `length`, and gives them after it.
+    """
+    if not graph.hides or not all(x.known and dtypes.is_numpy_real(x.dtype) for x in start):
+        return None
+    guesses = [np.unique(_codes(table.values)) for table in start]
+    for attempt in range(_MAX_GUESSES):
+        with graph.trying():
+            carries = _as_variables(graph, start, guesses, length)
+            after = _advanced(carries, advance)
+            if not all(table.known for table in after):
+                return None
+            reached = _reached(start, carries, after, guesses, length)
+        if all(np.isin(own, guess).all() for own, guess in zip(reached, guesses, strict=True)):
+            break
+        if max(map(len, reached)) > _MAX_VALUES:
+            return None
+        guesses = [
+            _widened(own, guess, table.dtype) if attempt > 1 else own
+            for own, guess, table in zip(reached, guesses, start, strict=True)
+        ]
+    else:
+        return None
+
+    carries = _as_variables(graph, start, reached, length)
+    with graph.paused():
+        after = _advanced(carries, advance)
+    for first, later, carry, codes in zip(start, after, carries, reached, strict=True):
+        if carry.slots:
+            first = movement.rearrange(first, [None, *range(len(first.shape))], (1, *first.shape))
+            _define(carry.slots[0], movement.join([first, later], 0), codes)
+    return carries
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    """Integers in the values' order, which tell -0.0 from 0.0."""
+    if not dtypes.is_inexact(values.dtype):
+        return values.astype(np.int64)
+    bits = values.astype(np.float64).view(np.int64)
+    return np.where(bits < 0, bits ^ (2**63 - 1), bits)
+
+
+def _values(codes: np.ndarray, dtype: Any) -> np.ndarray:
+    is_float = dtypes.is_inexact(dtype)
+    return (np.where(codes < 0, codes ^ (2**63 - 1), codes).view(np.float64) if is_float else codes).astype(
+        dtype
+    )
+
+
+def _as_variables(
+    graph: GraphBuilder, start: Sequence[Table], codes: Sequence[np.ndarray], length: int
+) -> list[Table]:
+    tables = []
+    for table, own in zip(start, codes, strict=True):
+        shape = (length + 1, *table.shape)
+        ids = graph.add_hidden("carry", len(own), shape) if len(own) > 1 else np.full((1,) * len(shape), -1)
+        values, runs = along(_values(own, table.dtype), 0, 1 + len(shape)), [runs_from([0], n) for n in shape]
+        tables.append(trimmed(Table(values, shape, (Slot(ids, len(own), graph),), tuple(runs))))
+    return tables
+
+
+def _advanced(carries: Sequence[Table], advance: Advance) -> Sequence[Table]:
+    return advance([movement.rows(table, np.arange(table.shape[0] - 1)) for table in carries])
+
+
+def _reached(
+    start: Sequence[Table],
+    carries: Sequence[Table],
+    after: Sequence[Table],
+    guesses: Sequence[np.ndarray],
+    length: int,
+) -> list[np.ndarray]:
+    """For each carry, the codes that lie within `length` transitions of the start, by way of the guesses."""
+    results = [_codes(table.values) for table in after]
+    nodes = [np.union1d(guess, own) for guess, own in zip(guesses, results, strict=True)]
+    offsets = np.cumsum([1, *map(len, nodes)])  # Node 0 comes before the start.
+
+    def node(carry: int, codes: np.ndarray) -> np.ndarray:
+        return np.asarray(offsets[carry] + np.searchsorted(nodes[carry], codes))
+
+    edges = [np.broadcast_arrays(0, node(i, _codes(table.values))) for i, table in enumerate(start)]
+    for i, table in enumerate(after):
+        sources = [
+            along(
+                node(j, guesses[j][np.arange(slot.size).clip(max=len(guesses[j]) - 1)]), axis, results[i].ndim
+            )
+            for axis, slot in enumerate(table.slots)
+            for j, carry in enumerate(carries)
+            for own in carry.slots
+            if ((slot.ids >= own.ids.min()) & (slot.ids <= own.ids.max())).any()
+        ]
+        # A result that reads no carry follows any start.
+        sources = sources or [edges[0][1].ravel()[0]]
+        edges += [np.broadcast_arrays(source, node(i, results[i])) for source in sources]
+    pairs = tuple(np.concatenate([edge[end].ravel() for edge in edges]) for end in (0, 1))
+    moves = sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(offsets[-1],) * 2)
+    in_time = csgraph.dijkstra(moves, indices=0, unweighted=True) <= length + 1
+    return [own[in_time[first : first + len(own)]] for own, first in zip(nodes, offsets, strict=False)]
+
+
+def _widened(reached: np.ndarray, guess: np.ndarray, dtype: Any) -> np.ndarray:
+    """With further whole numbers, evenly spaced, on the sides on which the guess fell short."""
+    values = _values(reached, dtype)
+    if dtypes.is_bool(dtype) or not ((abs(values) < 2**31) & (values == values.round())).all():
+        return reached
+    whole = values.astype(np.int64)
+    step = max(1, int(np.gcd.reduce(whole - whole[0])))
+    span = _GROWTH * int(whole[-1] - whole[0])
+    low, high = whole[0] - span * (reached[0] < guess[0]), whole[-1] + span * (reached[-1] > guess[-1])
+    if high - low > 4 * (1 + 2 * _GROWTH) * step * len(reached):  # They are far apart, as powers are.
+        return reached
+    return np.union1d(reached, _codes(np.arange(low, high + 1, step).astype(dtype)))
+
+
+def _define(slot: Slot, table: Table, codes: np.ndarray) -> None:
+    found = _codes(movement.by_column(table))
+    states = np.searchsorted(codes, found).clip(max=len(codes) - 1)
+    count, everywhere = (
+        math.prod(table.shape),
+        movement.unravel(np.arange(math.prod(table.shape)), table.shape),
+    )
+    inputs = np.full((count, len(table.slots)), -1, np.int32)
+    for i, own in enumerate(table.slots):
+        inputs[:, i] = movement.ids_at(own, everywhere, 1)
+    kinds = np.broadcast_to(movement.columns_at(table, everywhere, 1), count)
+    maps = np.where(codes[states] == found, states, -1)
+    slot.graph.define(slot.ids, Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True))
