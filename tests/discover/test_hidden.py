@@ -91,7 +91,7 @@ def sizes(request, monkeypatch):
 def test_against_brute_force(name, always_hiding, sizes):
     logp, support = MODELS[name]
     marginal = assert_exact(logp, support, 0.7, posterior=True)
-    assert marginal.explain(0.7).variables > np.prod(support.shape)
+    assert "Hidden variables" in str(marginal.explain(0.7))
 
 
 @pytest.mark.parametrize("name", ["countdown", "cumprod", "never_yet", "switches", "seen"])

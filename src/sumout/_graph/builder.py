@@ -75,7 +75,8 @@ class GraphBuilder:
         arrays = (self._arrays.get(i, [blocks[i].name]) for i in sources if i < block)
         self._arrays[block] = names = list(dict.fromkeys(name for own in arrays for name in own))
         shown = ", ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
-        blocks[block] = replace(blocks[block], name=f"({blocks[block].name} of {shown})")
+        name = f"({blocks[block].name} {len(self.definitions) + 1} of {shown})"
+        blocks[block] = replace(blocks[block], name=name)
         self.variables, self.definitions[block] = replace(self.variables, blocks=tuple(blocks)), definition
 
     def find_or_define(self, size: int, shape: Shape, definition: hidden.Definition) -> np.ndarray:
