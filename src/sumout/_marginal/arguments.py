@@ -12,10 +12,26 @@ from sumout._base.keys import structure_key, value_key
 
 
 class Arguments(NamedTuple):
+    """`traced` and `data` are positions among the leaves: of the parameters, and of the integer arrays."""
+
     tree: Any
     leaves: list[Any]
-    traced: list[int]  # positions among the leaves
-    key: Hashable
+    traced: list[int]
+    data: list[int]
+    structure: Hashable
+    keys: tuple[Hashable, ...]  # one for each leaf
+
+    @property
+    def key(self) -> Hashable:
+        return self.structure, self.keys
+
+    def tracing(self, positions: Sequence[int]) -> "Arguments":
+        """With these of the data as parameters too."""
+        keys = tuple(
+            (x.shape, x.dtype) if i in positions else self.keys[i] for i, x in enumerate(self.leaves)
+        )
+        data = [i for i in self.data if i not in positions]
+        return self._replace(traced=sorted([*self.traced, *positions]), data=data, keys=keys)
 
     @property
     def parameters(self) -> list[Any]:
@@ -51,7 +67,7 @@ def _as_jax_array(value: Any) -> Any:
 
 def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
-    traced, keys = [], list[Hashable]()
+    traced, data, keys = [], [], list[Hashable]()
     for i, leaf in enumerate(leaves):
         if hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic | jax.Array | type):
             leaves[i] = leaf = np.asarray(leaf)
@@ -68,6 +84,7 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
             keys.append((kind.shape, kind.dtype, kind.weak_type))
         elif is_array and leaf.dtype != object:
             keys.append((leaf.shape, leaf.dtype, np.asarray(leaf).tobytes()))
+            data += [i] if dtypes.is_integral(leaf.dtype) else []
         elif isinstance(leaf, Hashable):
             keys.append(value_key(leaf))
         else:
@@ -75,4 +92,6 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
                 f"An argument of the log density holds {type(leaf).__name__} {leaf!r:.60}, which is neither "
                 "a numeric array nor hashable. Convert it to numbers, or close over it."
             )
-    return Arguments(tree, leaves, traced, (structure_key(tree, leaves), tuple(keys), dtypes.default_float()))
+    return Arguments(
+        tree, leaves, traced, data, (structure_key(tree, leaves), dtypes.default_float()), tuple(keys)
+    )

@@ -1,6 +1,5 @@
 """A user's log density, traced and analysed once for each set of data."""
 
-import functools
 import inspect
 import threading
 from collections import OrderedDict
@@ -22,10 +21,13 @@ from sumout._marginal.analysis import Analysis, Traced
 from sumout._marginal.arguments import Arguments, split_arguments
 from sumout._marginal.explain import Explanation, explain
 from sumout._marginal.partial import add_what_fits
-from sumout._marginal.queries import Query, met_infinity
+from sumout._marginal.queries import Query, marginals, met_infinity, states, value
+from sumout._marginal.reuse import Batches, family
 from sumout.errors import IntractableError
 
 _CACHED_ANALYSES = 16
+# Their answers do not depend on which variables each factor is found to read.
+_FOR_ANY_BATCH = (value, marginals, states)
 _CLOSED_OVER = "a traced integer array that the log density closes over"
 
 
@@ -50,6 +52,7 @@ class Density:
         self.mesh, self.executor = automatic(mesh), executor
         check_choice(executor, self.mesh)
         self._analyses: OrderedDict[Hashable, Analysis] = OrderedDict()
+        self._batches: OrderedDict[Hashable, Batches] = OrderedDict()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,6 +64,11 @@ class Density:
     ) -> tuple[Array, Any]:
         """The log total and the answer of one of the `queries`, which takes these further `inputs`."""
         arguments = split_arguments(args, kwargs)
+        if shared := self._shared(query, arguments):
+            general, given = shared
+            total, answer = placed_by_xla(lambda x: general.compiled(query)(x, *inputs), given.parameters)
+            if not (general.takes_shortcuts and _is_nan(total)):
+                return total, answer
 
         def run(parameters: Sequence[Array]) -> tuple[Array, Any]:
             analysis, closed_over = self._analysis(arguments)
@@ -80,20 +88,40 @@ class Density:
         merged = None if self.pointwise else analysis.merged
         return explain(analysis.whole.executor, merged and merged.executor, len(self.support.leaves))
 
+    def _shared(self, query: Query, arguments: Arguments) -> tuple[Analysis, Arguments] | None:
+        """An analysis that serves other batches of the integer data too, and the arguments for it."""
+        if query not in _FOR_ANY_BATCH or (key := family(arguments)) is None:
+            return None
+        with self._lock:
+            if (batches := self._batches.pop(key, None)) is None:
+                first, closed_over = self._analysis(arguments)
+                if closed_over:
+                    return None
+                batches = Batches(arguments, first, lambda *x: self._analysed(self._traced(*x)[0]))
+            _keep(self._batches, key, batches)
+            return batches.shared(arguments, query is value)
+
     def _analysis(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
         """With the tracers that the density closes over. An analysis that has any serves one call."""
-        key = arguments.key, jax.sharding.get_abstract_mesh()
+        key, closed_over = (arguments.key, jax.sharding.get_abstract_mesh()), list[Array]()
         with self._lock:
-            kept = self._analyses.pop(key, None)
-            analysis, closed_over = self._analyse(arguments) if kept is None else (kept, [])
+            if (analysis := self._analyses.pop(key, None)) is None:
+                traced, closed_over = self._traced(arguments, self.budget)
+                try:
+                    analysis = self._analysed(traced)
+                except IntractableError as error:
+                    if not self.pointwise:
+                        add_what_fits(error, traced, self._analysed)
+                    raise
             if not closed_over:
-                self._analyses[key] = analysis
-                if len(self._analyses) > _CACHED_ANALYSES:
-                    self._analyses.popitem(last=False)
+                _keep(self._analyses, key, analysis)
         return analysis, closed_over
 
-    def _analyse(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
-        variables = self.support.variables(self.budget)
+    def _analysed(self, traced: Traced) -> Analysis:
+        return Analysis(traced, self.mesh, self.executor)
+
+    def _traced(self, arguments: Arguments, budget: int) -> tuple[Traced, list[Array]]:
+        variables = self.support.variables(budget)
         program, result = _trace(self.logp, self.support, arguments)
         _require_scalar(result[0] if self.pointwise else result)
         tracers = {var: x for var, x in program.constants.items() if isinstance(x, jax.core.Tracer)}
@@ -105,13 +133,13 @@ class Density:
             [*_parameter_names(self.logp, arguments), *[_CLOSED_OVER] * len(tracers)],
             result,
         )
-        analyse = functools.partial(Analysis, mesh=self.mesh, choice=self.executor)
-        try:
-            return analyse(traced), list(tracers.values())
-        except IntractableError as error:
-            if not self.pointwise:
-                add_what_fits(error, traced, analyse)
-            raise
+        return traced, list(tracers.values())
+
+
+def _keep[T](cache: OrderedDict[Hashable, T], key: Hashable, item: T) -> None:
+    cache[key] = item
+    if len(cache) > _CACHED_ANALYSES:
+        cache.popitem(last=False)
 
 
 def _is_nan(total: Array) -> bool:
