@@ -90,7 +90,7 @@ class Context:
     def check_site(self, summed: SummedModel, msg: Message) -> None:
         """Refuse handlers that would change a site behind the back of the sum."""
         name, is_observed = msg["name"], msg["is_observed"]
-        site, is_coupled = summed.traced.sites.get(name), name in summed.coupled
+        site, is_coupled = summed.traced.sites.get(name), name in summed.coupled or name in summed.barren
         if site is None or not (is_coupled or is_observed):
             return
         missed, reached = None, 0

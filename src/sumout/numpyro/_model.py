@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -101,13 +101,19 @@ class MarginalModel:
                 )
         return [name for name in discrete if name in wanted]
 
-    def summed(self, call: Call, inputs: Mapping[str, Input]) -> tuple[SummedModel, dict[str, Any]]:
+    def summed(
+        self, call: Call, inputs: Mapping[str, Input], needed: Collection[str] | None = ()
+    ) -> tuple[SummedModel, dict[str, Any]]:
         """The analysis of a call, and the values of the further inputs that the call holds."""
         names = self.summed_names(inputs)
         traced, held = trace_model(call, {name: own.kind for name, own in inputs.items()})
         with self._lock:
-            matches = (x for x in self._recent if x.names == set(names) and x.traced.same_as(traced))
-            found = next(matches, None) or SummedModel(traced, names, self.options)
+            matches = (
+                x
+                for x in self._recent
+                if (x.names, x.needed) == (set(names), needed) and x.traced.same_as(traced)
+            )
+            found = next(matches, None) or SummedModel(traced, names, self.options, needed)
             self._recent = [found, *(x for x in self._recent if x is not found)][:_CACHED_MODELS]
         return found, held
 
@@ -135,7 +141,7 @@ class MarginalModel:
             raise
         factor = SummedOut(log_factor if summed.weight == 1 else summed.weight * log_factor)
         factor.start = summed, values
-        name = f"{next(iter(summed.latents))}_summed_out"
+        name = f"{self.summed_names(inputs)[0]}_summed_out"
         numpyro.sample(name, factor, obs=factor.sample(None), infer={"is_auxiliary": True})
         _in_use.add(self)
         return None

@@ -66,7 +66,7 @@ class _Remainder(Messenger):
         self.context, self.summed, self.inputs = context, summed, inputs
         self.values: dict[str, Any] = {}
         self._masked = {name for name in summed.coupled if name in inputs} - summed.names
-        self.hidden = {*summed.coupled, *summed.dependent} - self._masked
+        self.hidden = {*summed.coupled, *summed.barren, *summed.dependent} - self._masked
         self._names: dict[int, str] = {}  # of messages on their way out, where they may be renamed
         self._reversed: set[str] = set()
 
@@ -82,7 +82,8 @@ class _Remainder(Messenger):
         if self._masked and (key := numpyro.prng_key()) is not None:
             with contextlib.suppress(NotImplementedError):
                 return msg["fn"].sample(key, msg["kwargs"]["sample_shape"]).astype(dtypes.default_int())
-        return jnp.full(latent_shape(msg), self.summed.latents[name].values[0], dtypes.default_int())
+        least = 0 if name in self.summed.barren else self.summed.latents[name].values[0]
+        return jnp.full(latent_shape(msg), least, dtypes.default_int())
 
     def _on_fixed_support(self, name: str, fn: Any) -> Any:
         if fn.support.is_discrete:
@@ -97,7 +98,9 @@ class _Remainder(Messenger):
 
     def process_message(self, msg: Message) -> None:
         name, sites = msg.get("name", ""), self.summed.traced.sites
-        if msg["type"] == "control_flow" and any(sites[coupled].in_body for coupled in self.summed.coupled):
+        if msg["type"] == "control_flow" and any(
+            sites[own].in_body for own in (*self.summed.coupled, *self.summed.barren)
+        ):
             msg["fn"] = functools.partial(self._without_enumeration, msg, msg["fn"])
         if msg["type"] == "sample":
             self.context.check_site(self.summed, msg)

@@ -3,7 +3,7 @@
 import math
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.supports import Supports
 from sumout.errors import IntractableError, SumoutError
+from sumout.numpyro._barren import TERM, draw_barren
 from sumout.numpyro._feedback import check_leave_one_out
 from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._keywords import own_keyword
@@ -57,8 +58,8 @@ def sample(
             f"{divergences} steps diverged, so the draws may miss part of the posterior.", stacklevel=2
         )
     samples = mcmc.get_samples(group_by_chain=True)
-    draws = _Draws(marginal, samples, args, kwargs, progress_bar, (num_chains, num_samples))
-    return draws.with_states(draws.at_each().sample(for_states), for_states)
+    draws = _Draws(marginal, samples, args, kwargs, progress_bar, (num_chains, num_samples), needed=())
+    return draws.drawn(for_states)
 
 
 def recover(
@@ -83,8 +84,8 @@ def recover(
         progress_bar: whether to show one.
     """
     key, shape = dtypes.require_key(key), None if num_samples is None else (operator.index(num_samples),)
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape)
-    return draws.with_states(draws.at_each().sample(key), key)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape, needed=())
+    return draws.drawn(key)
 
 
 def mode(
@@ -130,7 +131,8 @@ def marginals(
         [0.25, 0.5, 0.25]
     """
     names = own_keyword(model, kwargs, "var_names")
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
+    names = None if names is None else [names] if isinstance(names, str) else list(names)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
     return draws.shaped(at_each.marginals(shown))
 
@@ -149,7 +151,7 @@ def log_likelihood(
     `var_names` are the observed sites, by default all. The other arguments are `recover`'s. An observation
     that the model shows to feed another term is refused.
     """
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
+    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
     summed = draws.summed
     observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
     if var_names is not None:
@@ -173,7 +175,8 @@ def log_likelihood(
 class _Draws:
     """A model's analysis on the full data, and the draws of its inputs, with their leading axes as one.
 
-    If `samples` is one point, it is repeated to the leading axes `shape`.
+    If `samples` is one point, it is repeated to the leading axes `shape`. The `needed` sites stay in the
+    sum even if they are barren; by default, all that are bounded do.
     """
 
     def __init__(
@@ -184,13 +187,14 @@ class _Draws:
         kwargs: Any,
         progress_bar: bool,
         shape: tuple[int, ...] | None = None,
+        needed: Collection[str] | None = None,
     ) -> None:
         if not isinstance(samples, Mapping):
             raise TypeError(f"`samples` must be a dict such as `mcmc.get_samples()`, not {samples!r:.60}.")
         self.call, inputs = survey(Call(FullData(model.model), args, kwargs))
         names = model.summed_names(inputs)
         inputs = {name: own for name, own in inputs.items() if own.is_required or name in samples}
-        self.summed, held = model.summed(self.call, inputs)
+        self.summed, held = model.summed(self.call, inputs, needed)
         if held:
             raise SumoutError(
                 "This works through the draws in batches, so it cannot run under `jit` or `vmap`."
@@ -246,10 +250,22 @@ class _Draws:
         given = self._read(read, jax.random.key(0))
         return with_derived(self.at_each(), lambda z, x: traced.evaluate(positions, z | x), given), names
 
+    def drawn(self, key: Array) -> dict[str, Array]:
+        """The samples, with draws of the summed sites, and then of the barren ones given those."""
+        z, traced, barren = self.at_each().sample(key), self.summed.traced, self.summed.barren
+        if barren:
+            read = traced.reads(traced.fields(barren, TERM)) - self.summed.names
+            keys = jax.random.split(jax.random.fold_in(key, self.count + 1), self.count)
+            values = z | self._read(read - {RANDOM_KEY}, key), keys
+            z = z | map_draws(lambda draw: draw_barren(self.call, barren, *draw), values)
+        return self.with_states(z, key)
+
     def with_states(self, z: Results, key: Array) -> dict[str, Array]:
         """The samples, with these values of the summed sites and the deterministics that read them."""
         traced = self.summed.traced
-        if positions := {name: traced.outputs[name]["value"] for name in self.summed.dependent}:
+        absent = self.summed.names - set(z)
+        positions = {name: traced.outputs[name]["value"] for name in self.summed.dependent}
+        if positions := {name: at for name, at in positions.items() if absent.isdisjoint(traced.reads(at))}:
             # The draws of `z` took the keys that `key` folds to below `count`.
             values = z | self._read(traced.reads(positions) - set(z), jax.random.fold_in(key, self.count))
             z = z | map_draws(lambda draw: traced.evaluate(positions, draw), values)

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,10 +14,9 @@ from sumout import dtypes
 from sumout._frontend.supports import Latent
 from sumout._frontend.terms import Arrays, Settings, SummedTerms
 from sumout.errors import IntractableError, SumoutError
+from sumout.numpyro._barren import TERM, barren_sites
 from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
 from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel
-
-_TERM = ("value", "log_prob", "mask", *BOUNDS)
 
 
 class Options(NamedTuple):
@@ -28,11 +28,16 @@ class Options(NamedTuple):
 class SummedModel(SummedTerms):
     """The sites `names` are summed out. The parameters are a dict of the `inputs` that their terms read.
 
-    `dependent` has the deterministic sites that read a summed one.
+    `dependent` has the deterministic sites that read a summed one. The `barren` sites are not among the
+    `latents`, unless they are `needed` (see `barren_sites`), and their terms are guards.
     """
 
-    def __init__(self, traced: TracedModel, names: Sequence[str], options: Options) -> None:
-        self.traced, self.names = traced, frozenset(names)
+    def __init__(
+        self, traced: TracedModel, names: Sequence[str], options: Options, needed: Collection[str] | None = ()
+    ) -> None:
+        self.traced, self.names, self.needed = traced, frozenset(names), needed
+        self.barren = barren_sites(traced, names, options.support, needed)
+        names = [name for name in names if name not in self.barren]
 
         def latent(name: str, values: Sequence[int]) -> Latent:
             return Latent(values, traced.kinds[name].shape, dtypes.default_int())
@@ -46,7 +51,7 @@ class SummedModel(SummedTerms):
             [
                 name
                 for name in traced.sites
-                if name in names or self._depends(name, "log_prob", "other", *BOUNDS)
+                if self.barren.get(name, name in names or self._depends(name, "log_prob", "other", *BOUNDS))
             ],
             {name: str(site) for name, site in traced.sites.items()},
             [name for name in names if name not in {*self._uniform, *given}],
@@ -61,7 +66,10 @@ class SummedModel(SummedTerms):
 
     def read_by(self, sites: Iterable[str]) -> set[str]:
         """The inputs that these sites' terms need, besides the discrete sites."""
-        return self.traced.reads(self.traced.fields(sites, _TERM)) - self.names
+        return self.traced.reads(self._positions(sites)) - self.names
+
+    def _positions(self, sites: Iterable[str]) -> dict[str, Any]:
+        return {name: self.barren.get(name, own) for name, own in self.traced.fields(sites, TERM).items()}
 
     @property
     def weight(self) -> float:
@@ -118,12 +126,13 @@ class SummedModel(SummedTerms):
         return self.traced.sites[name].at_source()
 
     def terms(self, names: Sequence[str], z: Arrays, parameters: Mapping[str, Any]) -> Arrays:
-        positions, found = self.traced.fields(names, _TERM), {}
+        positions, found = self._positions(names), {}
         results = self.traced.evaluate(positions, {**parameters, **self.decoded(z)})
         for name in positions:
             site = self.traced.sites[name]
             with site.at_source():
-                found[name] = self._term(site, {k: jnp.asarray(x) for k, x in results[name].items()})
+                own = jax.tree.map(jnp.asarray, results[name])
+                found[name] = sum(own, jnp.zeros(())) if name in self.barren else self._term(site, own)
         return found
 
     def _term(self, site: Site, own: dict[str, Array]) -> Array:
@@ -155,5 +164,5 @@ class SummedModel(SummedTerms):
         """Whether this is the idiom of a site under `mask(False)` whose density a `factor` supplies."""
         if not site.is_flat:
             return False
-        others = self.traced.fields((name for name in self.coupled if name != site.name), ["log_prob"])
+        others = self.traced.fields((name for name in self.traced.sites if name != site.name), ["log_prob"])
         return site.name in self.traced.reads(others)

@@ -30,6 +30,7 @@ from sumout.numpyro._handlers import (
     latent_shape,
     run_apart,
 )
+from sumout.numpyro._mass import log_masses
 
 RANDOM_KEY = "the random key"
 
@@ -120,7 +121,7 @@ class TracedModel:
     """`outputs[name]` has the positions of a site's results in the program, by field.
 
     Every site has `value`. A sample site has `log_prob`, scaled as in the model but for subsampling, and
-    where they apply `low`, `high`, `other` (see `limits`) and `mask`.
+    where they apply `low`, `high`, `other` (see `limits`), `mask` and `log_masses`.
     """
 
     def __init__(self, jaxpr: Any, kinds: dict[str, Any], sites: dict[str, Site], results: Any) -> None:
@@ -246,4 +247,9 @@ def _sample_results(site: Message, static: Site) -> dict[str, Any]:
         counts = jnp.broadcast_to(mask, np.shape(value)).any(tuple(range(-fn.event_dim, 0)))
         log_prob = jnp.where(fn.support(value) | ~counts, log_prob, -np.inf)
     masked = {} if mask is True else {"mask": np.asarray(False) if mask is False else mask}
-    return {"value": value, "log_prob": log_prob, **dict(site["intermediates"]), **masked}
+    results = {"value": value, "log_prob": log_prob, **dict(site["intermediates"]), **masked}
+    scale = 1 if site["scale"] is None else site["scale"]
+    is_tempered = not isinstance(scale, int | float) or not math.isclose(scale, static.weight)
+    if not (static.is_observed or is_tempered) and fn.support.is_discrete and (masses := log_masses(fn)):
+        results["log_masses"] = [jnp.broadcast_to(x, np.shape(log_prob)) for x in masses]
+    return results

@@ -1,6 +1,6 @@
 """The terms of a model's log density that read the variables to be summed out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from pytensor.tensor.random.type import RandomType
 from sumout._frontend.supports import Supports, read_supports
 from sumout._frontend.terms import Settings
 from sumout.errors import SumoutError
+from sumout.pymc._barren import without_barren
 from sumout.pymc._discreteness import Values, values_of
 from sumout.pymc._graphs import (
     as_plain,
@@ -52,6 +53,8 @@ class Joint:
     """
 
     summed: list[str]
+    barren: list[str]
+    """The variables that sum to one, and are left out. Each one's term is a guard on its parameters."""
     parameters: list[str]
     data: list[SharedVariable]
     terms: list[str]
@@ -176,8 +179,12 @@ def read_joint(
     support: Supports | None,
     settings: Settings,
     also: Sequence[Variable] = (),
+    needed: Collection[Variable] | None = (),
 ) -> Joint:
-    """The terms that read the `summed` variables, and those of the variables in `also`."""
+    """The terms that read the `summed` variables, and those of the variables in `also`.
+
+    The `needed` variables stay in the sum even if they are barren. None stands for all that are bounded.
+    """
     _require_integers(model, summed)
     supports = {
         variables_named(model, name, summed, "a summed-out variable")[0].name: values
@@ -196,8 +203,11 @@ def read_joint(
     # A variable that takes only its shape from a summed one cannot do without it either.
     children = readers(model.basic_RVs, summed, opaque=set(model.basic_RVs))
     wanted = {*summed, *also}
+    candidates = [rv for rv in summed if rv.name not in supports and rv not in (needed or ())]
+    barren, guarded = without_barren(model, terms, values, candidates, supports if needed is None else None)
+    summed = [rv for rv in summed if rv not in barren]
     terms = {
-        x: as_plain(terms[x])
+        x: as_plain(guarded[x])
         for x in model.named_vars.values()
         if x in terms
         and (x in wanted or terms[x] in reading or (x.owner and not children.isdisjoint(x.owner.inputs)))
@@ -233,6 +243,7 @@ def read_joint(
     )
     return Joint(
         summed=list(states),
+        barren=[rv.name for rv in barren],
         parameters=[rv.name for rv in parameters],
         data=data,
         terms=list(outputs),

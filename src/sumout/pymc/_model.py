@@ -72,7 +72,7 @@ def explain(
 
 def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
     joint = evaluators.joint
-    summed = [rv for rv in model.free_RVs if rv.name in joint.summed]
+    summed = [rv for rv in model.free_RVs if rv.name in joint.summed + joint.barren]
     _refuse_moving_transforms(model, summed, joint)
     copies = _copied_graph(model, joint)
     for rv in summed:
@@ -99,7 +99,8 @@ def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
 
 def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
     """A copy of each variable. Data and generators are shared."""
-    moved = [rv for rv in model.basic_RVs if rv.name in joint.places and rv.name not in joint.summed]
+    gone = joint.summed + joint.barren
+    moved = [rv for rv in model.basic_RVs if rv.name in joint.places and rv.name not in gone]
     unscored = {rv.owner: model.rvs_to_values[rv] if rv in model.observed_RVs else None for rv in moved}
     copies: dict[Variable, Variable] = {}
     for node in toposort(model.basic_RVs + model.deterministics + model.potentials):

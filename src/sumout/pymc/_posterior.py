@@ -12,7 +12,7 @@ import pymc as pm
 import xarray as xr
 from jax.sharding import Mesh
 from pymc.logprob.utils import replace_rvs_by_values
-from pymc.pytensorf import find_rng_nodes
+from pymc.pytensorf import find_rng_nodes, replace_rng_nodes
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -55,7 +55,8 @@ def recover(
         var_names: the variables to draw. By default those that the trace lacks, or all if it lacks none.
         **options: `progressbar`; and `support`, `memory_budget`, `mesh` and `executor`, as for `marginalize`.
     """
-    return with_group(trace, "posterior", _posterior(trace, model, var_names, **options).drawn(random_seed))
+    posterior = _posterior(trace, model, var_names, needed=(), **options)
+    return with_group(trace, "posterior", posterior.drawn(random_seed))
 
 
 def marginals(
@@ -111,7 +112,7 @@ def log_likelihood(
     whose other arguments these are. An observation that the model shows to feed another term is refused.
     """
     observed = left_out(as_model(model), var_names)
-    found = _posterior(trace, model, summed_out, observed, **options).leave_one_out(observed)
+    found = _posterior(trace, model, summed_out, observed, needed=(), **options).leave_one_out(observed)
     return with_group(trace, "log_likelihood", found)
 
 
@@ -135,14 +136,18 @@ def with_deterministics(
     derived = [x for x in model.deterministics if x in reading and f"{x.name}_unobserved" not in model]
     kind = "a discrete, unobserved variable, or a Deterministic that reads one, among those"
     named = None if names is None else variables_named(model, names, discrete + derived, kind)
-    if named is None or set(named).isdisjoint(derived):
-        posterior = _posterior(trace, model, named, **options)
+    if named is None:
+        posterior = _posterior(trace, model, None, **options)
         return posterior, list(posterior.summation.latents)
     drawn = Draws(trace, model).posterior
     read = {*named, *ancestors(named, blockers=model.basic_RVs)}
     lacking = [rv for rv in discrete if rv.name not in drawn]
-    summed = [rv for rv in discrete if rv in read or rv in lacking or not lacking]
-    return _posterior(trace, model, summed, **options), [x.name for x in named]
+    if set(named).isdisjoint(derived):  # Their children cannot be given, if the trace has no draws of them.
+        children = readers(lacking, named)
+        summed = [rv for rv in discrete if rv in named or (rv in lacking and rv in children)]
+    else:
+        summed = [rv for rv in discrete if rv in read or rv in lacking or not lacking]
+    return _posterior(trace, model, summed, needed=read, **options), [x.name for x in named]
 
 
 def _posterior(
@@ -152,6 +157,7 @@ def _posterior(
     also: Sequence[Variable] = (),
     /,
     *,
+    needed: Collection[Variable] | None = None,
     support: Supports | None = None,
     progressbar: bool = True,
     **settings: Any,
@@ -164,7 +170,7 @@ def _posterior(
         )
     if names is None:
         summed = [rv for rv in summed if rv.name not in draws.posterior] or summed
-    joint = read_joint(model, summed, support, Settings(**settings), also)
+    joint = read_joint(model, summed, support, Settings(**settings), also, needed)
     return Posterior(draws, Summation.of_current_data(joint), progressbar)
 
 
@@ -205,7 +211,7 @@ class Posterior:
 
     def _named(self, names: Collection[str], key: jax.Array, rng: np.random.Generator) -> Results:
         draws, summed = self.draws, self.summation.latents
-        inputs, outputs = _deterministics(draws.model, summed, names)
+        inputs, outputs = _deterministics(draws.model, summed, names, self.summation.joint.barren)
         given = {x.name: draws.read(x.name) for x in inputs if x.name not in summed}
         if not set(summed) <= set(names) and not find_rng_nodes(list(outputs.values())):
             # The Deterministics are computed draw by draw, so that no other state is ever stored.
@@ -246,18 +252,22 @@ class Posterior:
 
 
 def _deterministics(
-    model: pm.Model, summed: Collection[str], names: Collection[str]
+    model: pm.Model, summed: Collection[str], names: Collection[str], barren: Collection[str] = ()
 ) -> tuple[list[Variable], dict[str, Variable]]:
-    """The named Deterministics that read summed variables, as a graph of inputs named like free variables."""
-    reading = readers(
-        model.deterministics, [x for x in model.free_RVs if x.name in summed], opaque=set(model.basic_RVs)
-    )
-    wanted = [x for x in model.deterministics if x in reading and x.name in names]
+    """The named Deterministics that read summed variables, as a graph of inputs named like free variables.
+
+    The graph draws the `barren` variables, and those that are named are among its outputs.
+    """
+    gone = [x for x in model.free_RVs if x.name in summed or x.name in barren]
+    reading = readers(model.deterministics, gone, opaque=set(model.basic_RVs))
+    wanted = [
+        x for x in gone + model.deterministics if x in reading and x.name in names and x.name not in summed
+    ]
     if not wanted:
         return [], {}
-    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs if rv.name not in barren}
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
     outputs = replace_rvs_by_values(wanted, rvs_to_values=values | observed)
     inputs = [x for x in graph_inputs(outputs) if x in set(values.values())]
     inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
-    return inputs, {x.name: output for x, output in zip(wanted, outputs, strict=True)}
+    return inputs, dict(zip((x.name for x in wanted), replace_rng_nodes(outputs), strict=True))

@@ -94,7 +94,7 @@ def sample(
             if lacking and trace[name].sizes["draw"]:
                 given = Draws(trace[name].to_dataset(), model)
                 trace[name] = Posterior(given, evaluator.summation, bool(progressbar)).drawn(rng, lacking)
-        extras.add_to(trace, evaluators.joint.summed, support, settings, bool(progressbar))
+        extras.add_to(trace, [rv.name for rv in summed], support, settings, bool(progressbar))
         for name in posteriors:
             if kept is not None:
                 trace[name] = trace[name].to_dataset()[[own for own in kept if own in trace[name]]]
