@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pymc.dims
 import pytensor.tensor as pt
 import pytest
 from scipy import stats
@@ -59,7 +60,14 @@ def test_future_steps_follow_their_parents():
     np.testing.assert_allclose(drawn["first"].where(drawn["z"] == 1).mean(), 6, rtol=0.05)
     assert (drawn["lost"] == drawn["first"] - drawn["kept"]).all() and (drawn["lost"] >= 0).all()
     assert drawn.equals(sumout.pymc.recover(trace, model, 0, progressbar=False).posterior)
-    assert sumout.pymc.explain(model).factors == 2
+    assert "first" not in str(sumout.pymc.explain(model)).partition("Plan")[2]
+
+
+def test_a_variable_with_named_dimensions_is_drawn_afresh():
+    with pm.Model(coords={"row": range(3)}) as model:
+        pymc.dims.Poisson("y", pymc.dims.math.exp(pymc.dims.Normal("b")), dims="row")
+    drawn = sumout.pymc.recover(trace_at(model, {"b": 3.0}, draws=300), model, 0, progressbar=False)
+    np.testing.assert_allclose(drawn.posterior["y"].var("draw"), np.exp(3), rtol=0.3)
 
 
 def test_an_outcome_that_reads_every_variable_couples_none():

@@ -24,7 +24,7 @@ from tests.pymc.reference import compiled
 )
 def test_unbounded_variable(make):
     with pm.Model() as model:
-        make()
+        pm.Normal("y", make(), observed=1.0)
     with pytest.raises(sumout.SumoutError, match=r"`n` .*no known bound.*Truncate.*support=\{'n': range"):
         marginalize(model)
 

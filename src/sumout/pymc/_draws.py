@@ -1,7 +1,7 @@
 """Read posterior draws from a trace, compute from them, and put results in ArviZ's form."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata
 from pymc.pytensorf import compile as compile_function
-from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.type import RandomType
 
 from sumout._frontend.batches import map_draws
 from sumout.errors import TracedStructureError
@@ -113,6 +114,11 @@ def with_group(trace: xr.DataTree | xr.Dataset, group: str, dataset: xr.Dataset)
     return copy
 
 
+def generators_in(outputs: Iterable[Variable]) -> list[Variable]:
+    """The random generators of a graph. PyMC's own search misses those of `pymc.dims`."""
+    return [x for x in graph_inputs(outputs) if isinstance(x.type, RandomType)]
+
+
 def computed(
     inputs: Sequence[Variable],
     outputs: Sequence[Variable],
@@ -123,14 +129,15 @@ def computed(
     """The outputs at each of `count` draws of the inputs. `rng` seeds any that draw random numbers."""
     if not outputs:
         return []
-    inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
-    if not find_rng_nodes(outputs):
+    generators = generators_in(outputs)
+    inputs, outputs = plain_graph([*inputs, *generators], [as_plain(x) for x in outputs])
+    if not generators:
         with contextlib.suppress(TracedStructureError), jax.enable_x64(True):
             function = jaxify(inputs, outputs)
             batch = list(draws), np.arange(count)
             return map_draws(lambda draw: function(*draw[0]), batch)
     # Where a shape depends on a draw, as in `x[z == 1].mean()`, only the host will do.
-    seed = int(rng.integers(2**63))
-    on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore", random_seed=seed)
-    rows = [on_host(*(x[i] for x in draws)) for i in range(count)]
+    on_host = compile_function(inputs, outputs, mode=ON_HOST, on_unused_input="ignore")
+    seeds = rng.integers(2**63, size=(count, len(generators)))
+    rows = [on_host(*(x[i] for x in draws), *map(np.random.default_rng, seeds[i])) for i in range(count)]
     return [np.stack(column) for column in zip(*rows, strict=True)]

@@ -12,7 +12,6 @@ import pymc as pm
 import xarray as xr
 from jax.sharding import Mesh
 from pymc.logprob.utils import replace_rvs_by_values
-from pymc.pytensorf import find_rng_nodes, replace_rng_nodes
 from pymc.util import RandomState, get_random_generator
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -21,9 +20,9 @@ from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
 from sumout.errors import TracedStructureError
-from sumout.pymc._draws import Draws, computed, with_group
+from sumout.pymc._draws import Draws, computed, generators_in, with_group
 from sumout.pymc._feedback import check_leave_one_out
-from sumout.pymc._graphs import as_plain, plain_graph, readers
+from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
 from sumout.pymc._summation import Summation
@@ -213,7 +212,7 @@ class Posterior:
         draws, summed = self.draws, self.summation.latents
         inputs, outputs = _deterministics(draws.model, summed, names, self.summation.joint.barren)
         given = {x.name: draws.read(x.name) for x in inputs if x.name not in summed}
-        if not set(summed) <= set(names) and not find_rng_nodes(list(outputs.values())):
+        if not set(summed) <= set(names) and not generators_in(outputs.values()):
             # The Deterministics are computed draw by draw, so that no other state is ever stored.
             with contextlib.suppress(TracedStructureError):
                 function = jaxify(inputs, list(outputs.values()))
@@ -226,7 +225,16 @@ class Posterior:
                 return self._at_each_draw().sample(key, keep)
         found = self._at_each_draw().sample(key)
         arrays = [(found | given)[x.name] for x in inputs]
-        found |= zip(outputs, computed(inputs, list(outputs.values()), arrays, draws.count, rng), strict=True)
+        try:
+            results = computed(inputs, list(outputs.values()), arrays, draws.count, rng)
+        except ValueError as error:
+            if barren := self.summation.joint.barren:
+                error.add_note(
+                    f"This arose in drawing {listed(barren)} given the rest. Look for a parameter that is "
+                    "NaN or too large, as where a predictor is missing along with its outcome."
+                )
+            raise
+        found |= zip(outputs, results, strict=True)
         return {name: x for name, x in found.items() if name in names}
 
     def at_each_draw_of(self, names: Collection[str]) -> AtEachDraw:
@@ -234,7 +242,7 @@ class Posterior:
         inputs, outputs = _deterministics(self.draws.model, self.summation.latents, names)
         if not outputs:
             return self._at_each_draw()
-        if find_rng_nodes(list(outputs.values())):
+        if generators_in(outputs.values()):
             raise ValueError(f"{list(outputs)} draw random numbers that are no variable of the model.")
         function = jaxify(inputs, list(outputs.values()))
         given = {x.name: self.draws.read(x.name) for x in inputs if x.name not in self.summation.latents}
@@ -270,4 +278,4 @@ def _deterministics(
     outputs = replace_rvs_by_values(wanted, rvs_to_values=values | observed)
     inputs = [x for x in graph_inputs(outputs) if x in set(values.values())]
     inputs, outputs = plain_graph(inputs, [as_plain(x) for x in outputs])
-    return inputs, dict(zip((x.name for x in wanted), replace_rng_nodes(outputs), strict=True))
+    return inputs, {x.name: output for x, output in zip(wanted, outputs, strict=True)}
