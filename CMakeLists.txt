@@ -47,7 +47,7 @@ add_library(handler OBJECT ${source}/handler.cc ${source}/plan.cc)
 target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 
 set(kernels adjoints.cc banded.cc decode.cc dense.cc diagonals.cc flows.cc matrix.cc narrow_chain.cc rescue.cc
-            shared.cc sweep.cc wide_chain.cc)
+            shared.cc sparse.cc sweep.cc wide_chain.cc)
 list(TRANSFORM kernels PREPEND ${source}/)
 function(add_executor name)
   add_library(${name} MODULE ${kernels} $<TARGET_OBJECTS:handler>)

@@ -57,9 +57,9 @@ def _on_xla(tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None) ->
 
 def _natively(tree: EliminationTree, dtype: np.dtype) -> Executor:
     def make(own: EliminationTree) -> Executor:
-        return NativeExecutor(own, dtype, functools.partial(_on_xla, own, dtype))
+        return NativeExecutor(own, tree.sparsity, dtype, functools.partial(_on_xla, own, dtype))
 
-    return expanding(make, tree, range(len(tree.groups)))
+    return expanding(make, tree, np.setdiff1d(range(len(tree.groups)), tree.sparsity.source).tolist())
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The elimination tree, made from scopes and sizes alone.
+"""The elimination tree, made from scopes, sizes and patterns alone.
 
 Each variable has a table over itself and its later neighbours. Summing the variable out leaves a
 message, which joins the table of the first of those neighbours: its parent in the tree.
@@ -15,6 +15,7 @@ from sumout._base.arrays import ragged_arange
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._plan.order import Order, choose_order, refusal
+from sumout._plan.sparsity import Placed, Sparsity, find_sparsity, without_patterns
 from sumout.errors import IntractableError
 
 
@@ -55,6 +56,25 @@ class EliminationTree:
         """For each axis of each node's message, the axis of the parent's table; of (nodes, axes - 1)."""
         return locate(self.scopes[:, 1:], self.scopes[self.parent])
 
+    def placed(self, group: FactorGroup) -> Placed:
+        """Where the group's factors join the tables."""
+        scopes = self.node_of[group.scopes]
+        node = earliest(scopes)
+        return Placed(node, locate(scopes, self.scopes[node]))
+
+    @cached_property
+    def sparsity(self) -> Sparsity:
+        """Which nodes sum a list of terms, for an executor that can, in place of a full table."""
+        if not len(self.order) or all(group.pattern is None for group in self.groups):
+            return without_patterns(len(self.order))
+        factors, messages = [self.placed(group) for group in self.groups], Placed(self.parent, self.links)
+        return find_sparsity(self.variables, self.groups, factors, messages, self.sizes)
+
+    @property
+    def work(self) -> int:
+        """The table entries and terms that one sweep visits."""
+        return int(self.sparsity.work(self.sizes).sum())
+
     @property
     def components(self) -> int:
         return int(np.count_nonzero(self.parent < 0))
@@ -62,12 +82,20 @@ class EliminationTree:
     @cached_property
     def widest(self) -> np.ndarray:
         """The variables of the largest table."""
-        nodes = self.scopes[np.log(self.sizes).sum(1).argmax()] if len(self.order) else self.order
+        nodes = self.scopes[self._largest] if len(self.order) else self.order
         return self.order[nodes[nodes >= 0]]
 
     @property
     def largest_table(self) -> int:
+        """The most values that one node holds."""
+        if len(self.order) and (kind := self.sparsity.kind[self._largest]) >= 0:
+            return self.sparsity.terms[kind].held
         return math.prod(self.variables.sizes[self.widest].tolist())
+
+    @cached_property
+    def _largest(self) -> int:
+        held = np.log([terms.held for terms in self.sparsity.terms]).tolist()
+        return int(self.sparsity.by_node(held, np.log(self.sizes).sum(1)).argmax())
 
     def refusal(self, entries: int) -> IntractableError:
         """The error for a way to run this tree that holds this many entries."""
@@ -82,7 +110,8 @@ def elimination_tree(
     if not len(ids):
         return EliminationTree(variables, tuple(groups), ids, np.zeros((0, 1), np.int32), copies)
     chosen = choose_order(variables, groups, ids)
-    _require_room(variables, groups, chosen)
+    has_patterns = any(group.pattern is not None for group in groups)
+    _require_room(variables, groups, chosen, has_patterns)
     rows = np.repeat(np.arange(len(ids)), chosen.counts)
     around = _nodes(chosen.variables, len(variables))[chosen.neighbours]
     scopes = np.full((len(ids), 1 + chosen.counts.max()), -1, np.int32)
@@ -90,11 +119,21 @@ def elimination_tree(
     if scopes.shape[1] > 2:
         around = around[np.lexsort((around, -variables.sizes[chosen.neighbours], rows))]
     scopes[rows, 1 + ragged_arange(chosen.counts)] = around
-    return EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
+    tree = EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
+    if has_patterns and not variables.fits(entries := tree.largest_table):
+        raise tree.refusal(entries)
+    if has_patterns and not variables.fits(entries := int(tree.sparsity.entries(tree.sizes).sum())):
+        raise tree.refusal(entries)
+    return tree
 
 
-def _require_room(variables: Variables, groups: Sequence[FactorGroup], order: Order) -> None:
-    """Refuse if the largest table, all the messages together, or the tree's own arrays exceed the budget."""
+def _require_room(
+    variables: Variables, groups: Sequence[FactorGroup], order: Order, has_patterns: bool
+) -> None:
+    """Refuse if the largest table, all the messages together, or the tree's own arrays exceed the budget.
+
+    With patterns only the last is known so far, unless a table's entries are too many even to number.
+    """
     bits, count = np.log2(variables.sizes), len(order.counts)
     message_bits = np.bincount(np.repeat(np.arange(count), order.counts), bits[order.neighbours], count)
     node = int((message_bits + bits[order.variables]).argmax())
@@ -102,10 +141,11 @@ def _require_room(variables: Variables, groups: Sequence[FactorGroup], order: Or
         order.neighbours[order.counts[:node].sum() :][: order.counts[node]], order.variables[node]
     )
     entries = math.prod(variables.sizes[widest].tolist())
-    if variables.fits(entries):
+    if variables.fits(entries) or (has_patterns and entries < 2**62):
         # Every row of the tree is as long as the longest, and a cell costs half as much as a reference.
         cells = count * (1 + int(order.counts.max()))
-        entries = max(round(np.exp2(message_bits).sum()), variables.entries_to_track(cells // 2) or 0)
+        messages = 0 if has_patterns else round(np.exp2(message_bits).sum())
+        entries = max(messages, variables.entries_to_track(cells // 2) or 0)
     if not variables.fits(entries):
         raise refusal(variables, groups, widest, entries)
 

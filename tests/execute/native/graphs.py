@@ -6,39 +6,51 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout._execute.choose import choose_executor
-from sumout._graph.factors import FactorGroup
+from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import elimination_tree
 
 
 class Graph(NamedTuple):
-    """Each of `factors` is (scopes, columns), or (scopes, "own"), or (scopes, "shared")."""
+    """Each of `factors` is (scopes, columns), or (scopes, "own"), or (scopes, "shared").
+
+    A third item gives a pattern: a function from the states to each entry's class, or to -1 if it is impossible.
+    """
 
     sizes: list
     factors: list
 
-    def executor(self, name="native", dtype=float, copies=None):
+    def tree(self, copies=None, budget=2**32):
         groups = []
-        for scopes, columns in self.factors:
+        for scopes, columns, *classes in self.factors:
             scopes = np.array(scopes)
             if isinstance(columns, str):
                 columns = np.arange(len(scopes)) * (columns == "own")
             shape = tuple(self.sizes[v] for v in scopes[0])
-            groups.append(FactorGroup(scopes, np.array(columns), shape, int(max(columns)) + 1))
+            pattern = pattern_of(classes[0], shape) if classes else None
+            groups.append(FactorGroup(scopes, np.array(columns), shape, int(max(columns)) + 1, (), pattern))
         sizes = np.array(self.sizes)
         starts = np.flatnonzero(np.diff(sizes, prepend=0))
         counts = np.diff(starts, append=len(sizes))
         blocks = tuple(Block(f"v{i}", self.sizes[i], (int(n),)) for i, n in zip(starts, counts, strict=True))
-        return choose_executor(
-            elimination_tree(Variables(blocks), groups, copies), np.dtype(dtype), None, name
-        )
+        return elimination_tree(Variables(blocks, budget), groups, copies)
+
+    def executor(self, name="native", dtype=float, copies=None):
+        return choose_executor(self.tree(copies), np.dtype(dtype), None, name)
+
+
+def pattern_of(classes, shape):
+    flat = np.broadcast_to(classes(*np.indices(shape, sparse=True)), shape).ravel()
+    entries = np.flatnonzero(flat >= 0)
+    distinct, which = np.unique(flat[entries], return_inverse=True)
+    return Pattern(entries, which, len(distinct))
 
 
 def random_tables(tree, seed=0, spread=1.0, impossible=0.0):
     """Only the joint state of all zeros is sure to be possible."""
     rng, tables = np.random.default_rng(seed), []
     for group in tree.groups:
-        table = spread * rng.normal(size=(*group.shape, group.width))
+        table = spread * rng.normal(size=(*group.stored_shape, group.width))
         others = table.reshape(-1, group.width)[1:]
         others[rng.random(others.shape) < impossible] = -np.inf
         tables.append(table)

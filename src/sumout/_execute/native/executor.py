@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from sumout._execute.native.plan import make_plan
 from sumout._execute.native.primitive import Query, Sweeps, sweep
 from sumout._execute.protocol import Cost, Executor
+from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 
 
@@ -23,18 +24,18 @@ class NativeExecutor:
 
     name = "native"
 
-    def __init__(self, tree: EliminationTree, dtype: np.dtype, portable: Callable[[], Executor]) -> None:
-        self.tree, self.plan = tree, make_plan(tree)
+    def __init__(self, tree: EliminationTree, sparsity: Sparsity, dtype: np.dtype, portable: Callable[[], Executor]) -> None:
+        self.tree, self.plan = tree, make_plan(tree, sparsity)
         self._sweeps = Sweeps(self.plan, np.dtype(dtype), functools.cache(portable))
         doubles = self.plan.doubles
         if dtype != np.float64:  # The library works on copies, in double precision, of tables and results.
-            doubles += 2 * sum(math.prod(group.shape) * group.width for group in tree.groups)
+            doubles += 2 * sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
         self._stored = math.ceil(8 * doubles / tree.variables.bytes_for(1))
         if not tree.variables.fits(self._stored):
             raise tree.refusal(self._stored)
 
     def cost(self) -> Cost:
-        work = int(self.tree.sizes.prod(1).sum())
+        work = int(self.plan.sparsity.work(self.tree.sizes).sum())
         return Cost(work, self._stored, work, self._stored, None, list(self.plan.steps_in_words()))
 
     def total(self, tables: Sequence[Array], again: Partial | None = None) -> Array:

@@ -5,20 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout._base.arrays import unique_rows
-from sumout._plan.tree import EliminationTree, earliest, locate
+from sumout._plan.sparsity import Sparsity
+from sumout._plan.tree import EliminationTree
 
 
 class Inflows(NamedTuple):
-    """One entry for each factor and each message, in the first four arrays.
+    """One entry for each factor and each message, in the first five arrays.
 
     A factor's `source` is its group. A message's is -1, and its `column` is the node that sends it. Each row
     of `layouts`, of shape (layouts, 2, axes), has a table's sizes and the source's stride along each axis.
+    At a node with terms the table is the inner one, and the inflow that `has_pattern` has no real layout.
     """
 
     node: np.ndarray
     source: np.ndarray
     column: np.ndarray
     layout: np.ndarray
+    has_pattern: np.ndarray
     layouts: np.ndarray
 
     def reads_beyond(self, axes: np.ndarray) -> np.ndarray:
@@ -26,8 +29,8 @@ class Inflows(NamedTuple):
         return np.asarray(((self.layouts[:, 1] > 0)[self.layout] & ~axes[self.node]).any(1))
 
 
-def find_inflows(tree: EliminationTree, shapes: np.ndarray, shape_of: np.ndarray) -> Inflows:
-    """`shapes` has the distinct rows of `tree.sizes`, and `shape_of` each node's."""
+def find_inflows(tree: EliminationTree, sparsity: Sparsity, shapes: np.ndarray, shape_of: np.ndarray) -> Inflows:
+    """`shapes` has the distinct shapes of the tables that are laid out, and `shape_of` each node's."""
     parts, layouts, count = [], [], 0
 
     def add(node: np.ndarray, source: int, column: np.ndarray, place: np.ndarray) -> None:
@@ -38,14 +41,18 @@ def find_inflows(tree: EliminationTree, shapes: np.ndarray, shape_of: np.ndarray
         count += len(kinds)
 
     for source, group in enumerate(tree.groups):
-        scopes = tree.node_of[group.scopes]
-        node = earliest(scopes)
-        add(node, source, group.columns, locate(scopes, tree.scopes[node]))
+        node, place = tree.placed(group)
+        add(node, source, group.columns, place)
     senders = np.flatnonzero(tree.parent >= 0)
     add(tree.parent[senders], -1, senders, tree.links[senders])
     nodes, sources, columns, layout = map(np.concatenate, zip(*parts, strict=True))
     distinct, which = unique_rows(np.concatenate(layouts))
-    return Inflows(nodes, sources, columns, which[layout], distinct.reshape(-1, 2, shapes.shape[1]))
+    has_pattern = np.zeros(len(nodes), bool)
+    if sparsity.terms:
+        has_pattern = np.where(
+            sources < 0, sparsity.sender[nodes] == columns, sparsity.source[nodes] == sources
+        )
+    return Inflows(nodes, sources, columns, which[layout], has_pattern, distinct.reshape(-1, 2, shapes.shape[1]))
 
 
 def _layouts(sizes: np.ndarray, place: np.ndarray) -> np.ndarray:

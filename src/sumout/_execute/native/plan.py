@@ -15,10 +15,12 @@ import numpy as np
 from sumout._base.arrays import members, numbered, unique_rows
 from sumout._base.text import counted, format_shape
 from sumout._execute.native.inflows import Inflows, find_inflows
+from sumout._execute.native.pieces import encode_terms
 from sumout._execute.native.schedule import Schedule, make_schedule, spans
+from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 
-_VERSION = 2
+_VERSION = 3
 _MAX_WORD = 2**31 - 1
 _ONE_NODE, _ONE_PART, _MANY_PARTS = range(3)
 # Smaller messages are stored with the node last, as tables are, so that a vector holds several nodes'.
@@ -40,6 +42,7 @@ class Plan:
     """`variables` are in the order in which they are summed out, and `doubles` counts the working memory."""
 
     tree: EliminationTree
+    sparsity: Sparsity
     words: np.ndarray
     variables: np.ndarray
     doubles: int
@@ -50,7 +53,9 @@ class Plan:
         if (schedule := self.schedule) is None:
             return
         sizes, lengths = self.tree.sizes[schedule.nodes[schedule.starts]], schedule.lengths
-        first, kind = numbered([*sizes.T, schedule.is_chain, schedule.matrix >= 0])
+        terms = self.sparsity.kind[schedule.nodes[schedule.starts]]
+        counts = np.array([*(len(own.inputs) for own in self.sparsity.terms), 0])[terms]
+        first, kind = numbered([*sizes.T, schedule.is_chain, schedule.matrix >= 0, counts])
         variables = members(np.repeat(kind, lengths), len(first))
         for i in np.argsort(first):
             step, own = first[i], lengths[kind == i]
@@ -64,7 +69,8 @@ class Plan:
             how += ", by matrix products" if schedule.matrix[step] >= 0 else ""
             shape = format_shape([sizes[step, 0], *(n for n in sizes[step, 1:] if n > 1)])
             names = self.tree.variables.describe(self.variables[variables[i]])
-            yield f"sum out {names} {how}; tables of {shape}"
+            listed = f", as {counted(int(counts[step]), 'term')} each" if counts[step] else ""
+            yield f"sum out {names} {how}; tables of {shape}{listed}"
 
 
 class _Messages(NamedTuple):
@@ -75,23 +81,26 @@ class _Messages(NamedTuple):
     column: np.ndarray
 
 
-def make_plan(tree: EliminationTree) -> Plan:
-    """Raises IntractableError if a table or an index would not fit 32 bits."""
+def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
+    """The groups with patterns must be those that `sparsity` uses.
+
+    Raises IntractableError if a table or an index would not fit 32 bits.
+    """
     groups, count = tree.groups, len(tree.order)
-    sources = np.array([(math.prod(g.shape), g.width, g.width, 1, _ONE_PART) for g in groups], int).reshape(
+    sources = np.array([(math.prod(g.stored_shape), g.width, g.width, 1, _ONE_PART) for g in groups], int).reshape(
         -1, 5
     )
     if not count:
         return Plan(
-            tree, _encoded([_VERSION, len(groups), 0, 0, 0, 1], sources, *[[]] * 6), tree.order, 0, None
+            tree, sparsity, _encoded([_VERSION, len(groups), 0, 0, 0, 1], sources, *[[]] * 9), tree.order, 0, None
         )
-    if (largest := max(tree.largest_table, int(tree.sizes[:, 0].sum()))) > _MAX_WORD:
+    if (largest := int(max(sparsity.work(tree.sizes).max(), tree.sizes[:, 0].sum()))) > _MAX_WORD:
         raise tree.refusal(largest)
-    shapes, shape_of = unique_rows(tree.sizes)
-    inflows = find_inflows(tree, shapes, shape_of)
-    schedule = make_schedule(tree, inflows, shape_of)
+    shapes, shape_of = unique_rows(sparsity.by_node([terms.inner for terms in sparsity.terms], tree.sizes))
+    inflows = find_inflows(tree, sparsity, shapes, shape_of)
+    schedule = make_schedule(tree, sparsity, inflows, shape_of)
     first, lengths = schedule.nodes[schedule.starts], schedule.lengths
-    states, entries = tree.sizes[first, 0], tree.sizes[first, 1:].prod(1)
+    states, entries = tree.sizes[first, 0], sparsity.entries(tree.sizes)[first].astype(int)
     step_of, rank = np.empty(count, np.int32), np.empty(count, np.int32)
     step_of[schedule.nodes] = np.repeat(np.arange(len(first)), lengths)
     rank[schedule.nodes] = np.arange(count) - np.repeat(schedule.starts, lengths)
@@ -106,7 +115,8 @@ def make_plan(tree: EliminationTree) -> Plan:
     records, indices, owner, shared = _inflow_records(inflows, schedule, messages, step_of, rank)
 
     # Beside a matrix, a node's arrays are over its states or its message, and never over both.
-    has_matrix, size = schedule.matrix >= 0, states * entries
+    has_matrix, kind = schedule.matrix >= 0, sparsity.kind[first]
+    size = np.where(kind < 0, states * entries, np.array([*(x.held for x in sparsity.terms), 0])[kind])
     held = np.where(has_matrix, np.maximum(states, entries), size)
     dense_tile = np.where(size * _tile_lengths(size) > _MAX_TILE_ENTRIES, 1, _tile_lengths(size))
     tile = np.where(has_matrix, _tile_lengths(held).clip(_MIN_MATRIX_TILE), dense_tile)
@@ -115,6 +125,7 @@ def make_plan(tree: EliminationTree) -> Plan:
         [
             *(schedule.starts, lengths, states, entries, tile, dense_tile, messages.target, messages.column),
             *(np.cumsum(counts) - counts, counts, schedule.is_chain, schedule.matrix, shared),
+            *(kind, np.where(kind < 0, 0, size - entries)),
         ]
     )
     in_part = np.bincount(schedule.part)
@@ -142,8 +153,9 @@ def make_plan(tree: EliminationTree) -> Plan:
         records,
         indices,
         [] if tree.copies is None else tree.copies[variables],
+        *encode_terms(sparsity.terms),
     )
-    return Plan(tree, words, variables, int(each_part) * len(in_part), schedule)
+    return Plan(tree, sparsity, words, variables, int(each_part) * len(in_part), schedule)
 
 
 def _tile_lengths(entries: np.ndarray) -> np.ndarray:
@@ -191,7 +203,9 @@ def _inflow_records(
     links, factors = np.flatnonzero(is_link & (position == 1)), np.flatnonzero(in_matrix & (position == 0))
 
     rest = np.flatnonzero(~is_link & ~in_matrix)
-    first, slot = numbered([step[rest], source[rest], inflows.layout[rest]])
+    # The inflow with the pattern comes last.
+    layout = np.where(inflows.has_pattern, 0, inflows.layout)
+    first, slot = numbered([step[rest], inflows.has_pattern[rest], source[rest], layout[rest]])
     order = np.argsort(slot * len(rank) + position[rest], kind="stable")
     first, rest, slot = rest[first], rest[order], slot[order]
     counts, nodes, columns = np.bincount(slot), position[rest], column[rest]
@@ -206,7 +220,7 @@ def _inflow_records(
     indices[places], indices[places + listed[slot[chosen]]] = nodes[chosen], columns[chosen]
 
     def records(which: np.ndarray, *fields: np.ndarray | int) -> np.ndarray:
-        return np.column_stack(np.broadcast_arrays(source[which], inflows.layout[which], *fields))
+        return np.column_stack(np.broadcast_arrays(source[which], layout[which], *fields))
 
     owner = step[np.concatenate([links, first, factors])]
     unordered = [

@@ -5,12 +5,14 @@ at one depth, which fill the lanes of a vector.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from sumout._base.arrays import numbered, ragged_arange
 from sumout._execute.native.inflows import Inflows
+from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 
 # A matrix is exponentiated once and kept, which pays if this many nodes use it.
@@ -48,12 +50,15 @@ class Schedule(NamedTuple):
         return np.diff(self.starts, append=len(self.nodes))
 
 
-def make_schedule(tree: EliminationTree, inflows: Inflows, shape_of: np.ndarray) -> Schedule:
+def make_schedule(tree: EliminationTree, sparsity: Sparsity, inflows: Inflows, shape_of: np.ndarray) -> Schedule:
     parent, count = tree.parent, len(tree.parent)
-    kind = 2 * shape_of + (parent < 0)
+    kind, has_terms = 2 * shape_of + (parent < 0), sparsity.kind >= 0
+    if sparsity.terms:
+        # A step reads all of its patterns' values from one source.
+        kind = numbered([kind, sparsity.kind, sparsity.source])[1]
     root, depth = _climb(parent, parent >= 0)
     has_lanes = _counts(depth, kind) >= _MIN_LANES
-    top, matrix, in_matrix = _find_chains(tree, inflows, kind, depth, has_lanes)
+    top, matrix, in_matrix = _find_chains(tree, inflows, kind, depth, has_lanes, has_terms)
     is_chained = top >= 0
     if is_chained.any():
         depth = _climb(parent, (parent >= 0) & (~is_chained | (top == np.arange(count))))[1]
@@ -62,7 +67,7 @@ def make_schedule(tree: EliminationTree, inflows: Inflows, shape_of: np.ndarray)
     is_rare = ~is_chained & has_lanes & (sharers < np.minimum(_counts(depth, kind), _MIN_LANES))
     matrix = np.where(is_rare & (tree.sizes.prod(1) < _MIN_LARGE_MATRIX), -1, matrix)
 
-    part = _parts(tree, inflows, root, is_chained)
+    part = _parts(tree, inflows, root, is_chained, sparsity.work(tree.sizes))
     inflow_kind = np.where(is_chained, 0, _kinds_of_inflow(inflows, count))
     step = numbered([part, -depth, top, kind, matrix, inflow_kind])[1]
     # Side by side, nodes go in the order of their variables, which is usually that of their factors' columns.
@@ -77,19 +82,20 @@ def make_schedule(tree: EliminationTree, inflows: Inflows, shape_of: np.ndarray)
 
 
 def _find_chains(
-    tree: EliminationTree, inflows: Inflows, kind: np.ndarray, depth: np.ndarray, has_lanes: np.ndarray
+    tree: EliminationTree, inflows: Inflows, kind: np.ndarray, depth: np.ndarray, has_lanes: np.ndarray, has_terms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By node, the top of its chain and its matrix's number, or -1; and which inflows are in a matrix."""
     parent, states, entries = tree.parent, tree.sizes[:, 0], tree.sizes[:, 1:].prod(1)
     link = np.full(len(parent), -1)
-    link[inflows.column[inflows.source < 0]] = inflows.layout[inflows.source < 0]
+    is_link = (inflows.source < 0) & ~inflows.has_pattern
+    link[inflows.column[is_link]] = inflows.layout[is_link]
     chains = functools.partial(
         _chains, parent, link, np.where(has_lanes, _MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN)
     )
     rows = np.zeros(tree.sizes.shape, bool)
     rows[:, 0] = True
     in_matrix = inflows.reads_beyond(rows)
-    matrix = _matrices(inflows, in_matrix, entries > 1)
+    matrix = _matrices(inflows, in_matrix, (entries > 1) & ~has_terms)
     top = chains(matrix >= 0, kind, matrix)
     # Nodes that share matrices with those beside them, and not along their chain, are best left side by side.
     is_free = (top < 0) & ((matrix < 0) | (_counts(depth, matrix) < _MIN_LANES))
@@ -98,7 +104,7 @@ def _find_chains(
     # Where a chain's message is over several variables, its matrix can have a row for each entry of that.
     is_joint = (
         (others >= 0) & (entries > states) & (entries <= np.minimum(_MAX_FILL * states, _MAX_JOINT_ROWS))
-    )
+    ) & ~has_terms
     if is_joint.any():
         below = np.flatnonzero(is_joint & (others != np.arange(len(others))))
         incoming = np.full(len(parent), -1)
@@ -155,7 +161,7 @@ def _chains(
 
     A chain is a path of allowed nodes that agree in all labels and, below the top, in their `link`.
     """
-    joins = allowed & (parent >= 0) & allowed[parent]
+    joins = allowed & (link >= 0) & allowed[parent]
     for label in labels:
         joins &= label == label[parent]
     children = np.flatnonzero(joins & ((link == link[parent]) | ~joins[parent]))
@@ -179,16 +185,16 @@ def _kinds_of_inflow(inflows: Inflows, count: int) -> np.ndarray:
     return numbered([kinds])[1]
 
 
-def _parts(tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained: np.ndarray) -> np.ndarray:
+def _parts(tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained: np.ndarray, work: np.ndarray) -> np.ndarray:
     """Each node's part. The parts have about equal work, and do not depend on the machine."""
-    work = np.bincount(root, tree.sizes.prod(1), len(root))
+    work = np.bincount(root, work, len(root))
     total, alone = work.sum(), np.count_nonzero(~is_chained)
     together = 1 if total >= _WORK_OF_FULL_VECTORS * alone else _MIN_PART_COMPONENTS
     count = int(min(total // _PART_WORK, tree.components // together, _MAX_PARTS))
     while count > 1:
         part = _renumbered(((np.cumsum(work) - work / 2) * (count / total)).astype(int)[root])
         # Each part adds to its own copy of the marginals of a table that other parts read.
-        shared = sum(np.prod(g.shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part))
+        shared = sum(math.prod(g.stored_shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part))
         if 2 * count * shared <= total:
             return part
         count = min(count // 2, max(2, int(total / (2 * shared))))

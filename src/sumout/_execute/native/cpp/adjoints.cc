@@ -1,6 +1,6 @@
 // Adjoints, in log space. What an inflow gets is the sum of all the others: nothing of its own is subtracted.
 #include "scaling.h"
-#include "sweep.h"
+#include "terms.h"
 
 namespace sumout {
 namespace {
@@ -76,6 +76,20 @@ void write_logs(Sweep& sweep, const Inflow& inflow, const Tile& tile, const doub
   }
 }
 
+// `table` has the logs of all but the inflow itself.
+void hand_over(Sweep& sweep, const Inflow& inflow, const Tile& tile, double* table) {
+  const Index pitch = tile.pitch;
+  const Layout& layout = sweep.plan.layouts[inflow.layout];
+  double *adjoints = sweep.weights.reserve(layout.reach * pitch),
+         *scratch = sweep.column.reserve(layout.reach * pitch);
+  if (pitch == 1) {
+    collect_logs(layout, Constant<1>{}, table, scratch, adjoints);
+  } else {
+    collect_logs(layout, pitch, table, scratch, adjoints);
+  }
+  write_logs(sweep, inflow, tile, adjoints);
+}
+
 // `peaks` has what the forward sweep took out of each node's message.
 void pass_to(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* peaks) {
   const Index pitch = tile.pitch, columns = tile.message_size();
@@ -94,20 +108,56 @@ void pass_to(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double*
       }
     }
   }
-  const Layout& layout = sweep.plan.layouts[inflow.layout];
-  double *adjoints = sweep.weights.reserve(layout.reach * pitch),
-         *scratch = sweep.column.reserve(layout.reach * pitch);
-  if (pitch == 1) {
-    collect_logs(layout, Constant<1>{}, table, scratch, adjoints);
-  } else {
-    collect_logs(layout, pitch, table, scratch, adjoints);
+  hand_over(sweep, inflow, tile, table);
+}
+
+template <Role kTo, Role kFirst, Role kSecond>
+void contract(Sweep& sweep, const Tile& tile, const double* first, const double* second, Index count,
+              double* logs) {
+  double* sums = sweep.weights.reserve(count);
+  contract_logs<kTo, kFirst, kSecond>(sweep.plan, tile, first, second, count, logs, sums);
+  for (Index i = 0; i < count; i += kWidth) store(logs + i, load(logs + i) + log(load(sums + i)));
+}
+
+void pass_through_terms(Sweep& sweep, const Tile& tile) {
+  const Inner inner(sweep, tile);
+  const Index size = tile.message_size(), room = padded(std::max(inner.inputs, inner.values)) + kWidth;
+  double *inputs = sweep.operands.reserve(3 * room), *values = inputs + room, *adjoints = values + room;
+  read_operands(sweep, inner, inputs, values);
+  extend_logs(sweep, inner, inputs);
+  double* message = sweep.message.reserve(size);
+  contract<kOutput, kInput, kClass>(sweep, tile, inputs, values, size, message);
+  const double* peaks = normalise(sweep, tile, message);
+  double* outside = receive(sweep, tile);
+  for (Index row = 0; row < size; row += tile.pitch) {
+    for (Index i = 0; i < tile.count; ++i) outside[row + i] -= peaks[i];
   }
-  write_logs(sweep, inflow, tile, adjoints);
+  if (sweep.results[inner.patterned.source]) {
+    contract<kClass, kInput, kOutput>(sweep, tile, inputs, outside, inner.values, adjoints);
+    write_logs(sweep, inner.patterned, tile, adjoints);
+  }
+  contract<kInput, kClass, kOutput>(sweep, tile, values, outside, inner.inputs, adjoints);
+  for (const Index start : {inner.prefixes, inner.suffixes}) {
+    if (!start) continue;
+    accumulate_logs(sweep, inner, adjoints + start, inputs, start == inner.prefixes);
+    for (Index i = 0; i < inner.size; i += kWidth) {
+      store(adjoints + i,
+            log_add_exp(load(adjoints + i), leading(load(inputs + i), inner.size - i, -kInfinity)));
+    }
+  }
+  for (const Inflow& inflow : inner.inflows) {
+    if (!sweep.results[inflow.source]) continue;
+    double* table = sweep.table.reserve(inner.size);
+    assemble(sweep, inner.inflows, inner.tile, table, &inflow);
+    for (Index i = 0; i < inner.size; i += kWidth) store(table + i, load(table + i) + load(adjoints + i));
+    hand_over(sweep, inflow, inner.tile, table);
+  }
 }
 
 }  // namespace
 
 void pass_adjoints(Sweep& sweep, const Tile& tile) {
+  if (tile.step.terms >= 0) return pass_through_terms(sweep, tile);
   const Span<Inflow> inflows = sweep.inflows(tile);
   const double* table = assemble_table(sweep, inflows, tile);
   const double* found =

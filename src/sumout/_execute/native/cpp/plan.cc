@@ -6,7 +6,7 @@
 namespace sumout {
 namespace {
 
-constexpr Word kVersion = 2;
+constexpr Word kVersion = 3;
 constexpr Index kMaxWord = std::numeric_limits<Word>::max();
 // A layout's inner offsets cover whole trailing axes, up to this many entries.
 constexpr Index kInnerEntries = 256;
@@ -65,6 +65,9 @@ Plan::Plan(Span<Word> words) {
   inflows = section<Inflow>(words);
   indices = section<Word>(words);
   copies = section<Word>(words);
+  terms = section<Terms>(words);
+  pieces = section<Piece>(words);
+  lists = section<Word>(words);
   require(within(0, groups, sources.size) && within(0, matrices, steps.size) && nodes >= 0 && tape >= 0 &&
               (copies.size == 0 || copies.size == nodes),
           "the plan's header does not match its sections");
@@ -78,9 +81,11 @@ Plan::Plan(Span<Word> words) {
   expand_layouts(layout_rows, header[0].axes);
   for (const Part& part : parts)
     require(within(part.first_step, part.steps, steps.size), "a part has no steps");
+  for (const Terms& own : terms) check(own);
   for (const Step& step : steps) {
     check(step);
-    work = std::min(work + step.size() * step.nodes, Index{1} << 61);
+    const Index each = step.terms < 0 ? step.size() : std::max(step.operands, terms[step.terms].count);
+    work = std::min(work + each * step.nodes, Index{1} << 61);
   }
 }
 
@@ -115,9 +120,42 @@ void Plan::expand_layouts(Span<Word> rows, Index axes) {
   }
 }
 
+void Plan::check(const Terms& own) const {
+  const Index count = (own.count + kPiece - 1) / kPiece;
+  require(own.count > 0 && own.states > 0 && own.columns > 0 && Index{own.states} * own.columns <= kMaxWord &&
+              within(own.first_piece, count, pieces.size),
+          "a list of terms is out of range");
+  Index reach[3] = {};
+  for (const Piece& piece : Span<Piece>{pieces.data + own.first_piece, count}) {
+    for (const Role role : {kInput, kClass, kOutput}) {
+      std::uint32_t highest = piece.at[role];  // As unsigned, a negative index is too high.
+      if (piece.way(role) >= Layout::kScattered) {
+        require(within(piece.at[role], kPiece, lists.size), "a piece's list is out of range");
+        highest = 0;
+        for (Index i = 0; i < kPiece; ++i)
+          highest = std::max<std::uint32_t>(highest, lists[piece.at[role] + i]);
+      }
+      reach[role] = std::max(reach[role], highest + (piece.way(role) == Layout::kContiguous ? kPiece : 1));
+    }
+  }
+  require(reach[kInput] <= own.inputs() && reach[kClass] <= own.values && reach[kOutput] <= own.entries,
+          "a term is out of range");
+}
+
+void Plan::check_terms(const Step& step) const {
+  require(within(step.terms, 1, terms.size) && step.matrix == -1 && step.target != -1 &&
+              step.inflows > (step.is_chain != 0),
+          "a step cannot have terms");
+  const Terms& own = terms[step.terms];
+  require(step.states == own.states && step.entries == own.entries &&
+              step.operands == own.inputs() + own.values &&
+              sources[inflows_of(step)[step.inflows - 1].source].entries == own.values,
+          "a step's terms do not fit");
+}
+
 void Plan::check(const Step& step) const {
   require(within(step.first_node, step.nodes, nodes) && step.states > 0 && step.entries > 0 &&
-              step.size() <= kMaxWord && within(step.tile - Index{1}, 1, kMaxTile) &&
+              (step.size() <= kMaxWord || step.terms != -1) && within(step.tile - Index{1}, 1, kMaxTile) &&
               within(step.dense_tile - Index{1}, 1, kMaxTile),
           "a step has a bad shape");
   if (step.target == -1) {
@@ -130,7 +168,12 @@ void Plan::check(const Step& step) const {
   }
   require(within(step.first_inflow, step.inflows, inflows.size), "a step's inflows are out of range");
   const Span<Inflow> own = inflows_of(step);
-  for (const Inflow& inflow : own) check(step, inflow);
+  for (const Inflow& inflow : own) check_columns(step, inflow);
+  const bool has_terms = step.terms != -1;
+  if (has_terms) check_terms(step);
+  for (Index i = 0; i < own.size - has_terms; ++i) {
+    check_layout(has_terms ? terms[step.terms].inner(step) : step, own[i]);
+  }
   if (step.is_chain) {
     require(own.size > 0 && own[0].source == step.target && own[0].listed < 0 && own[0].stride == 1 &&
                 own[0].column + 1 == step.column,
@@ -145,14 +188,17 @@ void Plan::check(const Step& step) const {
   }
 }
 
-void Plan::check(const Step& step, const Inflow& inflow) const {
+void Plan::check_layout(const Step& step, const Inflow& inflow) const {
+  const Layout& layout = layouts[inflow.layout];
+  require(layout.states == step.states && layout.outer.size * layout.inner.size == step.size() &&
+              layout.reach == sources[inflow.source].entries,
+          "an inflow's layout does not fit");
+}
+
+void Plan::check_columns(const Step& step, const Inflow& inflow) const {
   require(within(inflow.source, 1, sources.size) && within(inflow.layout, 1, layouts.size()),
           "an inflow is out of range");
   const Source& source = sources[inflow.source];
-  const Layout& layout = layouts[inflow.layout];
-  require(layout.states == step.states && layout.outer.size * layout.inner.size == step.size() &&
-              layout.reach == source.entries,
-          "an inflow's layout does not fit");
   bool valid = true;
   if (inflow.listed < 0) {
     valid = within(inflow.column, 1, source.width) &&

@@ -58,8 +58,26 @@ struct Step {
   Word is_chain;
   // Unless `matrix` is -1, the last `shared` inflows are the same for all nodes, and form a `Matrix`.
   Word matrix, shared;
+  // Unless `terms` is -1, the last inflow has a pattern, and a node has this many inputs and classes.
+  Word terms, operands;
 
   Index size() const { return Index{states} * entries; }
+};
+
+// The three indices of a term.
+enum Role { kInput, kClass, kOutput };
+constexpr Index kPiece = 8;
+
+// `count` terms, from an inner table of `states` x `columns` and `values` classes to a message's `entries`.
+struct Terms {
+  Word states, columns, entries, has_prefixes, has_suffixes, is_partial, values, first_piece, count;
+
+  Index inputs() const { return Index{states} * columns * (1 + (has_prefixes != 0) + (has_suffixes != 0)); }
+  // The step as it would be if its tables were the inner ones.
+  Step inner(Step step) const {
+    step.entries = columns;
+    return step;
+  }
 };
 
 struct Part {
@@ -82,6 +100,17 @@ struct Layout {
   }
 };
 
+// Eight terms. By role: the first index, or for scattered ones where their list starts.
+struct Piece {
+  Word at[3], ways;
+
+  Word way(Role role) const { return ways >> 2 * role & 3; }
+  Index index(Role role, Index term, const Word* lists) const {
+    if (way(role) == Layout::kConstant) return at[role];
+    return way(role) == Layout::kContiguous ? at[role] + term : lists[at[role] + term];
+  }
+};
+
 // A view of the encoded words. Making one checks that no sweep can leave its arrays.
 struct Plan {
   explicit Plan(Span<Word> words);
@@ -97,12 +126,18 @@ struct Plan {
   Span<Inflow> inflows;
   Span<Word> indices;
   Span<Word> copies;  // By node, or empty.
+  Span<Terms> terms;
+  Span<Piece> pieces;
+  Span<Word> lists;
   std::vector<Layout> layouts;
 
  private:
   void expand_layouts(Span<Word> rows, Index axes);
+  void check(const Terms& own) const;
   void check(const Step& step) const;
-  void check(const Step& step, const Inflow& inflow) const;
+  void check_terms(const Step& step) const;
+  void check_layout(const Step& step, const Inflow& inflow) const;
+  void check_columns(const Step& step, const Inflow& inflow) const;
 
   std::vector<Word> offsets_;
 };

@@ -66,7 +66,7 @@ void run_fastest(Sweep& sweep, Tape& tape, const Tile& tile) {
   }
 }
 
-// With `only`, every tile goes to that kernel.
+// With `only`, every tile goes to that kernel, or to its like for terms.
 void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only) {
   sweep.total = 0;
   for (const Step& step : sweep.plan.steps_of(part)) {
@@ -74,6 +74,12 @@ void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only)
       double* zeros = sweep.message.reserve(step.entries);
       clear(zeros, step.entries);
       write(sweep.plan, sweep.plan.inflows_of(step)[0], {step, 0, 1, 1}, zeros, sweep.messages[step.target]);
+    }
+    if (step.terms >= 0) {
+      for_each_tile(step, step.is_chain ? 1 : step.tile, false, false, [&](const Tile& tile) {
+        tape.run(sweep, only == &kMaximum ? kSparseMaximum : kSparse, tile);
+      });
+      continue;
     }
     const Index length = only ? step.dense_tile : step.tile;
     const bool by_stretch = !only || (only == &kMaximum && step.size() <= kMaxSmallTable);
@@ -124,7 +130,7 @@ double run_part(const Plan& plan, const Part& part, const Request& request) {
   } else if (query == Query::kAdjoints) {
     const Span<Step> steps = plan.steps_of(part);
     for (Index i = steps.size - 1; i >= 0; --i) {
-      for_each_tile(steps[i], steps[i].dense_tile, false, true,
+      for_each_tile(steps[i], steps[i].is_chain && steps[i].terms >= 0 ? 1 : steps[i].dense_tile, false, true,
                     [&](const Tile& tile) { pass_adjoints(sweep, tile); });
     }
   } else if (query == Query::kMode || query == Query::kSample) {

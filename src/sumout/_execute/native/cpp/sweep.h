@@ -69,7 +69,7 @@ struct Sweep {
   // Whether a scaled kernel met a NaN or +inf, which only log space treats by the rules.
   bool needs_log_space = false;
   // Scratch, named for the shape that it usually holds.
-  Buffer table, weights, message, column, nodes, work;
+  Buffer table, weights, message, column, nodes, work, operands;
 
  private:
   std::vector<Buffer> storage_;
@@ -159,8 +159,8 @@ struct Kernel {
   void (*backward)(Sweep& sweep, const Tile& tile, double* kept);
 };
 
-// Each is in the file of its name, but for `kMaximum`, which is `kDense` with a maximum for the sum.
-extern const Kernel kDense, kMaximum, kShared, kNarrowChain, kWideChain, kRescue;
+// Each is in the file of its name, but for the two that take a maximum where `kDense` and `kSparse` sum.
+extern const Kernel kDense, kMaximum, kShared, kNarrowChain, kWideChain, kRescue, kSparse, kSparseMaximum;
 
 // dense.cc: the log of the sum over the table's first axis, in `sweep.message`.
 double* sum_out(Sweep& sweep, const Tile& tile, const double* table, double* kept);
