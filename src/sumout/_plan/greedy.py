@@ -3,6 +3,7 @@
 import heapq
 import math
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,20 @@ class Limits(NamedTuple):
 
     work: float
     held: int
+
+
+class Patterned(NamedTuple):
+    """Factors with one pattern, of about this many `terms`. In `scopes`, -1 is a variable that is gone."""
+
+    scopes: np.ndarray
+    terms: int
+
+    def among(self, ids: np.ndarray) -> "Patterned":
+        """With the variables numbered by their positions in `ids`, and the others gone."""
+        position = np.full(max(self.scopes.max(initial=0), ids.max(initial=0)) + 2, -1)
+        position[ids] = np.arange(len(ids))
+        scopes = position[self.scopes]
+        return Patterned(scopes[(scopes >= 0).sum(1) > 1], self.terms)
 
 
 class Attempt(NamedTuple):
@@ -35,20 +50,38 @@ class Attempt(NamedTuple):
 
 
 class _Record:
-    def __init__(self, sizes: np.ndarray, limits: Limits) -> None:
+    def __init__(self, sizes: np.ndarray, patterned: Sequence[Patterned], limits: Limits) -> None:
         self.sizes, self.limits = sizes.tolist(), limits
         self.order, self.counts, self.neighbours = array("i"), array("i"), array("i")
         self.work = self.messages = self.largest = 0
         self.widest: list[int] = []
+        # By variable: the factors with patterns that no table has taken yet, each as [entries, terms].
+        self.patterns: dict[int, list[list[int]]] = {}
+        for scopes, terms in patterned:
+            for scope in scopes.tolist():
+                factor = [math.prod(self.sizes[variable] for variable in scope if variable >= 0), terms]
+                for variable in scope:
+                    self.patterns.setdefault(variable, []).append(factor)
 
     def table(self, variable: int, around: set[int]) -> int:
-        return math.prod(map(self.sizes.__getitem__, around), start=self.sizes[variable])
+        """What summing the variable out visits. One pattern saves some, and others are in full."""
+        entries = math.prod(map(self.sizes.__getitem__, around), start=self.sizes[variable])
+        if variable not in self.patterns or not (own := sorted(filter(None, self.patterns[variable]))):
+            return entries
+        size, terms = own.pop()
+        listed = entries * terms // size + entries // self.sizes[variable] + sum(size for size, _ in own)
+        return min(entries, listed)
 
     def add(self, variable: int, around: set[int]) -> bool:
         """Whether the order is still within the limits. Any executor holds a table and all messages."""
         entries = self.table(variable, around)
         self.work += entries
-        self.messages += entries // self.sizes[variable]
+        if variable in self.patterns:
+            self.messages += math.prod(map(self.sizes.__getitem__, around))
+            for factor in self.patterns.pop(variable):
+                factor.clear()
+        else:
+            self.messages += entries // self.sizes[variable]
         if entries > self.largest:
             self.largest, self.widest = entries, [variable, *around]
         if self.work > self.limits.work or max(self.largest, self.messages) > self.limits.held:
@@ -64,11 +97,20 @@ class _Record:
         return Attempt(order, counts, neighbours, np.array(self.widest), self.work, held, is_complete)
 
 
-def in_order(graph: sparse.csr_array, sizes: np.ndarray, order: np.ndarray, limits: Limits) -> Attempt:
+def in_order(
+    graph: sparse.csr_array,
+    sizes: np.ndarray,
+    patterned: Sequence[Patterned],
+    order: np.ndarray,
+    limits: Limits,
+) -> Attempt:
     """Follow a given order, as far as the limits allow."""
     later = sparse.triu(graph[order][:, order], format="csr")
     starts, ends = memoryview(later.indptr), memoryview(later.indices)
-    record, inherited = _Record(sizes[order], limits), dict[int, set[int]]()
+    record, inherited = (
+        _Record(sizes[order], [own.among(order) for own in patterned], limits),
+        dict[int, set[int]](),
+    )
     for variable in range(len(order)):
         around = inherited.pop(variable, None) or set()
         around.update(ends[starts[variable] : starts[variable + 1]])
@@ -82,10 +124,12 @@ def in_order(graph: sparse.csr_array, sizes: np.ndarray, order: np.ndarray, limi
     return record.result().renumbered(order)
 
 
-def min_fill(graph: sparse.csr_array, sizes: np.ndarray, limits: Limits) -> Attempt:
+def min_fill(
+    graph: sparse.csr_array, sizes: np.ndarray, patterned: Sequence[Patterned], limits: Limits
+) -> Attempt:
     """Always take the variable whose elimination adds the fewest edges."""
     around = [set(row.tolist()) for row in np.split(graph.indices, graph.indptr[1:-1])]
-    record = _Record(sizes, limits)
+    record = _Record(sizes, patterned, limits)
 
     def score(variable: int) -> tuple[float, int, int]:
         adjacent = around[variable]

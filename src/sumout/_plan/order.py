@@ -13,10 +13,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._graph.factors import FactorGroup
+from sumout._base.arrays import ragged_arange
+from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.refusals import FEW_VARIABLES, Cause, refuse
 from sumout._graph.variables import Variables, joint_states
 from sumout._plan import greedy
+from sumout._plan.sweeps import SWEEPS, breadth_first
 from sumout.errors import IntractableError
 
 # The search runs on a piece of this many variables first, so that a hopeless graph is refused quickly.
@@ -27,6 +29,8 @@ _SWEEP_ADVANTAGE = 3
 _CHEAP_WORK = 32
 # Edges join the graph this many at a time, so that a dense one is refused before it is all built.
 _CHUNK = 2**22
+# A variable with more neighbours than this is not tried as a leaf of a pattern.
+_MAX_LEAF_DEGREE = 8
 
 
 class Order(NamedTuple):
@@ -63,9 +67,14 @@ def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.nd
             staying = np.flatnonzero(~going)
             graph, ids = graph[staying][:, staying], ids[staying]
 
+    patterned = [greedy.Patterned(g.scopes, _runs(g.pattern)) for g in groups if g.pattern is not None]
+    if wide := [own.among(ids).scopes.ravel() for own in patterned if own.scopes.shape[1] > 2]:
+        # A variable that only one pattern reads leaves it few classes, so it goes before those that it joins.
+        leaves = _with_joined_neighbours(graph, np.bincount(np.concatenate(wide), minlength=len(ids)) == 1)
+        remove(np.argsort(~leaves, kind="stable"), leaves)
     while len(ids):
         tried: list[np.ndarray] = []
-        for sweep in _SWEEPS:
+        for sweep in SWEEPS:
             if len(ids) and _is_new(order := sweep(variables, graph, ids), tried):
                 remove(order, _in_component_without_fill(graph, order))
         if not len(ids) or 8 * (leaves := _leaves(graph, ids, len(variables), groups)).sum() <= len(ids):
@@ -74,13 +83,18 @@ def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.nd
     if len(ids) > _TRIAL_SIZE:
         _refuse_dense_minor(variables, groups, graph, ids)
     if len(ids):
-        attempts = list(_attempts(variables, graph, ids))
+        attempts = list(_attempts(variables, graph, ids, [own.among(ids) for own in patterned]))
         best = min((a for a in attempts if a.is_complete), key=lambda a: a.work, default=attempts[-1])
         best = best.renumbered(ids)
         if not best.is_complete:
             raise refusal(variables, groups, best.widest, best.held)
         parts.append(Order(best.order, best.counts, best.neighbours))
     return Order(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _runs(pattern: Pattern) -> int:
+    """How many stretches of equal entries it has along its last axis, which is about its number of terms."""
+    return 1 + int(np.count_nonzero((np.diff(pattern.entries) != 1) | (np.diff(pattern.classes) != 0)))
 
 
 def _is_new(order: np.ndarray, tried: list[np.ndarray]) -> bool:
@@ -184,6 +198,19 @@ def _in_component_without_fill(graph: sparse.csr_array, order: np.ndarray) -> np
     return np.bincount(component[order[rows[others][missing]]], minlength=count)[component] == 0
 
 
+def _with_joined_neighbours(graph: sparse.csr_array, candidates: np.ndarray) -> np.ndarray:
+    """Which of the candidates have neighbours that are all adjacent, so that they add no edge."""
+    degree = np.diff(graph.indptr)
+    candidates = candidates & (degree <= _MAX_LEAF_DEGREE)
+    owners = np.repeat(own := np.flatnonzero(candidates), pairs := degree[own] ** 2)
+    first, second = (
+        graph.indices[graph.indptr[owners] + i] for i in divmod(ragged_arange(pairs), degree[owners])
+    )
+    if (once := first < second).any():
+        candidates[owners[once][~graph[first[once], second[once]]]] = False
+    return candidates
+
+
 def _leaves(
     graph: sparse.csr_array, ids: np.ndarray, count: int, groups: Sequence[FactorGroup]
 ) -> np.ndarray:
@@ -196,97 +223,31 @@ def _leaves(
     return np.diff(graph.indptr) < arity[ids]
 
 
-def _as_numbered(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    return np.arange(len(ids))
-
-
-def _backwards(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    """This adds no edge to a tree whose parents are numbered before their children."""
-    return np.arange(len(ids))[::-1]
-
-
-def _large_arrays_first(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    return np.argsort(-np.diff(variables.starts)[variables.block_of(ids)], kind="stable")
-
-
-def _interleaved(variables: Variables, ids: np.ndarray, longest_first: bool) -> np.ndarray:
-    """Walk through all the arrays at once, each at the pace that ends them together."""
-    progress = []
-    for block, count in zip(variables.blocks, np.diff(variables.starts), strict=True):
-        axes = np.arange(len(block.shape))
-        if longest_first:
-            axes = np.argsort([-n for n in block.shape], kind="stable")
-        walk = np.arange(1, count + 1).reshape([block.shape[a] for a in axes])
-        progress.append(walk.transpose(np.argsort(axes)).ravel() / max(count, 1))
-    return np.lexsort((-np.diff(variables.starts)[variables.block_of(ids)], np.concatenate(progress)[ids]))
-
-
-def _by_rows(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    return _interleaved(variables, ids, longest_first=False)
-
-
-def _by_longest_axis(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    return _interleaved(variables, ids, longest_first=True)
-
-
-def _breadth_first(graph: sparse.csr_array, roots: np.ndarray) -> np.ndarray:
-    count = graph.shape[0]
-    indices, starts = np.append(graph.indices, roots), np.append(graph.indptr, graph.nnz + len(roots))
-    joined = sparse.csr_array(
-        (np.ones(len(indices)), indices.astype(np.int32), starts.astype(np.int32)), shape=(count + 1,) * 2
-    )
-    return csgraph.breadth_first_order(joined, count, return_predecessors=False)[1:]
-
-
-def _towards_a_root(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    """From the far end of each component to the near one. This adds no edge to a tree."""
-    count, component = csgraph.connected_components(graph, directed=False)
-    order = np.arange(len(ids))[::-1]
-    for _ in range(2):
-        roots = np.empty(count, int)
-        roots[component[order]] = order
-        order = _breadth_first(graph, roots)
-    return order[::-1]
-
-
-def _hubs_last(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> np.ndarray:
-    """Keep the variables with many neighbours, such as a label that a whole chain reads, to the end."""
-    degree = np.diff(graph.indptr)
-    hub = degree > 2 * np.median(degree) + 2
-    rest = np.flatnonzero(~hub)
-    swept = rest[_towards_a_root(variables, graph[rest][:, rest], ids[rest])]
-    return np.concatenate([swept, np.flatnonzero(hub)[np.argsort(degree[hub], kind="stable")]])
-
-
-# Orders that whole-array operations can make, as permutations of the graph's vertices; the simplest first.
-_SWEEPS = (
-    _as_numbered,
-    _large_arrays_first,
-    _by_rows,
-    _by_longest_axis,
-    _backwards,
-    _towards_a_root,
-    _hubs_last,
-)
-
-
-def _attempts(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -> Iterator[greedy.Attempt]:
+def _attempts(
+    variables: Variables, graph: sparse.csr_array, ids: np.ndarray, patterned: Sequence[greedy.Patterned]
+) -> Iterator[greedy.Attempt]:
     """Ever better orders; or, if none fits, only ones that were cut short."""
     sizes, held = variables.sizes[ids], variables.budget // variables.bytes_for(1)
     least, tried = math.inf, list[np.ndarray]()
-    for sweep in _SWEEPS:
+    for sweep in SWEEPS:
         if _is_new(order := sweep(variables, graph, ids), tried):
             # A later sweep has to be clearly better than an earlier one.
-            yield (attempt := greedy.in_order(graph, sizes, order, greedy.Limits(least * 3 / 4, held)))
+            yield (
+                attempt := greedy.in_order(graph, sizes, patterned, order, greedy.Limits(least * 3 / 4, held))
+            )
             least = attempt.work if attempt.is_complete else least
             if len(ids) > _TRIAL_SIZE and least <= _CHEAP_WORK * len(ids):
                 return
     limits = greedy.Limits(least / _SWEEP_ADVANTAGE, held)
     if len(ids) > _TRIAL_SIZE:
-        piece = np.sort(_breadth_first(graph, np.array([len(ids) // 2]))[:_TRIAL_SIZE])
-        if not (trial := greedy.min_fill(graph[piece][:, piece], sizes[piece], limits)).is_complete:
+        piece = np.sort(breadth_first(graph, np.array([len(ids) // 2]))[:_TRIAL_SIZE])
+        within = [own.among(piece) for own in patterned]
+        trial = greedy.min_fill(graph[piece][:, piece], sizes[piece], within, limits)
+        if not trial.is_complete:
             yield trial.renumbered(piece)
+            return
+        if patterned and trial.work * len(ids) / len(piece) > 2 * limits.work:
             return
     # The search holds a set for each variable, which costs as much as several references.
     if not variables.entries_to_track(graph.nnz + 4 * len(ids)):
-        yield greedy.min_fill(graph, sizes, limits)
+        yield greedy.min_fill(graph, sizes, patterned, limits)

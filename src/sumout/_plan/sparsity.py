@@ -103,7 +103,9 @@ class _Search:
             if (terms := self._listed(pattern, place, sizes, inner)) is None:
                 return
             is_matrix = sharers >= _MIN_MATRIX_USERS and (inner[1:] == 1).all()
-            saved += len(rows) * (self._full_cost(sizes, is_matrix) - _cost(terms))
+            # A message that is mostly impossible will probably keep its pattern.
+            cost = _cost(terms) - max(terms.entries - len(terms.inputs), 0)
+            saved += len(rows) * (self._full_cost(sizes, is_matrix) - cost)
             found.append((factors.node[rows], terms))
         for nodes, terms in found if saved > 0 else ():
             self._assign(nodes, terms)
@@ -137,7 +139,7 @@ class _Search:
         self.kind[nodes] = self.terms.index(terms)
 
     def _alike(self, inflows: Placed) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-        """Sets of inflows that lie alike: their rows, their place, and the table's and inner table's sizes."""
+        """Sets of inflows that lie alike: their rows and place, and the table's and inner table's sizes."""
         sizes, axes = self.sizes[inflows.node], self.sizes.shape[1]
         is_own = (inflows.place[:, :, None] == np.arange(axes)).any(1)
         inner = np.where(is_own & (self.readers[inflows.node] == 1) & (np.arange(axes) > 0), 1, sizes)
@@ -158,7 +160,9 @@ class _Search:
 
     def _full_cost(self, sizes: np.ndarray, is_matrix: bool = False) -> float:
         size = math.prod(sizes.tolist())
-        return size / (_MATRIX_SPEED if is_matrix else 1) if self.variables.fits(size) else math.inf
+        if not self.variables.fits(size):
+            return math.inf
+        return size / _MATRIX_SPEED + int(sizes[0]) + size // int(sizes[0]) if is_matrix else size
 
 
 def _cost(terms: Terms) -> float:

@@ -25,7 +25,7 @@ class Terms:
     """Term `i` adds `inputs[i]` times the value of `classes[i]` to the message's entry `outputs[i]`.
 
     The inner table has the shape `inner`. Inputs count through it, then through its prefix sums if it
-    `has_prefixes`, then through its suffix sums if it `has_suffixes`. Terms are in the order of their outputs.
+    `has_prefixes`, then through its suffix sums if it `has_suffixes`. Terms are sorted by output.
     There are `values` classes and `entries` outputs. The pattern `is_partial` if it rules anything out.
     """
 

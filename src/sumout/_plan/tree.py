@@ -109,13 +109,20 @@ def elimination_tree(
     ids = np.arange(len(variables)) if copies is None else np.flatnonzero(copies)
     if not len(ids):
         return EliminationTree(variables, tuple(groups), ids, np.zeros((0, 1), np.int32), copies)
-    chosen = choose_order(variables, groups, ids)
+    return tree_of(variables, groups, choose_order(variables, groups, ids), copies)
+
+
+def tree_of(
+    variables: Variables, groups: Sequence[FactorGroup], chosen: Order, copies: np.ndarray | None = None
+) -> EliminationTree:
+    """The tree for an order of at least one variable. Raises IntractableError as `elimination_tree` does."""
+    count = len(chosen.variables)
     has_patterns = any(group.pattern is not None for group in groups)
     _require_room(variables, groups, chosen, has_patterns)
-    rows = np.repeat(np.arange(len(ids)), chosen.counts)
+    rows = np.repeat(np.arange(count), chosen.counts)
     around = _nodes(chosen.variables, len(variables))[chosen.neighbours]
-    scopes = np.full((len(ids), 1 + chosen.counts.max()), -1, np.int32)
-    scopes[:, 0] = np.arange(len(ids))
+    scopes = np.full((count, 1 + chosen.counts.max()), -1, np.int32)
+    scopes[:, 0] = np.arange(count)
     if scopes.shape[1] > 2:
         around = around[np.lexsort((around, -variables.sizes[chosen.neighbours], rows))]
     scopes[rows, 1 + ragged_arange(chosen.counts)] = around

@@ -14,7 +14,7 @@ from sumout._plan.tree import elimination_tree
 class Graph(NamedTuple):
     """Each of `factors` is (scopes, columns), or (scopes, "own"), or (scopes, "shared").
 
-    A third item gives a pattern: a function from the states to each entry's class, or to -1 if it is impossible.
+    A third item gives a pattern: a function from the states to each entry's class, or -1 if impossible.
     """
 
     sizes: list

@@ -24,7 +24,9 @@ class NativeExecutor:
 
     name = "native"
 
-    def __init__(self, tree: EliminationTree, sparsity: Sparsity, dtype: np.dtype, portable: Callable[[], Executor]) -> None:
+    def __init__(
+        self, tree: EliminationTree, sparsity: Sparsity, dtype: np.dtype, portable: Callable[[], Executor]
+    ) -> None:
         self.tree, self.plan = tree, make_plan(tree, sparsity)
         self._sweeps = Sweeps(self.plan, np.dtype(dtype), functools.cache(portable))
         doubles = self.plan.doubles

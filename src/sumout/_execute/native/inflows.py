@@ -29,7 +29,9 @@ class Inflows(NamedTuple):
         return np.asarray(((self.layouts[:, 1] > 0)[self.layout] & ~axes[self.node]).any(1))
 
 
-def find_inflows(tree: EliminationTree, sparsity: Sparsity, shapes: np.ndarray, shape_of: np.ndarray) -> Inflows:
+def find_inflows(
+    tree: EliminationTree, sparsity: Sparsity, shapes: np.ndarray, shape_of: np.ndarray
+) -> Inflows:
     """`shapes` has the distinct shapes of the tables that are laid out, and `shape_of` each node's."""
     parts, layouts, count = [], [], 0
 
@@ -52,7 +54,9 @@ def find_inflows(tree: EliminationTree, sparsity: Sparsity, shapes: np.ndarray, 
         has_pattern = np.where(
             sources < 0, sparsity.sender[nodes] == columns, sparsity.source[nodes] == sources
         )
-    return Inflows(nodes, sources, columns, which[layout], has_pattern, distinct.reshape(-1, 2, shapes.shape[1]))
+    return Inflows(
+        nodes, sources, columns, which[layout], has_pattern, distinct.reshape(-1, 2, shapes.shape[1])
+    )
 
 
 def _layouts(sizes: np.ndarray, place: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ _CONSTANT, _CONTIGUOUS, _SCATTERED = range(3)
 
 
 def encode_terms(kinds: Sequence[Terms]) -> list[np.ndarray]:
-    """Three sections of the plan: a record for each kind, the pieces, and the lists that some of them read."""
+    """Three sections of the plan: a record for each kind, the pieces, and the lists that some read."""
     records, pieces, lists = [], [np.zeros((0, 4), int)], [np.zeros(0, int)]
     piece_count = listed = 0
     for terms in kinds:

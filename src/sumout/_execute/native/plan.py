@@ -87,12 +87,17 @@ def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
     Raises IntractableError if a table or an index would not fit 32 bits.
     """
     groups, count = tree.groups, len(tree.order)
-    sources = np.array([(math.prod(g.stored_shape), g.width, g.width, 1, _ONE_PART) for g in groups], int).reshape(
-        -1, 5
-    )
+    sources = np.array(
+        [(math.prod(g.stored_shape), g.width, g.width, 1, _ONE_PART) for g in groups], int
+    ).reshape(-1, 5)
     if not count:
         return Plan(
-            tree, sparsity, _encoded([_VERSION, len(groups), 0, 0, 0, 1], sources, *[[]] * 9), tree.order, 0, None
+            tree,
+            sparsity,
+            _encoded([_VERSION, len(groups), 0, 0, 0, 1], sources, *[[]] * 9),
+            tree.order,
+            0,
+            None,
         )
     if (largest := int(max(sparsity.work(tree.sizes).max(), tree.sizes[:, 0].sum()))) > _MAX_WORD:
         raise tree.refusal(largest)

@@ -50,7 +50,9 @@ class Schedule(NamedTuple):
         return np.diff(self.starts, append=len(self.nodes))
 
 
-def make_schedule(tree: EliminationTree, sparsity: Sparsity, inflows: Inflows, shape_of: np.ndarray) -> Schedule:
+def make_schedule(
+    tree: EliminationTree, sparsity: Sparsity, inflows: Inflows, shape_of: np.ndarray
+) -> Schedule:
     parent, count = tree.parent, len(tree.parent)
     kind, has_terms = 2 * shape_of + (parent < 0), sparsity.kind >= 0
     if sparsity.terms:
@@ -82,7 +84,12 @@ def make_schedule(tree: EliminationTree, sparsity: Sparsity, inflows: Inflows, s
 
 
 def _find_chains(
-    tree: EliminationTree, inflows: Inflows, kind: np.ndarray, depth: np.ndarray, has_lanes: np.ndarray, has_terms: np.ndarray
+    tree: EliminationTree,
+    inflows: Inflows,
+    kind: np.ndarray,
+    depth: np.ndarray,
+    has_lanes: np.ndarray,
+    has_terms: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By node, the top of its chain and its matrix's number, or -1; and which inflows are in a matrix."""
     parent, states, entries = tree.parent, tree.sizes[:, 0], tree.sizes[:, 1:].prod(1)
@@ -185,7 +192,9 @@ def _kinds_of_inflow(inflows: Inflows, count: int) -> np.ndarray:
     return numbered([kinds])[1]
 
 
-def _parts(tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained: np.ndarray, work: np.ndarray) -> np.ndarray:
+def _parts(
+    tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained: np.ndarray, work: np.ndarray
+) -> np.ndarray:
     """Each node's part. The parts have about equal work, and do not depend on the machine."""
     work = np.bincount(root, work, len(root))
     total, alone = work.sum(), np.count_nonzero(~is_chained)
@@ -194,7 +203,9 @@ def _parts(tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained
     while count > 1:
         part = _renumbered(((np.cumsum(work) - work / 2) * (count / total)).astype(int)[root])
         # Each part adds to its own copy of the marginals of a table that other parts read.
-        shared = sum(math.prod(g.stored_shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part))
+        shared = sum(
+            math.prod(g.stored_shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part)
+        )
         if 2 * count * shared <= total:
             return part
         count = min(count // 2, max(2, int(total / (2 * shared))))
