@@ -65,7 +65,7 @@ class Context:
     def check_sum(self, summed: SummedModel) -> None:
         """Refuse handlers that need the sum row by row: it is one scalar, outside every plate."""
         sites = summed.traced.sites
-        shared_plates = frozenset.intersection(*(site.plates for site in sites.values()))
+        shared_plates = set.intersection(*(set(site.plates) for site in sites.values()))
         has_latents = any(not site.is_observed and name not in summed.names for name, site in sites.items())
         for handler in self._around_sum:
             if hasattr(handler, "subsample_size"):

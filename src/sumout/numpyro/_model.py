@@ -13,7 +13,7 @@ import numpyro
 from sumout._frontend.supports import Supports, read_supports
 from sumout._frontend.terms import Settings
 from sumout._graph.variables import DEFAULT_BUDGET
-from sumout._marginal.explain import Explanation
+from sumout._marginal.explain import Explanation, warn_if_slow
 from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context
 from sumout.numpyro._diagnosis import SummedOut
@@ -24,6 +24,7 @@ from sumout.numpyro._tracing import Input, kind_of, survey, trace_model
 
 _CACHED_MODELS = 8
 _in_use: "weakref.WeakSet[MarginalModel]" = weakref.WeakSet()
+_warned_of: "weakref.WeakSet[SummedModel]" = weakref.WeakSet()
 
 
 def marginalize(
@@ -132,6 +133,9 @@ class MarginalModel:
         parameters = {name: jax.tree.map(_with_dtype, values[name]) for name in summed.inputs}
         try:
             with summed.advice_on_supports():
+                if summed not in _warned_of:
+                    warn_if_slow(summed.marginal.explain(parameters))
+                    _warned_of.add(summed)
                 log_factor = summed.marginal(parameters)
         except TracedStructureError as error:
             error.add_note(

@@ -20,6 +20,7 @@ from sumout._frontend.supports import Supports
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._barren import TERM, draw_barren
 from sumout.numpyro._feedback import check_leave_one_out
+from sumout.numpyro._groups import grouped_by, groups_of
 from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._keywords import own_keyword
 from sumout.numpyro._model import MarginalModel, as_marginal
@@ -150,7 +151,27 @@ def log_likelihood(
 
     `var_names` are the observed sites, by default all. The other arguments are `recover`'s. An observation
     that the model shows to feed another term is refused.
+
+    Unless the model takes that keyword itself, `by` leaves out whole groups. It is the name of a plate, an
+    array with a label for each row or each observation, or a dict of those by site. The result then has one
+    entry, named by its sites joined with "+", whose last axis runs over the plate or the sorted labels.
+
+    Raises:
+        SumoutError: if an observation feeds another term.
+        ValueError: if `by` does not fit a site.
+
+    Example:
+        >>> import numpyro
+        >>> def model(seen):
+        ...     with numpyro.plate("site", 2):
+        ...         z = numpyro.sample("z", numpyro.distributions.Bernoulli(0.5))
+        ...         with numpyro.plate("visit", 3):
+        ...             numpyro.sample("seen", numpyro.distributions.Bernoulli(0.5 * z), obs=seen)
+        >>> seen = np.array([[1, 0], [0, 0], [1, 0]])
+        >>> np.exp(log_likelihood(model, {}, seen, by="site", progress_bar=False)["seen"]).round(4).tolist()
+        [0.0625, 0.5625]
     """
+    by = own_keyword(model, kwargs, "by")
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
     summed = draws.summed
     observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
@@ -159,10 +180,16 @@ def log_likelihood(
         if unknown := sorted(set(wanted).difference(observed)):
             raise ValueError(f"`var_names` names {unknown}, but the observed sites are {observed}.")
         observed = [name for name in observed if name in wanted]
+    if by is not None:
+        by = grouped_by([summed.traced.sites[name] for name in observed], by, var_names is not None)
+        observed = list(by)
     posterior = draws.at_each(observed)
     check_leave_one_out(draws.call, summed, jax.tree.map(lambda x: x[0], draws.values), observed)
     try:
-        return draws.shaped(posterior.leave_one_out(observed))
+        if by is None:
+            return draws.shaped(posterior.leave_one_out(observed))
+        groups = groups_of(summed.traced.sites, by, posterior.term_shapes(observed))
+        return draws.shaped({groups.name: posterior.leave_groups_out(groups)})
     except IntractableError as error:
         if events := [str(summed.traced.sites[n]) for n in observed if summed.traced.sites[n].event_dim]:
             error.add_note(

@@ -122,6 +122,12 @@ class SummedModel(SummedTerms):
                     return float(extreme)
         return None
 
+    def how_to_sum_only(self, names: list[str]) -> str:
+        return (
+            f"Pass `var_names={names}` to `marginalize`, and step the others with NumPyro's "
+            "`DiscreteHMCGibbs(NUTS(...))`."
+        )
+
     def at_source(self, name: str) -> Any:
         return self.traced.sites[name].at_source()
 

@@ -55,7 +55,7 @@ class Site:
     is_flat: bool  # under `mask(False)`
     steps: int  # of the scan that draws it, or 1
     in_body: bool  # of a `scan` or a `cond`
-    plates: frozenset[str]  # around it
+    plates: Mapping[str, int]  # around it, each with its axis from the right
     subsamples: frozenset[str]  # those of them that subsample
     weight: float  # their full sizes over their subsamples' sizes
     origin: Any = field(compare=False)
@@ -231,7 +231,7 @@ def _describe(site: Message, origin: Any, full_sizes: Mapping[str, int]) -> Site
         is_flat=mask_of(site["fn"]) is False,
         steps=len(site["value"]) if is_in_scan(site) else 1,
         in_body=is_replayed(site),
-        plates=frozenset(frame.name for frame in site["cond_indep_stack"]),
+        plates={frame.name: frame.dim for frame in site["cond_indep_stack"]},
         subsamples=frozenset(frame.name for frame in frames),
         weight=math.prod(full_sizes[frame.name] / frame.size for frame in frames),
         origin=origin,

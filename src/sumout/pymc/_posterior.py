@@ -1,7 +1,7 @@
 """The discrete variables given a trace of the others: draws, probabilities, modes, and leave-one-out."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -23,6 +23,7 @@ from sumout.errors import TracedStructureError
 from sumout.pymc._draws import Draws, computed, generators_in, with_group
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
+from sumout.pymc._groups import grouped_by, groups_of, scores_dataset
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
 from sumout.pymc._summation import Summation
@@ -103,15 +104,36 @@ def log_likelihood(
     *,
     var_names: Names | None = None,
     summed_out: Names | None = None,
+    by: Any = None,
     **options: Unpack[Options],
 ) -> xr.DataTree:
     """A copy of the trace with log p(y_i | the others, the draw) as `log_likelihood`, for `arviz.loo`.
 
     `var_names` are the observed variables, by default all. `summed_out` is the `var_names` of `recover`,
     whose other arguments these are. An observation that the model shows to feed another term is refused.
+
+    `by` leaves out whole groups. It is a dim, a `pm.Data` or an array with a label for each row or each
+    observation, or a dict of those by observed variable. The result then has one variable, named by the
+    observed ones joined with "+", with the dims `(chain, draw, group)`. The last is named after `by`, if that
+    has a name.
+
+    Raises:
+        SumoutError: if an observation feeds another term.
+        ValueError: if `by` does not fit an observed variable.
+
+    Example:
+        >>> with pm.Model(coords={"site": ["a", "b"], "visit": range(3)}) as model:
+        ...     chance = pm.Beta("p", 1, 1) * pm.Bernoulli("z", 0.5, dims="site")[:, None]
+        ...     seen = pm.Bernoulli("seen", chance, observed=[[1, 0, 1], [0, 0, 0]], dims=("site", "visit"))
+        >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]])})
+        >>> np.exp(log_likelihood(trace, model, by="site", progressbar=False)["seen"].values).round(4)
+        array([[[0.0625, 0.5625]]])
     """
-    observed = left_out(as_model(model), var_names)
-    found = _posterior(trace, model, summed_out, observed, needed=(), **options).leave_one_out(observed)
+    model = as_model(model)
+    labels = None if by is None else grouped_by(model, by, var_names)
+    observed = left_out(model, var_names if labels is None else list(labels))
+    posterior = _posterior(trace, model, summed_out, observed, needed=(), **options)
+    found = posterior.leave_one_out(observed) if labels is None else posterior.leave_groups_out(labels)
     return with_group(trace, "log_likelihood", found)
 
 
@@ -207,6 +229,11 @@ class Posterior:
 
     def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
         return self.draws.as_dataset(self._at_each_draw().leave_one_out([rv.name for rv in observed]))
+
+    def leave_groups_out(self, by: Mapping[Variable, Any]) -> xr.Dataset:
+        at_each = self._at_each_draw()
+        groups = groups_of(self.draws.model, by, at_each.term_shapes([rv.name for rv in by]))
+        return scores_dataset(self.draws, list(by.values()), groups, at_each.leave_groups_out(groups))
 
     def _named(self, names: Collection[str], key: jax.Array, rng: np.random.Generator) -> Results:
         draws, summed = self.draws, self.summation.latents
