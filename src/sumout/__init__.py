@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sumout import dtypes
-from sumout._graph.support import Discrete
+from sumout._graph.support import Discrete, Unbounded
 from sumout._marginal.explain import Explanation
 from sumout._marginal.marginal import Marginal, marginalize
 from sumout.errors import (
@@ -12,6 +12,7 @@ from sumout.errors import (
     ImpossibleModelError,
     IntractableError,
     OpaqueBodyWarning,
+    RangeWarning,
     SumoutError,
     TracedStructureError,
 )
@@ -53,8 +54,10 @@ __all__ = [
     "Marginal",
     "NanOrigin",
     "OpaqueBodyWarning",
+    "RangeWarning",
     "SumoutError",
     "TracedStructureError",
+    "Unbounded",
     "callback_transform",
     "dtypes",
     "find_by_value",

@@ -59,3 +59,7 @@ class FoundValue(SumoutError):
 
 class OpaqueBodyWarning(UserWarning):
     """Interception met code that it cannot enter, and ran it as it is."""
+
+
+class RangeWarning(UserWarning):
+    """The values that a variable is summed over leave out probability that matters."""

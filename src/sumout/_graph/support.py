@@ -47,6 +47,77 @@ class Discrete:
             raise ValueError(f"A Discrete needs at least one value, but its `size` is {self.size}.")
 
 
+@dataclass(frozen=True, init=False)
+class Unbounded:
+    """An array of `shape` in which each element is a variable with every integer value from `low` up.
+
+    The sum runs over a range that is chosen from the posterior, and checked at every call.
+
+    Args:
+        shape: of the array.
+        low: the least value, or None if there is none.
+        high: the greatest value, if there is one.
+        guess: the range to try first. It changes the speed, and not the answer.
+
+    Raises:
+        ValueError: if there is no value between `low` and `high`, or `guess` goes beyond them.
+
+    >>> import jax.scipy.stats as stats, sumout
+    >>> logp = lambda n, rate: stats.poisson.logpmf(n, rate) + stats.binom.logpmf(3, n, 0.01)
+    >>> m = sumout.marginalize(logp, sumout.Unbounded())
+    >>> int(m.mode(450.0))
+    448
+    """
+
+    shape: tuple[int, ...]
+    low: int | None
+    high: int | None
+    guess: range | None
+
+    def __init__(
+        self,
+        shape: int | Sequence[int] = (),
+        low: int | None = 0,
+        high: int | None = None,
+        *,
+        guess: range | None = None,
+    ) -> None:
+        object.__setattr__(self, "shape", as_shape(shape, "the `shape` of an Unbounded"))
+        for name, bound in {"low": low, "high": high}.items():
+            number = None if bound is None else whole_number(bound, f"`{name}`, a bound of an Unbounded,")
+            object.__setattr__(self, name, number)
+        object.__setattr__(self, "guess", guess)
+        if self.floor > self.ceiling:
+            raise ValueError(
+                f"An Unbounded needs at least one value, but `low` is {low} and `high` is {high}."
+            )
+        if guess is not None and not isinstance(guess, range):
+            raise TypeError(f"`guess` must be a range, such as range(200), not {guess!r:.60}.")
+        if guess is not None and not (
+            guess.step == 1 and self.floor <= guess.start < guess.stop <= self.ceiling + 1
+        ):
+            raise ValueError(f"`guess` must be consecutive values between `low` and `high`, not {guess}.")
+
+    @property
+    def floor(self) -> float:
+        return -math.inf if self.low is None else self.low
+
+    @property
+    def ceiling(self) -> float:
+        return math.inf if self.high is None else self.high
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the sum must keep to `guess`, as it does to a `support` that a front end was given."""
+        return False
+
+    def declaration(self, name: str, values: range) -> str:
+        """What the user passes to sum over these values."""
+        return (
+            f"`sumout.Discrete({len(values)}, {self.shape}, low={values.start})` as the support of `{name}`"
+        )
+
+
 class Support(NamedTuple):
     tree: Any
     leaves: list[Discrete]
@@ -80,7 +151,7 @@ def read_support(support: Any, root: str) -> Support:
         names.append(f"{key}{jax.tree_util.keystr(path[1:])}" if named else root + jax.tree_util.keystr(path))
         if not isinstance(leaf, Discrete):
             raise TypeError(
-                f"The support must be a `sumout.Discrete(size, shape)` or a pytree of them, but "
-                f"{names[-1]} is {leaf!r}."
+                f"The support must be a `sumout.Discrete(size, shape)`, a `sumout.Unbounded(shape)` or a "
+                f"pytree of them, but {names[-1]} is {leaf!r}."
             )
     return Support(tree, [leaf for _, leaf in pairs], names)

@@ -72,11 +72,7 @@ class Density:
 
         def run(parameters: Sequence[Array]) -> tuple[Array, Any]:
             analysis, closed_over = self._analysis(arguments)
-            parameters = [*parameters, *closed_over]
-            total, answer = analysis.compiled(query)(parameters, *inputs)
-            if analysis.takes_shortcuts and _is_nan(total) and analysis.compiled(met_infinity)(parameters):
-                return analysis.without_shortcuts.compiled(query)(parameters, *inputs)
-            return total, answer
+            return run_query(analysis, query, [*parameters, *closed_over], inputs)
 
         return placed_by_xla(run, arguments.parameters)
 
@@ -97,7 +93,7 @@ class Density:
                 first, closed_over = self._analysis(arguments)
                 if closed_over:
                     return None
-                batches = Batches(arguments, first, lambda *x: self._analysed(self._traced(*x)[0]))
+                batches = Batches(arguments, first, lambda *x: self._analysed(self.traced(*x)[0]))
             _keep(self._batches, key, batches)
             return batches.shared(arguments, query is value)
 
@@ -106,7 +102,7 @@ class Density:
         key, closed_over = (arguments.key, jax.sharding.get_abstract_mesh()), list[Array]()
         with self._lock:
             if (analysis := self._analyses.pop(key, None)) is None:
-                traced, closed_over = self._traced(arguments, self.budget)
+                traced, closed_over = self.traced(arguments, self.budget)
                 try:
                     analysis = self._analysed(traced)
                 except IntractableError as error:
@@ -120,7 +116,8 @@ class Density:
     def _analysed(self, traced: Traced) -> Analysis:
         return Analysis(traced, self.mesh, self.executor)
 
-    def _traced(self, arguments: Arguments, budget: int) -> tuple[Traced, list[Array]]:
+    def traced(self, arguments: Arguments, budget: int) -> tuple[Traced, list[Array]]:
+        """With the tracers that the density closes over, which are the program's last inputs."""
         variables = self.support.variables(budget)
         program, result = _trace(self.logp, self.support, arguments)
         _require_scalar(result[0] if self.pointwise else result)
@@ -134,6 +131,16 @@ class Density:
             result,
         )
         return traced, list(tracers.values())
+
+
+def run_query(
+    analysis: Analysis, query: Query, parameters: Sequence[Array], inputs: Sequence[Any]
+) -> tuple[Array, Any]:
+    """Again without shortcuts, if one of them is why the total is NaN."""
+    total, answer = analysis.compiled(query)(parameters, *inputs)
+    if analysis.takes_shortcuts and _is_nan(total) and analysis.compiled(met_infinity)(parameters):
+        return analysis.without_shortcuts.compiled(query)(parameters, *inputs)
+    return total, answer
 
 
 def _keep[T](cache: OrderedDict[Hashable, T], key: Hashable, item: T) -> None:

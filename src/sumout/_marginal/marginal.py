@@ -15,6 +15,7 @@ from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal import queries
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
+from sumout._marginal.unbounded.density import UnboundedDensity, has_unbounded
 from sumout.errors import ImpossibleModelError
 
 
@@ -30,7 +31,7 @@ def marginalize(
 
     Args:
         logp: a JAX function that returns a scalar. Its first argument holds the discrete variables.
-        support: a `Discrete`, or any pytree of them, shaped like that argument.
+        support: a `Discrete` or an `Unbounded`, or any pytree of them, shaped like that argument.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
         executor: "native" or "xla", to force either. By default the native one runs on a CPU without a mesh.
@@ -57,7 +58,8 @@ class Marginal:
         mesh: Mesh | None = None,
         executor: str | None = None,
     ) -> None:
-        self._density = Density(logp, support, memory_budget, mesh, executor=executor)
+        kind = UnboundedDensity if has_unbounded(support) else Density
+        self._density = kind(logp, support, memory_budget, mesh, executor=executor)
         self.__name__ = f"marginal_{getattr(logp, '__name__', 'density')}"
 
     def _posterior(self, total: Array, leaves: Sequence[Array]) -> Any:
@@ -92,6 +94,21 @@ class Marginal:
         keys = jax.random.split(dtypes.require_key(key), math.prod(shape))
         total, draws = self._density.ask(queries.states, args, kwargs, keys)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
+
+    def support(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The support, with a `Discrete` for each `Unbounded`: the values that its posterior needs here.
+
+        Programs that are compiled afterwards start from these ranges. Raises IntractableError if there are
+        none within the memory budget.
+
+        >>> import jax.scipy.stats as stats, sumout
+        >>> m = sumout.marginalize(lambda n, rate: stats.poisson.logpmf(n, rate), sumout.Unbounded())
+        >>> m.support(300.0).size > 400
+        True
+        """
+        if isinstance(self._density, UnboundedDensity):
+            return self._density.support_at(args, kwargs)
+        return self._density.support.tree.unflatten(self._density.support.leaves)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""

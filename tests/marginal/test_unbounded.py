@@ -1,0 +1,151 @@
+"""Sums over unbounded variables, against closed forms and sums far beyond any mass."""
+
+import pickle
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import binom, norm, poisson
+from scipy import special, stats
+
+import sumout
+
+pytestmark = pytest.mark.filterwarnings("error::sumout.RangeWarning")
+
+SEEN = np.array([0, 3, 7])
+
+
+def thinned(n, rate, p):
+    return (poisson.logpmf(n, rate) + binom.logpmf(SEEN, n, p)).sum()
+
+
+def closed_form(rate, p):
+    return poisson.logpmf(SEEN, rate * p).sum()
+
+
+def marginal(**options):
+    return sumout.marginalize(thinned, sumout.Unbounded(3, guess=range(32)), **options)
+
+
+@pytest.mark.parametrize("executor", ["native", "xla"])
+def test_a_compiled_gradient_is_exact_beyond_its_range(executor):
+    function = jax.jit(jax.vmap(jax.value_and_grad(marginal(executor=executor), (0, 1))))
+    points = np.array([4.0, 25.0]), np.array([0.5, 0.3])
+    wanted = jax.vmap(jax.value_and_grad(closed_form, (0, 1)))(*points)
+    np.testing.assert_allclose(jax.tree.leaves(function(*points)), jax.tree.leaves(wanted), rtol=1e-9)
+
+
+def test_queries_widen_where_the_arguments_have_values():
+    m = marginal()
+    np.testing.assert_allclose(m(300.0, 0.1), closed_form(300.0, 0.1), atol=1e-9)
+    probabilities = m.marginals(300.0, 0.1)
+    values = np.arange(probabilities.shape[-1])
+    np.testing.assert_allclose(probabilities, stats.poisson.pmf(values - SEEN[:, None], 270), atol=1e-11)
+    assert m.support(300.0, 0.1).size == len(values)
+    second = jax.grad(jax.grad(m))(300.0, 0.1)
+    np.testing.assert_allclose(second, jax.grad(jax.grad(closed_form))(300.0, 0.1), rtol=1e-6)
+    assert "n 0 to" in str(m.explain(300.0, 0.1))
+
+
+@pytest.mark.parametrize(
+    "query", [lambda m: m.mode, lambda m: jax.grad(jax.grad(m))], ids=["mode", "hessian"]
+)
+def test_other_compiled_results_warn_and_name_a_support_that_serves(query):
+    function = jax.jit(query(marginal()))
+    jax.block_until_ready(function(4.0, 0.5))
+    with pytest.warns(sumout.RangeWarning, match=r"`n` from 0 to 31") as caught:
+        jax.block_until_ready(function(60.0, 0.5))
+        jax.effects_barrier()
+    assert int(re.search(r"Discrete\((\d+)", str(caught[0].message))[1]) > 90
+
+
+def test_the_memory_budget_ends_the_search():
+    m = marginal(memory_budget=2**14)
+    with pytest.warns(sumout.RangeWarning, match="`n`.*support"):
+        jax.jit(m)(1e7, 1e-6).block_until_ready()
+    with pytest.raises(sumout.IntractableError, match=r"`n` has no usable end within the memory budget"):
+        m(1e7, 1e-6)
+
+
+def test_a_range_in_which_no_state_is_possible():
+    m = sumout.marginalize(
+        lambda n, rate: poisson.logpmf(n, rate) + binom.logpmf(40, n, 0.9), sumout.Unbounded(guess=range(8))
+    )
+    np.testing.assert_allclose(jax.jit(m)(9.0), stats.poisson.logpmf(40, 8.1), atol=1e-9)
+    np.testing.assert_allclose(m(9.0), stats.poisson.logpmf(40, 8.1), atol=1e-9)
+
+
+@pytest.mark.parametrize("with_label", [False, True])
+def test_one_element_with_a_second_mode_far_beyond_the_cut(with_label):
+    """At the cut it is below the smallest float, and the other element falls."""
+    rates = np.array([6.0, 900.0])
+
+    def logp(z, p):
+        if with_label:
+            prior = np.log(0.5) + poisson.logpmf(z["n"], z["present"] * rates)
+        else:
+            prior = np.log(0.5) + jnp.logaddexp(
+                jnp.where(z["n"] == 0, 0, -np.inf), poisson.logpmf(z["n"], rates)
+            )
+        return (prior + z["n"] * jnp.log1p(-p)).sum()
+
+    support = {"n": sumout.Unbounded(2, guess=range(80))} | (
+        {"present": sumout.Discrete(2, 2)} if with_label else {}
+    )
+    wanted = np.log(0.5 + 0.5 * np.exp(-rates * 1e-3)).sum()
+    np.testing.assert_allclose(sumout.marginalize(logp, support)(1e-3), wanted, atol=1e-9)
+
+
+def test_both_ends_follow_the_posterior():
+    m = sumout.marginalize(lambda k, mean: norm.logpdf(k, mean, 30.0).sum(), sumout.Unbounded(2, low=None))
+    np.testing.assert_allclose(m(-20_000.0), 0, atol=1e-9)
+    window = m.support(-20_000.0)
+    assert window.size < 2000
+    np.testing.assert_allclose(m.marginals(-20_000.0) @ (window.low + np.arange(window.size)), -20_000)
+    np.testing.assert_allclose(jax.jit(m)(window.low + 10.0), 0, atol=1e-9)
+
+
+def test_a_tail_that_falls_slowly():
+    m = sumout.marginalize(lambda k, a: -a * jnp.log(k), sumout.Unbounded(low=1))
+    np.testing.assert_allclose(m(4.0), np.log(special.zeta(4)), atol=1e-9)
+
+
+def test_counts_whose_rate_reads_counts():
+    y, k = np.array([20.0, 41.0, 70.0]), np.arange(400)
+
+    def logp(n, growth):
+        rates = jnp.append(20.0, growth * n[:-1] + 1)
+        return (poisson.logpmf(n, rates) + norm.logpdf(y, n, 5.0)).sum()
+
+    belief, move = stats.poisson.pmf(k, 20), stats.poisson.pmf(k, 1.8 * k[:, None] + 1)
+    for fit in stats.norm.pdf(y[:, None], k, 5):
+        total = belief @ fit
+        belief = belief * fit @ move
+    m = sumout.marginalize(logp, sumout.Unbounded(3, guess=range(40)))
+    np.testing.assert_allclose(m(1.8), np.log(total), atol=1e-9)
+
+
+def test_a_closed_over_parameter_and_a_pickle():
+    def total(rate):
+        return sumout.marginalize(lambda n: thinned(n, rate, 0.2), sumout.Unbounded(3, guess=range(48)))()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(30.0), jax.grad(closed_form)(30.0, 0.2), rtol=1e-8)
+    m = pickle.loads(pickle.dumps(sumout.marginalize(np.negative, sumout.Unbounded())))
+    assert m._density.leaves == {0: sumout.Unbounded()}
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"low": 3, "high": 2}, ValueError),
+        ({"low": 0.5}, TypeError),
+        ({"guess": 50}, TypeError),
+        ({"guess": range(-1, 9)}, ValueError),
+        ({"guess": range(0)}, ValueError),
+    ],
+)
+def test_bad_declarations(options, error):
+    with pytest.raises(error, match=r"`low`|`guess`"):
+        sumout.Unbounded(**options)
