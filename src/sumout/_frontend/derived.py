@@ -21,6 +21,7 @@ from sumout._frontend.terms import Arrays, Settings, SummedTerms
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.support import read_support
 from sumout._ir.program import flatten
+from sumout.errors import IntractableError
 
 # From the summed variables' values, and one draw of whatever else it reads.
 type Compute = Callable[[Arrays, Any], Arrays]
@@ -86,7 +87,11 @@ def _latents(draws: AtEachDraw, compute: Compute, given: Any) -> dict[str, Laten
 
     with summed.precision():
         every = given, np.arange(draws.count)
-        varying = extremes.eval_shape(jax.tree.map(lambda x: x[0], every))
+        try:
+            varying = extremes.eval_shape(jax.tree.map(lambda x: x[0], every))
+        except IntractableError as error:
+            error.add_note("This arose in a value that `var_names` names. `recover` can still draw it.")
+            raise
         for name, (_, dtype) in kinds.items():
             if dtypes.is_inexact(dtype) and (name in varying or (known[name] % 1 != 0).any()):
                 raise ValueError(
@@ -102,7 +107,8 @@ def _latents(draws: AtEachDraw, compute: Compute, given: Any) -> dict[str, Laten
 def _in_every_state(summed: SummedTerms, compute: Compute, given: Any) -> dict[str, Table]:
     """The table of each array that `compute` gives."""
     support = read_support({name: latent.states for name, latent in summed.latents.items()}, "z")
-    graph = GraphBuilder(support.variables(summed.marginal._density.budget), dtypes.default_float())
+    variables = support.variables(summed.marginal._density.budget)
+    graph = GraphBuilder(variables, dtypes.default_float(), hides=True)
     z = support.tree.unflatten(jax.ShapeDtypeStruct(x.shape, dtypes.default_int()) for x in support.leaves)
     jaxpr, results = jax.make_jaxpr(lambda z, x: compute(summed.decoded(z), x), return_shape=True)(z, given)
     tables = [every_state(graph, i, leaf.low) for i, leaf in enumerate(support.leaves)]
