@@ -48,6 +48,14 @@ def test_pymc_deterministics():
         np.testing.assert_allclose(found[name][0, 1], expected, atol=1e-12, err_msg=name)
 
 
+def test_a_count_of_many_variables():
+    with pm.Model() as model:
+        pm.Deterministic("count", pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=100).sum())
+    trace = trace_at(model, point_of(model))
+    found = sumout.pymc.marginals(trace, model, var_names="count", progressbar=False)["count"]
+    np.testing.assert_allclose(found[0, 0], stats.binom.pmf(range(101), 100, trace.posterior["p"].item()))
+
+
 @pytest.mark.parametrize(("name", "problem"), [("half", "not whole numbers"), ("odds", "that reads one")])
 def test_pymc_refuses_other_deterministics(name, problem):
     model = population()

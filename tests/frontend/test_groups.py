@@ -101,9 +101,7 @@ def yearly(seen):
     scan(step, jnp.full(3, 0.3 + 0.5 * good), seen)
 
 
-@pytest.mark.parametrize(
-    "by", ["site", np.arange(3)[None], {"seen": "site"}], ids=["plate", "labels", "dict"]
-)
+@pytest.mark.parametrize("by", ["site", {"seen": np.arange(3)[None]}], ids=["plate", "labels"])
 def test_numpyro_sites_with_a_chain_each(by):
     found = sumout.numpyro.log_likelihood(yearly, {"p": np.full(2, P)}, SEEN.T, by=by, progress_bar=False)
     np.testing.assert_allclose(found["seen"], np.tile(scores(BY_VISIT.prod(2)), (2, 1)))

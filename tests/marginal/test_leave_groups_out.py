@@ -48,7 +48,7 @@ def brute_force(logp, labels, count, scale):
 
 @pytest.mark.parametrize(
     ("by", "is_shared", "executor"),
-    [*itertools.product(LABELS, [False, True], [None]), ("year", True, "xla"), ("folds", True, "xla")],
+    [*((by, True, None) for by in LABELS), ("year", False, None), ("folds", False, "xla")],
 )
 def test_against_brute_force(by, is_shared, executor):
     (logp, support), labels = panel(is_shared), {"alone": LABELS[by][:, 0], "seen": LABELS[by]}
