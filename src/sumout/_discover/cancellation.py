@@ -59,10 +59,10 @@ def _rounds(weight: Table | None) -> bool:
 class Cancellation:
     """Follows one walk back through `nodes`, which are in the order in which they were made."""
 
-    def __init__(self, nodes: Sequence[Sum], variables: int) -> None:
+    def __init__(self, nodes: Sequence[Sum], variables: int, may_force: bool = True) -> None:
         self._summaries: dict[Table | Sum, _Summary | None] = {}
         self._centred: list[tuple[Sum, Demand]] = []
-        self._variables, self._room = variables, _MAX_FORCED_WIDTH
+        self._variables, self._room, self._may_force = variables, _MAX_FORCED_WIDTH, may_force
         for node in nodes:
             self._summaries[node] = self._of_sum(node)
 
@@ -100,7 +100,8 @@ class Cancellation:
 
     def forces(self, node: Sum, demand: Demand) -> bool:
         """Whether the node cancels, and is small enough to be computed as written."""
-        if (summary := self._cancelling(node, demand)) is None or node.width > _MAX_FORCED_WIDTH:
+        summary = self._cancelling(node, demand)
+        if summary is None or node.width > _MAX_FORCED_WIDTH or not self._may_force:
             return False
         if size_of(node) * node.width <= self._room:
             self._room -= size_of(node) * node.width

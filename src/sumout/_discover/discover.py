@@ -17,6 +17,7 @@ from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import Value, force
 from sumout._discover.table import Slot, Table, filled, plain, runs_from
 from sumout._discover.terms import terms
+from sumout._discover.written import interpreter_as_written
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
@@ -45,11 +46,15 @@ class Discovered(NamedTuple):
     structure: Any
 
 
-def discover(program: Program, graph: GraphBuilder, lows: Sequence[int], names: Sequence[str]) -> Discovered:
+def discover(
+    program: Program, graph: GraphBuilder, lows: Sequence[int], names: Sequence[str], as_written: bool = False
+) -> Discovered:
     """The program takes the arrays of variables, which start at `lows`, then inputs with these `names`.
 
-    It gives a scalar, then any arrays of observations' terms, which are kept apart as factors.
+    It gives a scalar, then any arrays of observations' terms, which are kept apart as factors. With
+    `as_written`, no term of the scalar is merged into another that reads more variables.
     """
+    interpreter = interpreter_as_written(graph, program, len(lows)) if as_written else Interpreter(graph)
     coupled: list[Observed] = []
     alone: list[Observed] = []
     built: list[Any] = []
@@ -57,10 +62,10 @@ def discover(program: Program, graph: GraphBuilder, lows: Sequence[int], names: 
     def stage(*inputs: Array) -> list[Array]:
         given: list[Value] = [every_state(graph, i, low) for i, low in enumerate(lows)]
         given += [_lifted(value, name) for value, name in zip(inputs, names, strict=True)]
-        root, *pointwise = (linear.cast(x, graph.dtype) for x in Interpreter(graph).run(program, given))
+        root, *pointwise = (linear.cast(x, graph.dtype) for x in interpreter.run(program, given))
         alone_values = []
         observed = [force(value) for value in pointwise]
-        found = [term for term in terms(linear.number(root), graph) if not term.table.is_all(0)]
+        found = [term for term in terms(linear.number(root), graph, as_written) if not term.table.is_all(0)]
         tables = without_lone_variables([*observed, *(term.table for term in found)])
         for i in range(len(observed)):
             for group, values, positions in observations(tables[i], graph.variables):

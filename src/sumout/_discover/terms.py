@@ -30,10 +30,19 @@ class Term(NamedTuple):
     guarded: bool
 
 
-def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
-    demands: dict[Number, list[Demand]] = {root: [Demand(np.zeros(1, int), root.dtype)]}
+def terms(root: Number, graph: GraphBuilder, as_written: bool = False) -> Iterator[Term]:
+    """Unless they must stay `as_written`, a few terms that cancel may become one."""
+    found = demanded(root, Demand(np.zeros(1, int), root.dtype), graph, as_written)
+    return (_term(table, demand) for table, demand in found)
+
+
+def demanded(
+    root: Number, wanted: Demand, graph: GraphBuilder, as_written: bool = False
+) -> Iterator[tuple[Table, Demand]]:
+    """The tables that a demand on the root reaches, each with what is wanted of it."""
+    demands: dict[Number, list[Demand]] = {root: [wanted]}
     nodes = list(in_order(root, lambda node: [x.value for x in node.parts])) if isinstance(root, Sum) else []
-    cancellation = Cancellation(nodes, len(graph.variables))
+    cancellation = Cancellation(nodes, len(graph.variables), may_force=not as_written)
     for node in reversed(nodes):
         for demand in _merged(demands.pop(node, [])):
             with as_from(node.origin):
@@ -41,7 +50,7 @@ def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
                     if len(pulled.elements):
                         demands.setdefault(value, []).append(pulled)
     leaves = [(x, demand) for x, own in demands.items() if isinstance(x, Table) for demand in _merged(own)]
-    return (_term(table, demand) for table, demand in cancellation.with_references(leaves))
+    return cancellation.with_references(leaves)
 
 
 def _pulled(

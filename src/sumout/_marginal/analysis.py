@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,8 @@ _SEARCH_ROOM = 4
 class Traced:
     """A log density as a program from the arrays of variables, and then inputs with these `names`.
 
-    `lows` has the least value of each array, and `result` the shapes that the density returned.
+    `lows` has the least value of each array, and `result` the shapes that the density returned. If it
+    must stay `as_written`, each factor comes from one of its terms, and reads the user's own variables.
     """
 
     program: Program
@@ -42,6 +43,7 @@ class Traced:
     lows: Sequence[int]
     names: Sequence[str]
     result: Any
+    as_written: bool = False
 
 
 class Summation(NamedTuple):
@@ -55,11 +57,12 @@ class Analysis:
     @usual_promotion()
     def __init__(self, traced: Traced, mesh: Mesh | None, choice: str | None, shortcuts: bool = True) -> None:
         self.traced, self.mesh, self.choice, program = traced, mesh, choice, traced.program
+        self._shortcuts = shortcuts
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
 
         def plan(hides: bool) -> Planned:
             graph = GraphBuilder(traced.variables, self.dtype, shortcuts, hides)
-            found = discover(program, graph, traced.lows, traced.names)
+            found = discover(program, graph, traced.lows, traced.names, traced.as_written)
             return Planned(graph, found, self._executor(elimination_tree(found.variables, found.groups)))
 
         try:
@@ -102,6 +105,11 @@ class Analysis:
             return None
         executor = self._executor(elimination_tree(tree.variables, kept.groups, kept.copies))
         return Summation(distinct.keeping(kept.columns), executor)
+
+    @functools.cached_property
+    def as_written(self) -> "Analysis":
+        """For filtering, which must know the term that each factor comes from."""
+        return Analysis(replace(self.traced, as_written=True), self.mesh, self.choice, self._shortcuts)
 
     @functools.cached_property
     def without_shortcuts(self) -> "Analysis":

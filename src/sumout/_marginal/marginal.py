@@ -10,13 +10,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from sumout import dtypes
-from sumout._graph.support import as_shape
+from sumout._graph.support import as_shape, whole_number
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal import queries
 from sumout._marginal.density import Density
+from sumout._marginal.expectation import trace_statistic
 from sumout._marginal.explain import Explanation
 from sumout._marginal.unbounded.density import UnboundedDensity, has_unbounded
-from sumout.errors import ImpossibleModelError
+from sumout.errors import ImpossibleModelError, SumoutError
 
 
 def marginalize(
@@ -63,6 +64,9 @@ class Marginal:
         self.__name__ = f"marginal_{getattr(logp, '__name__', 'density')}"
 
     def _posterior(self, total: Array, leaves: Sequence[Array]) -> Any:
+        return self._density.support.tree.unflatten(self._checked(total, leaves))
+
+    def _checked[T](self, total: Array, answer: T) -> T:
         if not isinstance(total, jax.core.Tracer):
             if total == -np.inf:
                 raise ImpossibleModelError(
@@ -74,7 +78,7 @@ class Marginal:
                     f"The log density is {total} in a possible state, so there is no posterior. "
                     "`sumout.find_nan(m)(*args)` gives the line where a NaN arises."
                 )
-        return self._density.support.tree.unflatten(leaves)
+        return answer
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
         """The log of the sum over all states; minus infinity if none is possible."""
@@ -109,6 +113,102 @@ class Marginal:
         if isinstance(self._density, UnboundedDensity):
             return self._density.support_at(args, kwargs)
         return self._density.support.tree.unflatten(self._density.support.leaves)
+
+    def expectation(self, f: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The posterior mean of `f(z)`, such as pairwise marginals or the counts for EM.
+
+        Args:
+            f: a JAX function of `z` that gives any pytree of arrays. Each element must read a few variables,
+                or add up terms that do. Its value in an impossible state does not matter.
+            *args, **kwargs: the log density's other arguments.
+
+        Returns:
+            Floating arrays in the structure and the shapes of `f(z)`.
+
+        Raises:
+            IntractableError: if an element reads too many variables at once.
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
+
+        >>> import sumout
+        >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+        >>> float(m.expectation(lambda z: (z[1:] != z[:-1]).sum(), 0.0))
+        1.5
+        """
+        statistic, closed_over, tree = trace_statistic(f, self._density.support)
+        found = self._density.ask(queries.expectation, args, kwargs, statistic, closed_over)
+        return tree.unflatten(self._checked(*found))
+
+    def entropy(self, /, *args: Any, **kwargs: Any) -> Array:
+        """The entropy of the joint posterior of `z`, in nats, as a scalar.
+
+        The arguments are the log density's others. Raises ImpossibleModelError if no state is possible; under
+        `jit` the result is then NaN.
+
+        >>> import sumout
+        >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+        >>> round(float(m.entropy(0.0)), 3)  # 4 log 2
+        2.773
+        """
+        return self._checked(*self._density.ask(queries.entropy, args, kwargs))
+
+    def top_k(self, k: int, /, *args: Any, **kwargs: Any) -> tuple[Any, Array]:
+        """The `k` likeliest joint states, from the mode down. They cost about `k` times as much as the mode.
+
+        Args:
+            k: a concrete, positive integer.
+            *args, **kwargs: the log density's other arguments.
+
+        Returns:
+            The states, like `z` with a leading axis of `k`, and their log posterior probabilities, of `(k,)`.
+            Ties come in any order. Rows past the last possible state have minus infinity, and `low - 1`.
+
+        Raises:
+            IntractableError: if so many states would exceed the memory budget.
+            ImpossibleModelError: if no state is possible. Under `jit` the probabilities are then NaN.
+
+        >>> import jax.numpy as jnp, sumout
+        >>> m = sumout.marginalize(lambda z, w: (w * z).sum(), sumout.Discrete(2, 2))
+        >>> m.top_k(3, jnp.array([2.0, -1.0]))[0].tolist()
+        [[1, 0], [1, 1], [0, 0]]
+        """
+        if (count := whole_number(k, "`k`, the number of states,")) < 1:
+            raise ValueError(f"`k`, the number of states, must be at least 1, not {count}.")
+        total, (leaves, scores) = self._density.ask(queries.top_k, args, kwargs, queries.Static(count))
+        return self._posterior(total, leaves), scores
+
+    def filtered(self, axis: int, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `marginals`, but each variable is given only the terms whose variables lie no later on `axis`.
+
+        Args:
+            axis: the axis of time in each array of `z`; if negative, counted from its end. An array that has
+                no such axis, such as a label that all steps share, is there from the first step on, and its
+                own result is given all the terms.
+            *args, **kwargs: the log density's other arguments.
+
+        Returns:
+            Like `z`, with a last axis of each variable's probabilities, from `low` up.
+
+        Raises:
+            ValueError: if no array has the axis.
+            IntractableError: if terms join so many distant steps that the memory budget is exceeded.
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
+
+        >>> import jax.numpy as jnp, sumout
+        >>> def logp(z, w):
+        ...     return jnp.where(z[0] == z[1], 0, -jnp.inf) + w * z[1]
+        >>> m = sumout.marginalize(logp, sumout.Discrete(2, 2))
+        >>> [round(float(p), 2) for p in m.filtered(0, 1.0)[:, 1]]
+        [0.5, 0.73]
+        """
+        axis, shapes = whole_number(axis, "`axis`"), [leaf.shape for leaf in self._density.support.leaves]
+        if not any(-len(shape) <= axis < len(shape) for shape in shapes):
+            raise ValueError(f"No array of variables has the axis {axis}. Their shapes are {shapes!s:.200}.")
+        if isinstance(self._density, UnboundedDensity):
+            raise SumoutError(
+                "The range of an `Unbounded` is chosen for its posterior given all the terms, and a "
+                "filtered one is wider. Give it a `Discrete` with all the values that are likely on the way."
+            )
+        return self._posterior(*self._density.ask(queries.filtered, args, kwargs, queries.Static(axis)))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The factors that were found, their source lines, the plan and its cost. Print it."""

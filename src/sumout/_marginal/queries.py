@@ -5,7 +5,9 @@ which says whether the answer exists, and the answer. `Density.ask` compiles and
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,13 +17,27 @@ from jax import Array, lax
 
 from sumout import dtypes
 from sumout._base.batching import all_in_batch
-from sumout._base.semiring import logsumexp
+from sumout._base.semiring import finite_or_zero, logsumexp
+from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
 from sumout._graph.builder import Values
 from sumout._marginal.analysis import Analysis, Summation
+from sumout._marginal.expectation import Statistic, mean_of
+from sumout._marginal.filtering import Filter
 from sumout._marginal.gradient import with_limits
+from sumout._marginal.graphs import Graph
+from sumout._marginal.top_k import likeliest
+from sumout._plan.times import Question, with_hidden
 
 type Query = Callable[..., tuple[Array, Any]]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A query's own argument that decides its program. Each value is compiled once."""
+
+    value: Any
 
 
 def value(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
@@ -62,6 +78,59 @@ def states(analysis: Analysis, parameters: Sequence[Array], keys: Array | None) 
     return total, [jnp.where(jnp.isfinite(total), z, -1).astype(kind) + low for z, low in shown]
 
 
+def expectation(
+    analysis: Analysis, parameters: Sequence[Array], statistic: Statistic, closed_over: Sequence[Array]
+) -> tuple[Array, list[Array]]:
+    """The posterior mean of each of the statistic's results."""
+    graph, values = graph_of(analysis, parameters)
+    total, means = mean_of(statistic, closed_over, analysis.traced.lows, graph)
+    return if_posterior(analysis, values, total, means)
+
+
+def entropy(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
+    """log Z less the mean log value. Hidden variables are functions of the others, and so add nothing."""
+    graph, values = graph_of(analysis, parameters)
+    tables = graph.centred().tables
+    total, probabilities = analysis.whole.executor.factor_marginals(tables)
+    mean = sum((p * finite_or_zero(x)).sum() for p, x in zip(probabilities, tables, strict=True))
+    return if_posterior(analysis, values, total, jnp.where(total > mean, total - mean, 0))
+
+
+def top_k(
+    analysis: Analysis, parameters: Sequence[Array], k: Static
+) -> tuple[Array, tuple[list[Array], Array]]:
+    """For each array of variables, the k likeliest states; and their log probabilities."""
+    graph, values = graph_of(analysis, parameters)
+    graph, variables = graph.centred(), graph.tree.variables
+    found, scores = likeliest(graph.without_patterns(), k.value)
+    total = analysis.whole.executor.total(graph.tables)
+    total, scores = if_posterior(analysis, values, total, jnp.minimum(scores - total, 0))
+    found = jnp.where(scores[:, None] > -np.inf, found, -1).astype(dtypes.default_int())
+    arrays = zip(variables.blocks, itertools.pairwise(variables.starts), analysis.traced.lows, strict=False)
+    return total, ([found[:, slice(*ids)].reshape(k.value, *b.shape) + low for b, ids, low in arrays], scores)
+
+
+def filtered(analysis: Analysis, parameters: Sequence[Array], axis: Static) -> tuple[Array, list[Array]]:
+    """Like `marginals`, but given only the factors whose variables lie no later on the axis."""
+    analysis = analysis.as_written
+    graph, values = graph_of(analysis, parameters)
+    graph, variables = graph.without_patterns(), graph.tree.variables
+    blocks, times, asked = variables.blocks[: len(analysis.traced.lows)], np.zeros(len(variables), int), {}
+    for i, block in enumerate(blocks):
+        if -len(block.shape) <= axis.value < len(block.shape) and 0 not in block.shape:
+            ids = np.arange(*variables.starts[i : i + 2])
+            times[ids] = np.indices(block.shape)[axis.value].ravel()
+            asked[i] = Question(ids[:, None], times[ids])
+    total, results = analysis.whole.executor.marginals(values.tables) if len(asked) < len(blocks) else (0, [])
+    found = dict(enumerate(results))
+    if asked:
+        times = with_hidden(times, graph.tree.groups)
+        slices = Filter(graph, [times[x.scopes].max(1) for x in graph.tree.groups], list(asked.values()))
+        total, found = slices.total, found | dict(zip(asked, slices.marginals(), strict=True))
+    shaped = [found[i].reshape(*block.shape, block.size) for i, block in enumerate(blocks)]
+    return if_posterior(analysis, values, total, shaped)
+
+
 def leave_one_out(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Any]:
     """Like the observations' terms: the log density of each, given all the others."""
     (tables, executor), (kinds, tree) = analysis.whole, jax.tree.flatten(analysis.traced.result[1])
@@ -86,6 +155,21 @@ def leave_one_out(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Arra
 def met_infinity(analysis: Analysis, parameters: Sequence[Array]) -> Array:
     """Whether a shortcut of the analysis was not exact at these parameters."""
     return jnp.asarray(analysis.whole.tables.evaluate(parameters)[0].met_infinity)
+
+
+def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Graph, Values]:
+    tables, executor = analysis.whole
+    values = tables.evaluate(parameters)[0]
+    make = functools.partial(
+        choose_executor, dtype=analysis.dtype, mesh=analysis.mesh, choice=analysis.choice
+    )
+    return Graph(executor.tree, values.tables, analysis.dtype, make), values
+
+
+def if_posterior[T](analysis: Analysis, values: Values, total: Array, answer: T) -> tuple[Array, T]:
+    """From the tables' log total, or one that is off by a finite number: the answer, or else NaN."""
+    total = _with_constant(analysis.whole.executor, values, total)
+    return total, jax.tree.map(lambda x: jnp.where(jnp.isfinite(total), x, np.nan), answer)
 
 
 def _with_constant(executor: Executor, values: Values, total: Array) -> Array:

@@ -1,0 +1,63 @@
+"""Posteriors given only the factors so far: one forward sweep, and then all slices at once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sumout._base.arrays import take
+from sumout._base.semiring import finite_max
+from sumout._execute.xla.messages import messages
+from sumout._marginal.graphs import Graph, neutral, own_columns
+from sumout._plan.times import Question, plan_slices
+from sumout._plan.tree import elimination_tree
+
+
+class Filter:
+    """Answers `questions` about a graph without patterns, whose factors have these `times`, by group.
+
+    A question is given the factors of its own time and earlier. `total` is the whole graph's log Z.
+    """
+
+    def __init__(self, graph: Graph, times: Sequence[np.ndarray], questions: Sequence[Question]) -> None:
+        self._graph, slices = graph, plan_slices(graph.tree, times, questions)
+        self.total, sent = messages(slices.tree, graph.dtype, graph.tables)
+        self._variables, groups, self._scopes = slices.unrolled()
+        self._groups, self._tables = [], []
+        for source, group, table in zip(slices.sources, groups, [*graph.tables, *sent], strict=True):
+            if source.copies:
+                if source.restarts is not None:
+                    table = _running(take(table, source.group.columns), source.restarts)
+                self._groups.append(replace(group, width=table.shape[-1]))
+                self._tables.append(table)
+
+    def marginals(self) -> list[Array]:
+        """For questions about single variables of one size each: probabilities of shape (n, states)."""
+        variables = self._variables
+        executor = self._graph.executor_for(elimination_tree(variables, self._groups))
+        by_block = executor.marginals(self._tables)[1]
+        return [
+            take(by_block[block].T, ids[:, 0] - variables.starts[block]).T
+            for ids in self._scopes
+            for block in [int(variables.block_of(ids[0, 0]))]
+        ]
+
+    def log_marginals(self) -> list[Array]:
+        """For questions of one shape each: log probabilities of (*shape, n), each off by a constant."""
+        probes = [own_columns(scopes, self._variables) for scopes in self._scopes]
+        executor = self._graph.executor_for(elimination_tree(self._variables, [*probes, *self._groups]))
+        tables = [*(neutral(probe, self._graph.dtype) for probe in probes), *self._tables]
+        return executor.adjoints(tables, range(len(probes)))[1]
+
+
+def _running(table: Array, restarts: np.ndarray) -> Array:
+    """Each column plus those before it in its run. The sums peak at zero, where they round least."""
+
+    def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = jnp.where(right[0], right[1], left[1] + right[1])
+        return left[0] | right[0], total - finite_max(total, 1)
+
+    columns = table.reshape(-1, len(restarts)).T
+    return lax.associative_scan(add, (jnp.asarray(restarts[:, None]), columns))[1].T.reshape(table.shape)
