@@ -33,6 +33,7 @@ from sumout.pymc._graphs import (
     readers,
     select_among_candidates,
 )
+from sumout.pymc._slices import with_slices_masked
 from sumout.pytensor._rewrites import rewrite_for_tracing
 
 type Names = str | Variable | Iterable[str | Variable]
@@ -236,7 +237,9 @@ def read_joint(
     draws |= {rv.name: as_plain(draw) for rv, draw in zip([*summed, *parameters], drawn, strict=True)}
     data = _shared([*outputs.values(), *draws.values()])
     inputs = [*states.values(), *(values[rv] for rv in parameters), *data]
-    graph = FunctionGraph(*plain_graph(inputs, list(outputs.values())), clone=False)
+    inputs, results = plain_graph(inputs, list(outputs.values()))
+    results = with_slices_masked(results, inputs[: len(inputs) - len(data)])
+    graph = FunctionGraph(inputs, results, clone=False)
     rewrite_for_tracing(graph, _REWRITES)
     select_among_candidates(
         graph, graph.inputs[: len(states)], graph.inputs[len(states) : len(inputs) - len(data)]

@@ -53,7 +53,9 @@ class TermTrace(Trace):
         except TracedStructureError as error:
             raise TracedStructureError(
                 f"In {self._places[self.stack[0]]}, the shape of an array depends on the value of a random "
-                "variable. Keep shapes fixed: in place of `x[mask]` or `x[:k]`, write `pt.where(mask, x, 0)`."
+                "variable. A slice such as `x[:k]` can have no step, and can go only through element-wise "
+                "work and matrix products into a sum, a mean, a Potential, `set` or `inc`. Otherwise keep "
+                "shapes fixed, as `pt.where(pt.arange(n) < k, x, 0)` does."
             ) from error
         except Exception as error:
             if self.stack:
