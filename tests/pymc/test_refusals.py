@@ -125,7 +125,7 @@ def test_minibatches():
             pm.Normal("other", pm.Bernoulli("w", 0.5), observed=0)
         return model
 
-    with pytest.raises(sumout.SumoutError, match=r"`y`.*minibatch"):
+    with pytest.raises(sumout.SumoutError, match=r"minibatch.*`other`.*not scaled as `y`"):
         marginalize(build(True))
     assert "summed_out(w, other)" in marginalize(build(False))
     with pytest.raises(sumout.SumoutError, match="minibatch"):

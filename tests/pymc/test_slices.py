@@ -30,7 +30,7 @@ def two_axes(k, j, b):
 
 
 def means_and_lags(k, j, b):
-    k = abs(k) % 4 + 1
+    k = abs(k) // 2 + 1
     return (
         normal(b[0] * Y[k - 1 : -1], Y[k:]).mean()
         + (b * Y)[:k].var()
@@ -48,7 +48,7 @@ def writes(k, j, b):
 
 
 def never_read(k, j, b):
-    y, k = pt.as_tensor([np.nan, 0.5, 0.2, 0.1, np.inf]), abs(k) % 4 + 1
+    y, k = pt.as_tensor([np.nan, 0.5, 0.2, 0.1, np.inf]), abs(k) // 2 + 1
     return normal(b[0], y[1:k]).sum() + pt.sqrt((pt.exp(b) * np.array([-1, 1, 1, 1, 1]))[k:]).sum()
 
 
@@ -65,9 +65,9 @@ def impossible_if_read(k, j, b):
 )
 def test_against_brute_force(term):
     with pm.Model() as model:
-        k, j = pm.DiscreteUniform("k", -6, 6), pm.DiscreteUniform("j", -1, 2)
-        pm.Potential("fit", term(k, j, pm.Normal("b", shape=5)))
-    point, brute = point_of(model), BruteForce(model, {"k": range(-6, 7), "j": range(-1, 3)})
+        k, j = pm.DiscreteUniform("k", -3, 3), pm.DiscreteUniform("j", -1, 1)
+        pm.Potential("fit", term(2 * k, 3 * j, pm.Normal("b", shape=5)))
+    point, brute = point_of(model), BruteForce(model, {"k": range(-3, 4), "j": range(-1, 2)})
     marginal = sumout.pymc.marginalize(model)
     value, gradient = compiled(marginal, [marginal.logp(), marginal.dlogp()])(point)
     np.testing.assert_allclose(value, brute.total(point))

@@ -6,10 +6,8 @@ from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.data import MinibatchOp
 from pymc.logprob.basic import conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
-from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.fg import FunctionGraph
@@ -33,6 +31,7 @@ from sumout.pymc._graphs import (
     readers,
     select_among_candidates,
 )
+from sumout.pymc._minibatch import Minibatch, biased, read_minibatch
 from sumout.pymc._slices import with_slices_masked
 from sumout.pytensor._rewrites import rewrite_for_tracing
 
@@ -68,6 +67,7 @@ class Joint:
     supports: dict[str, Sequence[int]]
     check_bounds: bool
     settings: Settings
+    minibatch: Minibatch | None = None
 
     @property
     def mesh(self) -> Any:
@@ -125,14 +125,7 @@ def as_model(model: pm.Model | None) -> pm.Model:
     return model
 
 
-def _refuse_subsampling(variable: Variable, term: Variable) -> None:
-    scaled = variable.owner is not None and isinstance(variable.owner.op, MinibatchRandomVariable)
-    if scaled or any(x.owner and isinstance(x.owner.op, MinibatchOp) for x in ancestors([term])):
-        raise SumoutError(
-            f"{described(variable)} uses a minibatch or `total_size`, and reads a summed-out variable. "
-            "The log of a sum over states is not a sum over rows, so a scaled batch does not estimate it. "
-            "Observe all the data."
-        )
+def _refuse_randomness(variable: Variable, term: Variable) -> None:
     if any(isinstance(x.type, RandomType) for x in graph_inputs([term])):
         raise SumoutError(
             f"The log density of {described(variable)} draws random numbers, so it cannot be summed exactly. "
@@ -213,8 +206,12 @@ def read_joint(
         if x in terms
         and (x in wanted or terms[x] in reading or (x.owner and not children.isdisjoint(x.owner.inputs)))
     }
+    minibatch, terms = read_minibatch(model, terms, [*summed, *barren])
+    batches, unknown = (minibatch.inputs(), minibatch.draws()) if minibatch else ({}, {})
+    if batches:
+        terms = dict(zip(terms, graph_replace(list(terms.values()), batches), strict=True))
     for variable, term in terms.items():
-        _refuse_subsampling(variable, term)
+        _refuse_randomness(variable, term)
 
     states, places = {rv.name: values[rv] for rv in summed}, {x.name: described(x) for x in terms}
     outputs, draws = {x.name: term for x, term in terms.items()}, dict[str, Variable]()
@@ -222,6 +219,8 @@ def read_joint(
     for potential in model.potentials:
         if potential in terms and (node := sum_in(terms[potential])):
             earlier = _opened(node)
+            if earlier.minibatch:
+                raise biased("some were summed out earlier, and not in this call to `marginalize`")
             outputs[potential.name] = graph_replace(
                 terms[potential], {node.out: pt.zeros((), node.out.dtype)}
             )
@@ -234,9 +233,11 @@ def read_joint(
     read = set(graph_inputs(outputs.values()))
     parameters = [rv for rv in model.free_RVs if values[rv] in read and rv not in wanted]
     drawn = replace_rvs_by_values([*summed, *parameters], rvs_to_values=observed)
+    drawn = graph_replace(drawn, unknown, strict=False) if unknown and drawn else drawn
     draws |= {rv.name: as_plain(draw) for rv, draw in zip([*summed, *parameters], drawn, strict=True)}
+    draws |= {batches[x].name: draw for x, draw in unknown.items()}
     data = _shared([*outputs.values(), *draws.values()])
-    inputs = [*states.values(), *(values[rv] for rv in parameters), *data]
+    inputs = [*states.values(), *(values[rv] for rv in parameters), *batches.values(), *data]
     inputs, results = plain_graph(inputs, list(outputs.values()))
     results = with_slices_masked(results, inputs[: len(inputs) - len(data)])
     graph = FunctionGraph(inputs, results, clone=False)
@@ -247,7 +248,7 @@ def read_joint(
     return Joint(
         summed=list(states),
         barren=[rv.name for rv in barren],
-        parameters=[rv.name for rv in parameters],
+        parameters=[x.name for x in (*parameters, *batches.values())],
         data=data,
         terms=list(outputs),
         places=places,
@@ -257,4 +258,5 @@ def read_joint(
         supports=supports,
         check_bounds=model.check_bounds,
         settings=settings,
+        minibatch=minibatch,
     )

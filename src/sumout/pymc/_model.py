@@ -17,6 +17,7 @@ from sumout.pymc._evaluator import join
 from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
 from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint, sum_in
 from sumout.pymc._op import Evaluators, Sum, register_backends
+from sumout.pymc._rows import require_rows
 from sumout.pymc._summation import Summation
 from sumout.pymc._unscored import Unscored, mark_summed_out
 
@@ -88,13 +89,19 @@ def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:
         elif variable in copies:
             copies[variable].name = None
     if summed:
-        total = Sum(evaluators)(*(marginal[name] for name in joint.parameters), *joint.data)
+        total = Sum(evaluators)(*_parameters(marginal, joint), *joint.data)
+        total = joint.minibatch.weight * total if joint.minibatch else total
         total = _if_intact(total, model, joint, copies, gone)
         earlier = [x.name for x in model.potentials if sum_in(x)]
         names = listed([model.name_of(name) for name in joint.terms if name not in earlier], 6)
         pm.Potential(f"summed_out({names})", total, model=marginal)
         _refuse_early(marginal, evaluators)
     return marginal
+
+
+def _parameters(marginal: pm.Model, joint: Joint) -> list[Variable]:
+    batches = joint.minibatch.arrays if joint.minibatch else {}
+    return [batches[name] if name in batches else marginal[name] for name in joint.parameters]
 
 
 def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
@@ -161,13 +168,14 @@ def _refuse_moving_transforms(model: pm.Model, summed: list[Variable], joint: Jo
 def _refuse_early(marginal: pm.Model, evaluators: Evaluators) -> None:
     """Raise now, and in our words, what a sampler would otherwise meet at its first step."""
     evaluator = evaluators.current()
+    require_rows(evaluator.summation)
     if evaluator.analyse():
         evaluator.verify(join(parameters_at(marginal, evaluators.joint, marginal.initial_point(0))))
 
 
 def parameters_at(marginal: pm.Model, joint: Joint, point: dict[str, Any]) -> list[Any]:
     """The parameters of the sum at a point of the sampler's space."""
-    parameters = marginal.replace_rvs_by_values([marginal[name] for name in joint.parameters])
+    parameters = marginal.replace_rvs_by_values(_parameters(marginal, joint))
     return marginal.compile_fn(
         parameters, inputs=marginal.value_vars, mode=ON_HOST, on_unused_input="ignore"
     )(point)

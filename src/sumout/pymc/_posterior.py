@@ -19,13 +19,14 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
-from sumout.errors import TracedStructureError
+from sumout.errors import SumoutError, TracedStructureError
 from sumout.pymc._draws import Draws, computed, generators_in, with_group
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
 from sumout.pymc._groups import grouped_by, groups_of, scores_dataset
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
+from sumout.pymc._rows import require_rows
 from sumout.pymc._summation import Summation
 from sumout.pytensor import jaxify
 
@@ -192,7 +193,14 @@ def _posterior(
     if names is None:
         summed = [rv for rv in summed if rv.name not in draws.posterior] or summed
     joint = read_joint(model, summed, support, Settings(**settings), also, needed)
-    return Posterior(draws, Summation.of_current_data(joint), progressbar)
+    if joint.minibatch and joint.minibatch.arrays:
+        raise SumoutError(
+            "The discrete variables of this model belong to a random minibatch, and so to no rows of the "
+            "data. Build the model again with all the rows observed, and pass that one with the same trace."
+        )
+    summation = Summation.of_current_data(joint)
+    require_rows(summation)
+    return Posterior(draws, summation, progressbar)
 
 
 @dataclass(frozen=True)
