@@ -68,7 +68,22 @@ def test_work_is_linear_in_the_data(layout):
 
         support = {"kind": sumout.Discrete(2), "state": sumout.Discrete(2, (count, 6))}
         scores = LeaveGroupsOut(logp, support, np.indices((count, 6))[0], count)
-        assert scores._plan(scores._density.analysis([np.ones((count, 6))], {})).turn.max() == 0
+        assert scores._plan(scores._apart.analysis([np.ones((count, 6))], {})).turn.max() == 0
         return scores.explain(np.ones((count, 6))).work
 
     assert work(400) < 11 * work(40)
+
+
+@pytest.mark.parametrize("years", [12, 60])
+def test_an_observation_may_be_a_total_over_a_whole_chain(years):
+    y = RNG.normal(size=(3, years))
+
+    def logp(z, scale, axis):
+        terms = jnp.where((y > 1) & (z["state"] == 0), -jnp.inf, -scale * (y - z["state"]) ** 2)
+        return jnp.asarray(MOVE)[z["kind"], z["state"][:, :-1], z["state"][:, 1:]].sum(), terms.sum(axis)
+
+    support = {"kind": sumout.Discrete(2), "state": sumout.Discrete(2, y.shape)}
+    whole = LeaveGroupsOut(logp, support, np.arange(3), 3)
+    apart = LeaveGroupsOut(logp, support, np.indices(y.shape)[0], 3)
+    np.testing.assert_allclose(whole(0.7, 1), apart(0.7, ()))
+    assert whole.explain(0.7, 1).largest_table <= 16

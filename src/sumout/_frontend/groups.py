@@ -38,7 +38,7 @@ def read_groups(labels: Mapping[str, np.ndarray]) -> Groups:
     try:
         if len({x.dtype.kind in "US" for x in flat if x.dtype != object}) > 1:
             raise TypeError("NumPy would turn the numbers into text.")
-        distinct, which = np.unique(np.concatenate(flat or [[]]), return_inverse=True)
+        distinct, which = np.unique(np.concatenate(flat or [np.zeros(0)]), return_inverse=True)
         is_complete = (distinct == distinct).all() and not any(x is None for x in distinct[:1])
     except TypeError:
         is_complete = False

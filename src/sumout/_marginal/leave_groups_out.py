@@ -8,7 +8,7 @@ turns at one switch instead, with a sweep for each turn.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from sumout._base.arrays import unique_rows
 from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
 from sumout._graph.factors import FactorGroup
+from sumout._graph.support import Discrete
 from sumout._graph.variables import DEFAULT_BUDGET, Block
 from sumout._marginal import queries
 from sumout._marginal.analysis import Analysis
@@ -33,6 +34,7 @@ from sumout.errors import IntractableError
 
 # Up to this many turns cost too little to be worth the search for an order with a switch for each group.
 _FEW_TURNS = 4
+_WIDE_TABLE = 2**12  # entries
 
 
 class LeaveGroupsOut:
@@ -52,17 +54,41 @@ class LeaveGroupsOut:
         memory_budget: float = DEFAULT_BUDGET,
         executor: str | None = None,
     ) -> None:
-        self._density = Density(logp, support, memory_budget, pointwise=True, executor=executor)
         self._labels, self._count = [np.ravel(x) for x in jax.tree.leaves(labels)], count
+        self._apart, self._within = (
+            Density(*own, memory_budget, pointwise=True, executor=executor)
+            for own in [
+                (logp, support),
+                (_with_switches_inside(logp, self._labels), (support, Discrete(2, count))),
+            ]
+        )
         self._plans = weakref.WeakKeyDictionary[Analysis, _Switched]()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
-        return self._density.ask(self._scores, args, kwargs)[1]
+        density = self._chosen(args, kwargs)[0]
+        return density.ask(self._scores if density is self._apart else _from_switches, args, kwargs)[1]
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Of one turn."""
-        analysis = self._density.analysis(args, kwargs)
-        return explain(self._plan(analysis).executor, None, len(analysis.traced.lows))
+        return explain(self._chosen(args, kwargs)[1], None, len(self._apart.support.leaves))
+
+    def _chosen(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Density, Executor]:
+        """Each observation is one table, unless one is too wide, as an event over a whole chain is.
+
+        The switches then go into the density, where they reach each of the terms that it adds up.
+        """
+        try:
+            executor = self._plan(self._apart.analysis(args, kwargs)).executor
+        except IntractableError:
+            with contextlib.suppress(IntractableError):
+                return self._within, self._within.analysis(args, kwargs).whole.executor
+            raise
+        if executor.tree.largest_table > _WIDE_TABLE:
+            with contextlib.suppress(IntractableError):
+                other = self._within.analysis(args, kwargs).whole.executor
+                if 2 * other.cost().work < executor.cost().work:
+                    return self._within, other
+        return self._apart, executor
 
     def _plan(self, analysis: Analysis) -> "_Switched":
         if analysis not in self._plans:
@@ -94,6 +120,27 @@ class LeaveGroupsOut:
             scores = scores.at[self._labels[i][elements]].add(score)
         total = queries._with_constant(executor, values, total)
         return total, jnp.where(jnp.isnan(total), np.nan, scores)
+
+
+def _with_switches_inside(logp: Callable[..., Any], labels: Sequence[np.ndarray]) -> Callable[..., Any]:
+    """A density of `(z, switches)`, whose only observations are the factors that hold the switches on."""
+
+    def with_switches(variables: tuple[Any, Array], /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+        (rest, pointwise), is_on = logp(variables[0], *args, **kwargs), variables[1] == 1
+        for own, term in zip(labels, jax.tree.leaves(pointwise), strict=True):
+            rest += jnp.where(is_on[own], term.ravel(), 0).sum()
+        return rest, jnp.where(is_on, 0, -np.inf)
+
+    return with_switches
+
+
+def _from_switches(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
+    """The scores, from an analysis of `_with_switches_inside`."""
+    tables, executor = analysis.whole
+    values = tables.evaluate(parameters)[0]
+    total, (adjoint,) = executor.adjoints(values.tables, [0])
+    total = queries._with_constant(executor, values, total)
+    return total, jnp.where(jnp.isnan(total), np.nan, adjoint[1] - adjoint[0])
 
 
 class _Switched(NamedTuple):

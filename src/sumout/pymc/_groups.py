@@ -111,7 +111,7 @@ def _labels(model: pm.Model, variable: Variable, by: Any, shape: tuple[int, ...]
             raise ValueError(f"`by` names {name!r}, which is no dim or data of the model. It has {choices}.")
         by, own = as_plain(data[name]).eval(mode=ON_HOST), _dims(model, data[name])
     else:
-        own = list(by.dims) if isinstance(by, xr.DataArray) else []
+        own = list(map(str, by.dims)) if isinstance(by, xr.DataArray) else []
     if own and set(own) <= set(dims):
         return _along(variable, np.asarray(by), own, dims, shape)
     return labels_for(variable.name, by, shape)
