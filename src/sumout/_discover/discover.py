@@ -47,14 +47,20 @@ class Discovered(NamedTuple):
 
 
 def discover(
-    program: Program, graph: GraphBuilder, lows: Sequence[int], names: Sequence[str], as_written: bool = False
+    program: Program,
+    graph: GraphBuilder,
+    lows: Sequence[int],
+    names: Sequence[str],
+    as_written: bool = False,
+    interpreter: Interpreter | None = None,
 ) -> Discovered:
     """The program takes the arrays of variables, which start at `lows`, then inputs with these `names`.
 
     It gives a scalar, then any arrays of observations' terms, which are kept apart as factors. With
     `as_written`, no term of the scalar is merged into another that reads more variables.
     """
-    interpreter = interpreter_as_written(graph, program, len(lows)) if as_written else Interpreter(graph)
+    if interpreter is None:
+        interpreter = interpreter_as_written(graph, program, len(lows)) if as_written else Interpreter(graph)
     coupled: list[Observed] = []
     alone: list[Observed] = []
     built: list[Any] = []

@@ -112,6 +112,10 @@ class GraphBuilder:
             key = (group.shape, guarded) if pool and len(group.scopes) < _FEW_FACTORS else len(self._pools)
             self._pools.setdefault(key, []).append(_Factors(group, values, guarded))
 
+    @property
+    def group_count(self) -> int:
+        return len(self._pools)
+
     def note_shortcut(self, met_infinity: Array, line: str | None) -> None:
         """Record a shortcut at a source line, with flags that say where it was not exact."""
         if self._recording and not (is_known(met_infinity) and not met_infinity.any()):

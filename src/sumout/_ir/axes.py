@@ -252,3 +252,19 @@ def convolution(step: Step) -> Convolution:
     )
     groups = params["feature_group_count"], params["batch_group_count"]
     return Convolution(signal, kernel, result, [_window(*row) for row in rows], *groups)
+
+
+class SortedSearch(NamedTuple):
+    """Both operands start with the batch axes, and the first is sorted along `axis`."""
+
+    axis: int
+    batch_axes: int
+    from_right: bool
+
+
+def sorted_search(step: Step) -> SortedSearch | None:
+    """None unless the step is a `searchsorted`."""
+    operation = step.eqn.params["_prim"] if step.name == "call_hi_primitive" else None
+    if operation is None or type(operation).__name__ != "SearchSorted":
+        return None
+    return SortedSearch(operation.dimension, operation.batch_dims, operation.side == "right")

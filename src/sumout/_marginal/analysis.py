@@ -10,14 +10,16 @@ from jax.sharding import Mesh
 
 from sumout import dtypes
 from sumout._base.arrays import usual_promotion
+from sumout._discover.cuts.discover import discover_cuts, possible_cuts
 from sumout._discover.discover import discover
 from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
+from sumout._execute.readout import reading_out
 from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program
-from sumout._marginal.cheapest import Planned, cheapest
+from sumout._marginal.cheapest import Planned, cheapest, or_by_cuts
 from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge
@@ -60,13 +62,25 @@ class Analysis:
         self._shortcuts = shortcuts
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
 
-        def plan(hides: bool) -> Planned:
+        def by_tables(hides: bool) -> Planned:
             graph = GraphBuilder(traced.variables, self.dtype, shortcuts, hides)
             found = discover(program, graph, traced.lows, traced.names, traced.as_written)
             return Planned(graph, found, self._executor(elimination_tree(found.variables, found.groups)))
 
+        def by_cuts() -> Planned:
+            like = GraphBuilder(traced.variables, self.dtype, shortcuts)
+            graph, found, readouts = discover_cuts(program, like, traced.lows, traced.names, cuts)
+            executor = self._executor(elimination_tree(found.variables, found.groups))
+            return Planned(graph, found, reading_out(executor, readouts), readouts)
+
+        def plan(hides: bool) -> Planned:
+            return or_by_cuts(lambda: by_tables(False), by_cuts) if cuts and not hides else by_tables(hides)
+
+        cuts = [] if traced.as_written else possible_cuts(program, traced.variables)
         try:
-            graph, (_, _, self.coupled, self.alone, staged, structure), executor = cheapest(plan)
+            graph, (_, _, self.coupled, self.alone, staged, structure), executor, self.readouts = cheapest(
+                plan
+            )
         except IntractableError as error:
             kinds = [program.types[var] for var in program.inputs[len(traced.lows) :]]
             named = zip(traced.names, kinds, strict=True)

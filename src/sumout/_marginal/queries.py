@@ -21,6 +21,7 @@ from sumout._base.semiring import finite_or_zero, logsumexp
 from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
 from sumout._graph.builder import Values
+from sumout._graph.readout import read_states
 from sumout._marginal.analysis import Analysis, Summation
 from sumout._marginal.expectation import Statistic, mean_of
 from sumout._marginal.filtering import Filter
@@ -82,6 +83,7 @@ def expectation(
     analysis: Analysis, parameters: Sequence[Array], statistic: Statistic, closed_over: Sequence[Array]
 ) -> tuple[Array, list[Array]]:
     """The posterior mean of each of the statistic's results."""
+    analysis = analysis.as_written if analysis.readouts else analysis
     graph, values = graph_of(analysis, parameters)
     total, means = mean_of(statistic, closed_over, analysis.traced.lows, graph)
     return if_posterior(analysis, values, total, means)
@@ -105,9 +107,11 @@ def top_k(
     found, scores = likeliest(graph.without_patterns(), k.value)
     total = analysis.whole.executor.total(graph.tables)
     total, scores = if_posterior(analysis, values, total, jnp.minimum(scores - total, 0))
-    found = jnp.where(scores[:, None] > -np.inf, found, -1).astype(dtypes.default_int())
-    arrays = zip(variables.blocks, itertools.pairwise(variables.starts), analysis.traced.lows, strict=False)
-    return total, ([found[:, slice(*ids)].reshape(k.value, *b.shape) + low for b, ids, low in arrays], scores)
+    arrays = zip(variables.blocks, itertools.pairwise(variables.starts), strict=True)
+    blocks = [found[:, slice(*ids)].reshape(k.value, *block.shape) for block, ids in arrays]
+    shown = zip(read_states(analysis.readouts, variables, blocks), analysis.traced.lows, strict=False)
+    kind = dtypes.default_int()
+    return total, ([jnp.where(scores > -np.inf, z.T, -1).T.astype(kind) + low for z, low in shown], scores)
 
 
 def filtered(analysis: Analysis, parameters: Sequence[Array], axis: Static) -> tuple[Array, list[Array]]:

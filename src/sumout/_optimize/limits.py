@@ -123,7 +123,7 @@ class _Limits:
         if is_real and name == "custom_jvp_call" and (results := self._custom(step, operands)):
             return results
         if is_real and any(x.order is not None for x in operands):
-            if name in primitives.LINEAR or moved_operands(step) is not None:
+            if _is_linear(step):
                 return self._linear(step, operands)
             if name in _RULES and (result := _RULES[name](self, step, *operands)) is not None:
                 return [result]
@@ -217,6 +217,12 @@ _RULES: dict[str, Callable[..., _Value | None]] = {
     "abs": _Limits.absolute,
     "reduce_max": _Limits.largest,
 }
+
+
+def _is_linear(step: Step) -> bool:
+    if step.name == "scan":
+        return all(map(_is_linear, step.bodies[0].steps))
+    return step.name in primitives.LINEAR or bool(step.inputs and moved_operands(step) is not None)
 
 
 def _is_arithmetic(step: Step) -> bool:
