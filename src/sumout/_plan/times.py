@@ -84,10 +84,11 @@ def in_order_of(times: np.ndarray, best: EliminationTree) -> EliminationTree:
     if not len(ids):
         return best
     graph = _interaction_graph(variables, best.groups, ids)
+    order = np.lexsort((np.diff(graph.indptr), times))
     limits = greedy.Limits(
         max(_MAX_EXTRA_WORK * best.work, _SMALL_WORK), variables.budget // variables.bytes_for(1)
     )
-    found = greedy.in_order(graph, variables.sizes[ids], np.lexsort((np.diff(graph.indptr), times)), limits)
+    found = greedy.in_order(graph, variables.sizes[ids], [], order, limits)
     if found.is_complete:
         with contextlib.suppress(IntractableError):
             return tree_of(variables, best.groups, Order(found.order, found.counts, found.neighbours))
