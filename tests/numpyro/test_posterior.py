@@ -167,7 +167,7 @@ def test_covariates_and_indices_beside_the_observations_are_not_feedback(dtype):
 def test_an_event_that_reads_many_variables_gets_advice():
     def model():
         z = numpyro.sample("z", dist.Bernoulli(0.5).expand([80]))
-        numpyro.sample("y", dist.Normal(z, 1).to_event(1), obs=jnp.zeros(80))
+        numpyro.sample("y", dist.Normal(z, 1).to_event(1), obs=np.sin(np.arange(80)))
 
     with pytest.raises(sumout.IntractableError, match=r"(?s)event of `y`.*`plate`"):
         sumout.numpyro.log_likelihood(model, {}, **QUIET)
