@@ -1,8 +1,10 @@
 """Which executor runs a tree."""
 
+import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,9 +16,12 @@ from sumout._execute.native import library
 from sumout._execute.native.executor import NativeExecutor
 from sumout._execute.protocol import Executor
 from sumout._execute.xla.executor import XlaExecutor
+from sumout._execute.xla.sparse import SparseExecutor
 from sumout._plan.tree import EliminationTree
 from sumout.errors import IntractableError, SumoutError
 
+# In XLA, an entry that is held and a term of a circuit each take as long as this many entries of a sweep.
+_STORED_COST, _TERM_COST = 8, 100
 _NOT_BUILT = (
     "sumout was installed without its native executor, which needs GCC or Clang. To build it, install one "
     "of those and then reinstall sumout with `pip install --force-reinstall --no-deps --no-cache-dir`."
@@ -52,13 +57,33 @@ def choose_executor(
 
 
 def _on_xla(tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None) -> Executor:
-    return expanding(lambda own: XlaExecutor(own, dtype, mesh), tree, range(len(tree.groups)))
+    """With full tables, which alone divide among devices, unless they do not fit or patterns save enough."""
+    try:
+        full = expanding(lambda own: XlaExecutor(own, dtype, mesh), tree, range(len(tree.groups)))
+    except IntractableError:
+        if not tree.sparsity.terms:
+            raise
+        return _sparsely(tree, dtype)
+    if tree.sparsity.terms and mesh is None:
+        cost = full.cost()
+        if cost.work + _STORED_COST * cost.stored > _TERM_COST * tree.work:
+            with contextlib.suppress(IntractableError):
+                return _sparsely(tree, dtype)
+    return full
+
+
+def _sparsely(tree: EliminationTree, dtype: np.dtype) -> Executor:
+    return _with_patterns_in_use(lambda own: SparseExecutor(own, tree.sparsity, dtype), tree)
 
 
 def _natively(tree: EliminationTree, dtype: np.dtype) -> Executor:
     def make(own: EliminationTree) -> Executor:
         return NativeExecutor(own, tree.sparsity, dtype, functools.partial(_on_xla, own, dtype))
 
+    return _with_patterns_in_use(make, tree)
+
+
+def _with_patterns_in_use(make: Callable[[EliminationTree], Executor], tree: EliminationTree) -> Executor:
     return expanding(make, tree, np.setdiff1d(range(len(tree.groups)), tree.sparsity.source).tolist())
 
 

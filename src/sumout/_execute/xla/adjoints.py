@@ -35,7 +35,7 @@ def adjoints(schedule: Schedule, swept: Swept, tables: Sequence[Array], wanted: 
         if not parts[source]:
             return jnp.full(sources[source].shape, unread, schedule.dtype)
         columns, values = (concatenate(part, -1) for part in zip(*parts[source], strict=True))
-        return _log_sum_into(values, columns, sources[source].shape[-1], unread)
+        return log_sum_into(values, columns, sources[source].shape[-1], unread)
 
     for i, batch in reversed(list(enumerate(schedule.batches))):
         if any(inflow.source in parts for inflow in batch.inflows):
@@ -151,7 +151,7 @@ def _log_unspread(tables: Array, place: Array, shape: Shape, axes: Shape) -> Arr
     return (safe_log(sums) + top).reshape(shape)
 
 
-def _log_sum_into(values: Array, targets: np.ndarray, size: int, unread: float) -> Array:
+def log_sum_into(values: Array, targets: np.ndarray, size: int, unread: float) -> Array:
     """For each of `size` targets, the log-sum of the columns that go to it, or `unread` if none does."""
     counts = np.bincount(targets, minlength=size)
     add = functools.partial(sum_into, columns=np.arange(len(targets)), targets=targets, shape=(size,))

@@ -157,7 +157,7 @@ def decode(
         table = _table(chain, potentials, incoming, at).reshape(chain.axes[0], -1, chain.paths)
         column = (given * strides).sum(1)
         scores = jnp.take_along_axis(table, column[None, None], 1, mode="clip")[:, 0]
-        state = (scores.argmax(0) if uniform is None else _draw(scores, uniform)).astype(given.dtype)
+        state = (scores.argmax(0) if uniform is None else draw(scores, uniform)).astype(given.dtype)
         # The appended zero is what an axis of padding, -1, reads.
         states = jnp.column_stack([state, given, jnp.zeros_like(state)])
         return states[:, chain.link] if link is None else jnp.take_along_axis(states, link, 1), state
@@ -166,7 +166,7 @@ def decode(
     return sweep(chain, retreat, given, rows, reverse=True)[1]
 
 
-def _draw(scores: Array, uniform: Array) -> Array:
+def draw(scores: Array, uniform: Array) -> Array:
     """A state along axis 0. Rounding in the running sum can never pick an impossible one."""
     weights = jnp.exp(scores - finite_max(scores, 0))
     running = jnp.cumsum(weights, 0)

@@ -147,7 +147,7 @@ def _posterior_jvp(schedule: Schedule, primals: Any, tangents: Any) -> Any:
 
     marginals, changes = jax.jvp(in_log_space, primals[:1], tangents[:1])
     total = log_total(schedule, *primals)
-    return (total, marginals), (_derivative(total, marginals, tangents[0]), changes)
+    return (total, marginals), (derivative(total, marginals, tangents[0]), changes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -160,10 +160,10 @@ def log_total(schedule: Schedule, factors: Factors, again: Again) -> Array:
 @usual_promotion()
 def _log_total_jvp(schedule: Schedule, primals: Any, tangents: Any) -> tuple[Array, Array]:
     total, marginals = posterior(schedule, *primals)
-    return total, _derivative(total, marginals, tangents[0])
+    return total, derivative(total, marginals, tangents[0])
 
 
-def _derivative(total: Array, marginals: Factors, tangents: Factors) -> Array:
+def derivative(total: Array, marginals: Factors, tangents: Factors) -> Array:
     """The tangent of log Z: zero where Z is zero, and NaN where it is infinite or NaN."""
     pairs = zip(itertools.chain(*marginals), itertools.chain(*tangents), strict=True)
     terms = ((p * t).sum() for p, t in pairs if not isinstance(t, SymbolicZero))
