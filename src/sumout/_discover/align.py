@@ -36,7 +36,7 @@ def apply(op: Op, *tables: Table) -> Table:
     """An element-wise function of tables of one shape."""
     tables = tuple(revealed_together(tables))
     layout = common_layout(tables)
-    require_room(layout.slots, layout.entries)
+    require_room(layout.slots, layout.entries, layout.entries > _LARGE or not all(x.known for x in tables))
     if (
         layout.entries > _LARGE
         and layout.slots
@@ -104,7 +104,7 @@ def widen(table: Table, axes: Sequence[int]) -> Table:
     options = [table.runs, *(runs_of(place, table.shape) for place in places if not isinstance(place, int))]
     runs = tuple(merged_runs([own[axis] for own in options], size) for axis, size in enumerate(table.shape))
     layout = Layout(table.shape, tuple(slots), runs, [places])
-    require_room(slots, layout.entries)
+    require_room(slots, layout.entries, not table.known)
     return layout.table(layout.values([table])[0])
 
 

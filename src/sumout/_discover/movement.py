@@ -90,7 +90,7 @@ def pick(table: Table, coordinates: Coordinates, shape: Shape) -> Table:
     runs = runs_of(column, shape)
     column, counts = at_runs(column, runs), tuple(map(len, runs))
     slots = tuple(slot._replace(ids=ids_at(slot, coordinates, len(shape))) for slot in table.slots)
-    require_room(slots, math.prod(table.slot_sizes) * column.size)
+    require_room(slots, math.prod(table.slot_sizes) * column.size, not table.known)
     if column.size == math.prod(table.run_counts) and (column.ravel() == np.arange(column.size)).all():
         values = reshape(table.values, (*table.slot_sizes, *column.shape))
     else:
@@ -140,7 +140,7 @@ def join(tables: Sequence[Table], axis: int) -> Table:
         )
         runs[axis] = runs_from(found, starts[-1])
     slots = tuple(_joined_slot(tables, places, i, size, axis) for i, size in enumerate(sizes))
-    require_room(slots, math.prod(sizes) * math.prod(map(len, runs)))
+    require_room(slots, math.prod(sizes) * math.prod(map(len, runs)), not any(x.known for x in tables))
     parts = []
     for table, own in zip(tables, places, strict=True):
         along_axis = range(table.shape[axis]) if isinstance(runs[axis], range) else table.runs[axis]

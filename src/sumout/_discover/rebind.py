@@ -76,7 +76,7 @@ def along_core(function: Function, tables: Sequence[Table], lanes: Axes, result_
         ndim = len(table.shape)
         runs = [layout.runs[lanes.index(a)] if a in lanes else range(n) for a, n in enumerate(table.shape)]
         shapes.append(tuple(map(len, runs)))
-        require_room(layout.slots, math.prod(sizes) * math.prod(shapes[-1]))
+        require_room(layout.slots, math.prod(sizes) * math.prod(shapes[-1]), not table.known)
         own = [place if isinstance(place, int) else _among(place, lanes, ndim) for place in places]
         values.append(relaid(table, own, sizes, runs))
     results = []

@@ -19,7 +19,16 @@ from sumout._base.arrays import (
     take,
     transpose,
 )
-from sumout._discover.table import Runs, Slot, Table, at_runs, merged_runs, require_trackable, runs_of
+from sumout._discover.table import (
+    Runs,
+    Slot,
+    Table,
+    at_runs,
+    merged_runs,
+    require_room,
+    require_trackable,
+    runs_of,
+)
 
 # Past this many entries for each element, save a slot even if that makes the layout irregular.
 _CROWDED = 16
@@ -135,9 +144,9 @@ def _gathered(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequenc
                     (along(np.arange(sizes[i], dtype=kind).clip(max=slot.size - 1) * stride, i, ndim), there)
                 )
         stride *= slot.size
-    index: np.ndarray = np.zeros(
-        np.broadcast_shapes((1,) * ndim, *(x.shape for part in parts for x in part)), kind
-    )
+    shape = np.broadcast_shapes((1,) * ndim, *(x.shape for part in parts for x in part))
+    require_room(table.slots, math.prod(shape))
+    index: np.ndarray = np.zeros(shape, kind)
     for offsets, there in parts:
         np.add(index, offsets, out=index, where=there)
     return take(reshape(table.values, (table.values.size,)), index)

@@ -9,7 +9,7 @@ import numpy as np
 
 from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.refusals import Cause, refuse
+from sumout._graph.refusals import FEW_VARIABLES, Cause, refuse
 from sumout._graph.variables import Variables
 from sumout._ir.source import current_origin, describe
 
@@ -17,6 +17,8 @@ from sumout._ir.source import current_origin, describe
 type Runs = Sequence[int]
 
 MAX_RUNS = 8
+# The search for a pattern works on arrays over a table's states, and is quick up to this many.
+_MAX_STATES = 2**22
 
 
 class Slot(NamedTuple):
@@ -221,12 +223,23 @@ def tidy(table: Table) -> Table:
     return result if all(a is b for a, b in zip(slots, table.slots, strict=True)) else trimmed(result)
 
 
-def require_room(slots: Sequence[Slot], entries: int) -> None:
-    """Refuse a table that is past the budget, naming the variables of its widest element."""
+def require_room(slots: Sequence[Slot], entries: int, is_traced: bool = False) -> None:
+    """Refuse a table that is past the budget, naming the variables of its widest element.
+
+    One that `is_traced` takes no room yet, and may never be made if it has a pattern. If the graph allows,
+    and the table has few states but many columns, its refusal is only noted.
+    """
     if slots and not slots[0].variables.fits(entries):
         ids = np.stack(np.broadcast_arrays(*(slot.ids for slot in slots))).reshape(len(slots), -1)
         widest = ids[:, (ids >= 0).sum(0).argmax()]
-        raise refuse(Cause.WIDE_TABLE, slots[0].variables, widest, entries, [describe(current_origin())])
+        error = refuse(Cause.WIDE_TABLE, slots[0].variables, widest, entries, [describe(current_origin())])
+        graph, states = slots[0].graph, math.prod(slot.size for slot in slots)
+        has_few_states = (
+            len(slots) <= FEW_VARIABLES and states <= _MAX_STATES and graph.variables.fits(states)
+        )
+        if not (is_traced and has_few_states and graph.postponed is not None):
+            raise error
+        graph.postponed[:] = graph.postponed or [error]
 
 
 def require_trackable(slots: Sequence[Slot], count: int) -> None:

@@ -16,6 +16,7 @@ from sumout._graph.variables import Block, Variables
 
 # Groups with fewer factors than this are pooled by shape, to keep the compiled program small.
 _FEW_FACTORS = 16
+_MIN_MASK = 256
 
 
 class Values(NamedTuple):
@@ -58,6 +59,8 @@ class GraphBuilder:
         self.met_infinity: Array | None = None
         self.shortcut_lines: list[str] = []
         self.took_shortcuts = False
+        # Set to a list by a caller that will look for patterns, and raise these refusals if it finds none.
+        self.postponed: list[Exception] | None = None
         self._pools: dict[object, list[_Factors]] = {}
         self._constants: dict[bool, list[Array]] = {False: [], True: []}
         self._recording = True
@@ -109,7 +112,9 @@ class GraphBuilder:
             with np.errstate(invalid="ignore"):
                 self._constants[guarded].append((values if (counts == 1).all() else values * counts).sum())
         else:
-            key = (group.shape, guarded) if pool and len(group.scopes) < _FEW_FACTORS else len(self._pools)
+            # A pool has one pattern, so a large mask stays apart from the values that it rules out.
+            kind = group.shape, guarded, is_known(values) and math.prod(group.shape) >= _MIN_MASK
+            key = kind if pool and len(group.scopes) < _FEW_FACTORS else len(self._pools)
             self._pools.setdefault(key, []).append(_Factors(group, values, guarded))
 
     @property

@@ -20,6 +20,7 @@ from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program
 from sumout._marginal.cheapest import Planned, cheapest, or_by_cuts
+from sumout._optimize.patterns.find import with_patterns
 from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge
@@ -64,7 +65,9 @@ class Analysis:
 
         def by_tables(hides: bool) -> Planned:
             graph = GraphBuilder(traced.variables, self.dtype, shortcuts, hides)
+            graph.postponed = []
             found = discover(program, graph, traced.lows, traced.names, traced.as_written)
+            found = with_patterns(found, graph, together=not traced.as_written)
             return Planned(graph, found, self._executor(elimination_tree(found.variables, found.groups)))
 
         def by_cuts() -> Planned:

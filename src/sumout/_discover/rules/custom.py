@@ -73,7 +73,7 @@ def _forward_rule(
         common_layout([results[i], derivative]) for i, derivative in zip(inexact, derivatives, strict=True)
     ]
     for layout in layouts:
-        require_room(layout.slots, layout.entries)
+        require_room(layout.slots, layout.entries, is_traced=True)
 
     # JAX keeps the rule after this trace ends, so it must not hold the trace's values.
     hollow = [table if table.known else table.holding(None) for table in tables]
@@ -105,7 +105,7 @@ def _lined_up(tables: list[Table], staged: list[int], shape: tuple[int, ...]) ->
     """Give the staged operands the result's layout, so that the new call is element-wise too."""
     stretched = [linear.stretch(table, shape) for table in tables]
     layout = common_layout(stretched)
-    require_room(layout.slots, layout.entries)
+    require_room(layout.slots, layout.entries, is_traced=True)
     values = layout.values(stretched)
     return [
         layout.table(values[i]) if i in staged and table.shape == shape else table

@@ -8,14 +8,13 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._ir.elementwise import Op
+from sumout._ir.primitives import KEEP_NON_FINITE
 
 # These give NaN where an operand is NaN, and zeros of either sign give them equal results.
-_PASS_NAN = frozenset(
-    """abs add add_any convert_element_type copy div exp expm1 log log1p logistic max min mul neg sqrt square
-    stop_gradient sub tanh""".split()
-)
+_PASS_NAN = KEEP_NON_FINITE | {"convert_element_type", "div", "exp", "expm1", "logistic", "max", "min", "mul"}
+_TESTS = {"eq", "ge", "gt", "is_finite", "le", "lt", "ne"}
 # On integers and Booleans, these take their extremes at the extremes of their operands.
-_MONOTONE = frozenset("add convert_element_type ge gt le lt max min mul neg not stop_gradient sub".split())
+_MONOTONE = {"add", "convert_element_type", "ge", "gt", "le", "lt", "max", "min", "mul", "neg", "not", "sub"}
 REDUCERS: dict[str, np.ufunc] = {
     **{"reduce_sum": np.add, "reduce_max": np.maximum, "reduce_min": np.minimum},
     **{"reduce_and": np.logical_and, "reduce_or": np.logical_or},
@@ -101,7 +100,10 @@ def elementwise(name: str, op: Op, given: Sequence[Facts], dtype: np.dtype) -> F
         result = _bounded(name, op, given, result)
     exact = functools.reduce(np.logical_and, [x.exact for x in given])
     passes = (name in _PASS_NAN and is_float) & (~b.is_at(0) if name == "div" else np.True_)
-    if (pinned := functools.reduce(np.logical_and, [x.pinned for x in given]) & (exact | passes)).any():
+    pinned = functools.reduce(np.logical_and, [x.pinned for x in given])
+    if name in _TESTS and op.host is not None:  # A test that a NaN would answer alike is certain.
+        exact = exact | (op.now(*(x.low for x in given)) == (name == "ne"))
+    if (pinned := pinned & (exact | passes)).any():
         result.low[pinned] = result.high[pinned] = op.now(*(x.low[pinned] for x in given))
         result.exact[pinned] = exact[pinned]
     if not is_float:

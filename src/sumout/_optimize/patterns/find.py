@@ -9,13 +9,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from sumout._base.arrays import Array, broadcast, numbered
+from sumout._discover.discover import Discovered
+from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._ir.program import trace
 from sumout._optimize.patterns import nodes
-from sumout._optimize.patterns.nodes import Rows, Work
+from sumout._optimize.patterns.nodes import Request, Rows, Work
 from sumout._optimize.patterns.views import View
 from sumout._optimize.patterns.walk import MAX_ROWS, Walk
 from sumout._optimize.tables import TableProgram
@@ -26,19 +27,17 @@ _MIN_ENTRIES, _MIN_WORK = 256, 2**15
 _MIN_SAVING = 4
 
 
-class Patterned(NamedTuple):
-    """`guesses` has the lines of guarded factors whose entries were dropped by a shortcut."""
-
-    groups: list[FactorGroup]
-    tables: TableProgram
-    guesses: list[object]
-
-
 class _Table(NamedTuple):
-    """The classes of a group's entries; and if it is guarded, those of its marks."""
+    """The classes of a group's entries, and if it is guarded those of its marks.
+
+    They hold unless one of the `assumed` values is NaN. `largest` counts the entries of the largest array
+    that the program makes for the table.
+    """
 
     values: Rows
     marked: Rows | None
+    assumed: Sequence[Request]
+    largest: int
 
     @property
     def impossible(self) -> np.ndarray:
@@ -51,82 +50,88 @@ class _Table(NamedTuple):
         return np.True_ if self.marked is None else ~self.marked.facts.high
 
 
-def _describe(
-    groups: Sequence[FactorGroup], tables: TableProgram, wanted: Sequence[int]
-) -> dict[int, _Table]:
-    walk, found = Walk(tables.program), {}
-    values = tables.structure.unflatten(tables.program.outputs)[0]
-    for i in wanted:
-        group, marked = groups[i], values.marked[i]
-        view = View(np.arange(math.prod(group.stored_shape)) * group.width, np.arange(group.width))
-        found[i] = _Table(
-            walk.rows(values.tables[i], view), None if marked is None else walk.rows(marked, view)
-        )
-    return found
+def _describe(tables: TableProgram, which: int, group: FactorGroup, shortcuts: bool = False) -> _Table:
+    walk, outputs = (
+        Walk(tables.program, shortcuts=shortcuts),
+        tables.structure.unflatten(tables.program.outputs),
+    )
+    table, marked = outputs[0].tables[which], outputs[0].marked[which]
+    view = View(np.arange(math.prod(group.stored_shape)) * group.width, np.arange(group.width))
+    values, marks = walk.rows(table, view), None if marked is None else walk.rows(marked, view)
+    return _Table(values, marks, walk.assumed, walk.largest.get(table, 0))
 
 
 def impossible_entries(
     groups: Sequence[FactorGroup], tables: TableProgram, wanted: Sequence[int], or_nan: bool = False
 ) -> list[np.ndarray]:
-    """For each wanted group, Booleans of its `stored_shape`: minus infinity in every column, at all parameters.
+    """For each wanted group, Booleans of its `stored_shape`: always minus infinity, in every column.
 
     With `or_nan`, also the entries that can otherwise only be NaN, as `log(0 * p)` is at an infinite `p`.
     """
-    small = [i for i in wanted if math.prod(groups[i].stored_shape) <= MAX_ROWS]
-    found = {i: np.zeros(groups[i].stored_shape, bool) for i in wanted}
-    for i, x in _describe(groups, tables, small).items():
-        found[i].flat = x.impossible if or_nan else x.impossible & x.values.facts.exact & x.unmarked
-    return [found[i] for i in wanted]
+    found = [np.zeros(groups[i].stored_shape, bool) for i in wanted]
+    for i, entries in zip(wanted, found, strict=True):
+        if entries.size <= MAX_ROWS:
+            x = _describe(tables, i, groups[i])
+            entries.flat = x.impossible if or_nan else x.impossible & x.values.facts.exact & x.unmarked
+    return found
 
 
 class _Choice(NamedTuple):
-    """A pattern, the work for its values and any marks, and that for the dropped entries that may be NaN."""
+    """A pattern, with the work for its values and any marks, and for two checks.
+
+    The total is NaN if a value of `dropped` is NaN or plus infinity. A shortcut has failed if one of
+    `assumed` is NaN or true.
+    """
 
     pattern: Pattern
     kept: Work
-    doubted: Work
+    dropped: Work
+    assumed: Work
+
+    @property
+    def largest(self) -> int:
+        return max(work.largest for work in self[1:])
 
 
-def with_patterns(
-    groups: Sequence[FactorGroup],
-    tables: TableProgram,
-    observed: int = 0,
-    shortcuts: bool = True,
-    together: bool = True,
-    room: int | None = None,
-) -> Patterned:
-    """The same factors, with patterns where they pay, or where a table has more entries than there is `room`.
+def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True) -> Discovered:
+    """The same factors, with patterns where they pay or where a table would not fit the budget.
 
-    The first `observed` groups are left out in turn, so their impossible entries still matter and they stay
-    dense. If groups are not used `together`, each keeps the entries that only another rules out.
+    Raises the refusal that the graph has postponed, if an array that does not fit is still made. Unless the
+    groups are always used `together`, each keeps the entries that only another rules out.
     """
-
-    def is_large(group: FactorGroup) -> bool:
-        return room is not None and math.prod(group.shape) * group.width > room
-
-    def may_pay(group: FactorGroup) -> bool:
-        entries = math.prod(group.shape)
-        repays = len(group.shape) > 1 and entries >= _MIN_ENTRIES and entries * len(group.scopes) >= _MIN_WORK
-        return group.pattern is None and entries <= MAX_ROWS and (repays or is_large(group))
-
-    described = _describe(groups, tables, [i for i in range(observed, len(groups)) if may_pay(groups[i])])
+    groups, tables, fits = found.groups, TableProgram(found.program, found.structure), found.variables.fits
+    # An observation is left out in turn, and then its impossible entries count.
+    others = list(enumerate(groups))[len(found.coupled) :]
+    described = {i: _describe(tables, i, x) for i, x in others if _may_pay(x, bool(graph.postponed))}
     rulers = [(groups[i], x.impossible & x.unmarked) for i, x in described.items() if together]
-    rulers = [(group, entries) for group, entries in rulers if entries.any()]
-    choices = {}
+    rulers, choices = [(group, entries) for group, entries in rulers if entries.any()], {}
     for i, table in described.items():
         group = groups[i]
-        own = table.impossible & (shortcuts | table.unmarked)
-        choice = _choice(table, own, _ruled_out(group, [x for x in rulers if x[0] is not group]))
-        if choice is not None and (is_large(group) or _pays(group, choice.pattern)):
+        by_others = _ruled_out(group, [x for x in rulers if x[0] is not group])
+        choice = _choice(table, by_others, graph.shortcuts)
+        # Products with zero differ only in where they are NaN, which can keep most entries apart.
+        is_costly = choice and group.width > 1 and _MIN_SAVING * choice.largest > by_others.size * group.width
+        if choice and is_costly and graph.shortcuts and table.impossible.any():
+            other = _choice(_describe(tables, i, group, shortcuts=True), by_others, shortcuts=True)
+            choice = other if other and _MIN_SAVING * other.largest < choice.largest else choice
+        if choice and fits(choice.largest) and (not fits(table.largest) or _pays(group, choice.pattern)):
             choices[i] = choice
-    if not choices:
-        return Patterned(list(groups), tables, [])
-    guessed = [i for i, x in choices.items() if x.doubted.requests and described[i].marked is not None]
-    return Patterned(
-        [replace(x, pattern=choices[i].pattern) if i in choices else x for i, x in enumerate(groups)],
-        _rewritten(groups, tables, choices),
-        [line for i in guessed for line in groups[i].lines or [None]],
-    )
+            if choice.assumed.requests:
+                graph.took_shortcuts = True
+                graph.shortcut_lines += map(str, group.lines)
+    if choices:
+        program, structure = _rewritten(groups, tables, choices)
+        groups = [replace(x, pattern=choices[i].pattern) if i in choices else x for i, x in enumerate(groups)]
+        found = found._replace(groups=groups, program=program, structure=structure)
+    if graph.postponed and not fits(max(Walk(found.program).largest.values(), default=0)):
+        raise graph.postponed[0]
+    return found
+
+
+def _may_pay(group: FactorGroup, lacks_room: bool) -> bool:
+    entries = math.prod(group.shape)
+    is_large = len(group.shape) > 1 and entries >= _MIN_ENTRIES and entries * len(group.scopes) >= _MIN_WORK
+    return group.pattern is None and entries <= MAX_ROWS and (is_large or lacks_room)
 
 
 def _ruled_out(group: FactorGroup, rulers: Sequence[tuple[FactorGroup, np.ndarray]]) -> np.ndarray:
@@ -142,19 +147,23 @@ def _ruled_out(group: FactorGroup, rulers: Sequence[tuple[FactorGroup, np.ndarra
     return found.ravel()
 
 
-def _choice(table: _Table, own: np.ndarray, by_others: np.ndarray) -> _Choice | None:
-    """Drop the entries that the table itself, or other factors, make impossible."""
-    if not len(entries := np.flatnonzero(~(own | by_others))):
+def _choice(table: _Table, by_others: np.ndarray, shortcuts: bool) -> _Choice | None:
+    """Drop the entries that the table itself, or other factors, make impossible. None if that is all."""
+    is_dropped = (table.impossible & (shortcuts | table.unmarked)) | by_others
+    if not len(entries := np.flatnonzero(~is_dropped)):
         return None
-    parts, classes = nodes.joint([x.take(entries) for x in table if x is not None])
-    # A NaN behind a guard counts only in a state that is otherwise possible. Any other NaN always counts.
+    parts, classes = nodes.joint([x.take(entries) for x in (table.values, table.marked) if x is not None])
+    pattern, known = Pattern(entries, classes, len(parts[0].classes)), table.values.facts
+
+    def at(rows: Rows, where: np.ndarray) -> list[Request]:
+        return [(rows.node, np.unique(rows.classes[where]))] if where.any() else []
+
     if table.marked is None:
-        known = table.values.facts
-        doubted = table.values.take((own | by_others) & ~(known.exact & (known.high < np.inf)))
-    else:
-        doubted = table.marked.take(own & ~by_others & ~table.unmarked)
-    requests = [(doubted.node, np.unique(doubted.classes))] if len(doubted.classes) else []
-    return _Choice(Pattern(entries, classes, len(parts[0].classes)), Work(parts), Work(requests))
+        dropped = at(table.values, is_dropped & ~(known.exact & (known.high < np.inf)))
+        return _Choice(pattern, Work(parts), Work(dropped), Work(table.assumed))
+    # A NaN behind a guard counts only in a state that is otherwise possible, which the pattern cannot tell.
+    marks = at(table.marked, is_dropped & ~by_others & ~table.unmarked)
+    return _Choice(pattern, Work(parts), Work([]), Work([*table.assumed, *marks]))
 
 
 def _pays(group: FactorGroup, pattern: Pattern) -> bool:
@@ -187,15 +196,15 @@ def _rewritten(
                 given[node] = nodes.take_view(whole[var], View(view.rows[work.chosen[node]], view.columns))
             return work.run(given)
 
-        for i, (pattern, kept, doubted) in choices.items():
+        for i, (pattern, kept, dropped, assumed) in choices.items():
             table, *marked = (broadcast(x, (pattern.size, groups[i].width)) for x in run(kept))
-            for dropped in run(doubted):
-                failed = jnp.any(dropped if marked else ~(lax.stop_gradient(dropped) < np.inf))
-                nan = jnp.where(failed, np.nan, 0).astype(table.dtype)
+            failed = [jnp.any(x if x.dtype == bool else jnp.isnan(x)) for x in run(assumed)]
+            if failed:
+                earlier = [] if values.met_infinity is None else [values.met_infinity]
+                values = values._replace(met_infinity=jnp.stack([*earlier, *failed]).any())
+            if failed := [*failed, *(jnp.any(~(x < np.inf)) for x in run(dropped))]:
+                nan = jnp.where(jnp.stack(failed).any(), np.nan, 0).astype(table.dtype)
                 table, values = table + nan, values._replace(constant=values.constant + nan)
-                if marked:
-                    earlier = False if values.met_infinity is None else values.met_infinity
-                    values = values._replace(met_infinity=failed | earlier)
             values.tables[i], values.marked[i] = table, marked[0] if marked else None
         leaves, tree = jax.tree.flatten((values, alone))
         structure.append(tree)

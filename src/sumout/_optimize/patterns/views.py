@@ -33,7 +33,7 @@ class Offsets(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Flat positions in an array: `rows[i] + columns[j]`. The first column is 0, and stands for all if alone."""
+    """Flat positions: `rows[i] + columns[j]`. The first column is 0; alone, it stands for all."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -207,13 +207,10 @@ def writes(step: Step, view: View, indices: Sequence[np.ndarray]) -> list[tuple[
     searched: list[Offsets | None] = list(at)
     for own, size in enumerate(where.shape):
         moving = [axis for axis, x in enumerate([*positions, valid]) if x.shape[own] > 1]
-        if len(moving) == 1 and (axis := moving[0]) < len(shape) and shape[axis] == size:
-            if np.array_equal(positions[axis], along(np.arange(size), own, len(where.shape))):
-                passed[own], searched[axis], positions[axis] = (
-                    at[axis],
-                    None,
-                    np.zeros((1,) * valid.ndim, int),
-                )
+        is_whole = len(moving) == 1 and (axis := moving[0]) < len(shape) and shape[axis] == size
+        if is_whole and np.array_equal(positions[axis], along(np.arange(size), own, valid.ndim)):
+            passed[own], searched[axis] = at[axis], None
+            positions[axis] = np.zeros((1,) * valid.ndim, int)
     wanted, rest = view.at(searched, shape), view.at(passed, where.shape)
     if len(wanted.columns) > 1:
         return None

@@ -18,7 +18,7 @@ from sumout._ir.primitives import ELEMENTWISE, JOINS, PASSIVE
 from sumout._ir.program import Program, Step, flatten
 from sumout._ir.views import custom_body
 from sumout._optimize.patterns import facts, nodes, views
-from sumout._optimize.patterns.nodes import Node, Recipe, Rows, Source, Work
+from sumout._optimize.patterns.nodes import Node, Recipe, Request, Rows, Source, Work
 from sumout._optimize.patterns.views import Offsets, View
 from sumout.errors import SumoutError
 
@@ -37,16 +37,21 @@ class Walk:
     """The classes of views of a program's values.
 
     In the body or the rule of a `custom_jvp`, `given(position, view)` has those of the inputs. Without
-    `keeps_rules`, such a call stands for its body.
+    `keeps_rules`, such a call stands for its body. With `shortcuts`, a class that has one value or else is
+    NaN counts as having that value, and is listed in `assumed`.
     """
 
     def __init__(
-        self, program: Program, given: Callable[[int, View], Rows] | None = None, keeps_rules: bool = True
+        self,
+        program: Program,
+        given: Callable[[int, View], Rows] | None = None,
+        keeps_rules: bool = True,
+        shortcuts: bool = False,
     ) -> None:
         self.program, self._given, self._keeps_rules = program, given, keeps_rules
         self._steps = {var: (step, i) for step in program.steps for i, var in enumerate(step.outputs)}
         self._found: dict[Hashable, Rows] = {}
-        self._depth = 0
+        self._depth, self._shortcuts, self.assumed = 0, shortcuts, list[Request]()
 
     @functools.cached_property
     def largest(self) -> dict[int | None, int]:
@@ -123,6 +128,12 @@ class Walk:
             if len(first) == found.node.size:
                 own = View(view.rows[first], view.columns[: found.node.width])
                 found.node.source = Source(var, own, self.largest.get(var, kind.size))
+        known = found.node.facts
+        if self._shortcuts and (doubtful := (known.low == known.high) & ~known.exact).any():
+            self.assumed.append((found.node, np.flatnonzero(doubtful)))
+            every = Rows(found.node, np.arange(found.node.size))
+            sure = nodes.combined(known._replace(exact=known.exact | doubtful), lambda x: x, [every])
+            return sure.take(found.classes)
         return found
 
     def _by_rule(self, step: Step, result: int, view: View) -> Rows | None:
