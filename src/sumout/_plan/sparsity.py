@@ -4,8 +4,11 @@ A node uses the pattern of at most one inflow. Its own message then has a patter
 use in turn: summing `z` out of `s' = s + z` leaves a band over `(s, s')` with two classes.
 """
 
+import functools
+import heapq
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -74,14 +77,15 @@ def find_sparsity(
 ) -> Sparsity:
     """`factors` has an entry for each group, and `messages` a row for each node. Tables have `sizes`."""
     search = _Search(variables, factors, messages, sizes)
-    patterned = {i: group.pattern for i, group in enumerate(groups) if group.pattern is not None}
-    for i in sorted(patterned, key=lambda i: -math.prod(groups[i].shape)):
-        search.use_factors(i, patterned[i], factors[i], len(groups[i].scopes) / max(groups[i].width, 1))
-    senders = np.flatnonzero(search.kind >= 0)
-    for _ in range(_MAX_PASSES):
-        senders = search.use_messages(senders)
+    for i, group in enumerate(groups):
+        if group.pattern is not None:
+            sharers = len(group.scopes) / max(group.width, 1)
+            use = functools.partial(search.use_factors, i, group.pattern, factors[i], sharers)
+            search.offer(len(group.scopes) * math.prod(group.shape), use)
+    search.run()
     used, kind = np.unique(np.append(search.kind, -1), return_inverse=True)
-    return Sparsity([search.terms[i] for i in used[1:]], kind[:-1] - 1, search.source, search.sender)
+    terms = list(search.terms)
+    return Sparsity([terms[i] for i in used[1:]], kind[:-1] - 1, search.source, search.sender)
 
 
 class _Search:
@@ -89,10 +93,20 @@ class _Search:
         self, variables: Variables, factors: Sequence[Placed], messages: Placed, sizes: np.ndarray
     ) -> None:
         self.variables, self.messages, self.sizes = variables, messages, sizes
-        self.terms: list[Terms] = []
+        self.terms: dict[Terms, int] = {}
+        self._offers: list[tuple[int, int, Callable[[], None]]] = []
+        self._turns = itertools.count()
         self.kind, self.source, self.sender = np.full((3, len(sizes)), -1)
         cells = [(node[:, None] * sizes.shape[1] + place)[place >= 0] for node, place in (*factors, messages)]
         self.readers = np.bincount(np.concatenate(cells), minlength=sizes.size).reshape(sizes.shape)
+
+    def offer(self, entries: int, use: Callable[[], None]) -> None:
+        """Inflows with the most entries in all get the first choice of nodes."""
+        heapq.heappush(self._offers, (-entries, next(self._turns), use))
+
+    def run(self) -> None:
+        while self._offers:
+            heapq.heappop(self._offers)[2]()
 
     def use_factors(self, source: int, pattern: Pattern, factors: Placed, sharers: float) -> None:
         """A group's values come in one form, so all of its factors use the pattern or none does."""
@@ -111,32 +125,35 @@ class _Search:
             self._assign(nodes, terms)
             self.source[nodes] = source
 
-    def use_messages(self, senders: np.ndarray) -> np.ndarray:
-        """Gives the parents that now use the pattern of one of these nodes' messages."""
-        parent, taken = self.messages.node, [senders[:0]]
-        for kind in sorted(np.unique(self.kind[senders]), key=lambda kind: -self.terms[kind].entries):
-            own = senders[(self.kind[senders] == kind) & self._is_free(parent[senders])]
-            own, full = own[np.unique(parent[own], return_index=True)[1]], self.terms[kind]
-            for rows, place, sizes, inner in self._alike(Placed(parent[own], self.messages.place[own])):
-                if _cost_without_terms(inner) >= self._full_cost(sizes) + full.entries:
-                    continue
-                compact, pattern = full.with_pattern
-                terms = self._listed(pattern, place, sizes, inner)
-                if terms and _cost(terms) + _cost(compact) < self._full_cost(sizes) + _cost(full):
-                    taken.append(parent[own[rows]])
-                    self._assign(own[rows], compact)
-                    self._assign(taken[-1], terms)
-                    self.sender[taken[-1]] = own[rows]
-        return np.concatenate(taken)
+    def _use_messages(self, senders: np.ndarray, full: Terms, passes: int) -> None:
+        """For nodes with the terms `full`, which a pattern has reached through this many messages."""
+        parent = self.messages.node
+        senders = senders[self._is_free(parent[senders])]
+        senders = senders[np.unique(parent[senders], return_index=True)[1]]
+        for rows, place, sizes, inner in self._alike(Placed(parent[senders], self.messages.place[senders])):
+            in_full = self._full_cost(sizes) + _cost(full)
+            if _cost_without_terms(inner) + _cost(full) - full.entries >= in_full:
+                continue
+            compact, pattern = full.with_pattern
+            terms = self._listed(pattern, place, sizes, inner)
+            if terms and _cost(terms) + _cost(compact) < in_full:
+                self.kind[senders[rows]] = self._numbered(compact)
+                self.sender[parent[senders[rows]]] = senders[rows]
+                self._assign(parent[senders[rows]], terms, passes + 1)
+
+    def _assign(self, nodes: np.ndarray, terms: Terms, passes: int = 0) -> None:
+        self.kind[nodes] = self._numbered(terms)
+        if passes < _MAX_PASSES:
+            self.offer(
+                len(nodes) * terms.entries, functools.partial(self._use_messages, nodes, terms, passes)
+            )
+
+    def _numbered(self, terms: Terms) -> int:
+        return self.terms.setdefault(terms, len(self.terms))
 
     def _is_free(self, nodes: np.ndarray) -> np.ndarray:
         """A root's table is over one variable, so it has nothing to gain."""
         return np.asarray((self.kind[nodes] < 0) & (self.messages.node[nodes] >= 0))
-
-    def _assign(self, nodes: np.ndarray, terms: Terms) -> None:
-        if terms not in self.terms:
-            self.terms.append(terms)
-        self.kind[nodes] = self.terms.index(terms)
 
     def _alike(self, inflows: Placed) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """Sets of inflows that lie alike: their rows and place, and the table's and inner table's sizes."""

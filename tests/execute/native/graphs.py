@@ -134,6 +134,15 @@ def trees(states, count, nodes, by_branch=False):
     return Graph([states] * grid.size, [(edges, columns), (windows(grid, [0]), "own")])
 
 
+def sites_with_rates(sites, states=4, rates=3):
+    """A tree of four nodes at each site. Each branch has one table, over the site's rate too."""
+    nodes, rate = np.arange(4 * sites).reshape(4, sites), 4 * sites + np.arange(sites)
+    branches = np.stack(np.broadcast_arrays(rate, nodes[[2, 2, 3]], nodes[:3]), -1).reshape(-1, 3)
+    leaves = np.stack(np.broadcast_arrays(rate, nodes), -1).reshape(-1, 2)
+    factors = [(branches, np.repeat(range(3), sites)), (leaves, np.arange(4 * sites) % 5)]
+    return Graph([states] * nodes.size + [rates] * sites, factors)
+
+
 def with_factors(graph, *factors, sizes=()):
     return Graph([*graph.sizes, *sizes], [*graph.factors, *factors])
 
@@ -177,5 +186,6 @@ GRAPHS = {
     "tree": trees(4, 1, 400),
     "tree_19": trees(19, 1, 60),
     "sites_on_a_tree": trees(4, 21, 9, by_branch=True),
+    "sites_with_rates": sites_with_rates(67),
     "irregular": irregular(30),
 }

@@ -57,10 +57,17 @@ def test_queries_match_plain_elimination(name, monkeypatch):
 def test_several_parts_with_a_short_tape(graph, monkeypatch):
     monkeypatch.setattr(schedule, "_PART_WORK", 500)
     monkeypatch.setattr(schedule, "_WORK_OF_FULL_VECTORS", 300)
+    monkeypatch.setattr(schedule, "_MATRIX_SET_UP", 0)
     monkeypatch.setattr(plan, "_MAX_TAPE", 900)
     executor = graph.executor()
     assert executor.plan.schedule.part[-1] > 0
     assert_exact(executor, [random_tables(executor.tree, 0, *values) for values in VALUES[1:3]], monkeypatch)
+
+
+def test_a_matrix_with_a_batch_axis_is_one_product_for_each_branch():
+    executor = GRAPHS["sites_with_rates"].executor()
+    schedule = executor.plan.schedule
+    assert schedule.matrix.max() == 2 and (schedule.rows[schedule.matrix >= 0].sum(1) == 2).all()
 
 
 @pytest.mark.parametrize(("states", "band"), [(2, 2), (4, 2), (12, 12), (70, 2), (70, 70)])

@@ -59,6 +59,13 @@ def find_inflows(
     )
 
 
+def with_row_layouts(inflows: Inflows, sizes: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All the layouts; and for tables of these sizes, the one that numbers the joint states of the `rows`."""
+    kinds, which = unique_rows(np.column_stack([sizes, np.where(rows, np.arange(rows.shape[1]), -1)]))
+    own = _layouts(*np.split(kinds, 2, 1)).reshape(-1, *inflows.layouts.shape[1:])
+    return np.concatenate([inflows.layouts, own]), len(inflows.layouts) + which
+
+
 def _layouts(sizes: np.ndarray, place: np.ndarray) -> np.ndarray:
     """Sizes and then strides, for row-major sources whose axes lie on the tables' axes `place`, or -1."""
     rows, strides, stride = np.arange(len(sizes)), np.zeros_like(sizes), np.ones(len(sizes), int)

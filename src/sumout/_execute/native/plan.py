@@ -14,13 +14,13 @@ import numpy as np
 
 from sumout._base.arrays import members, numbered, unique_rows
 from sumout._base.text import counted, format_shape
-from sumout._execute.native.inflows import Inflows, find_inflows
+from sumout._execute.native.inflows import Inflows, find_inflows, with_row_layouts
 from sumout._execute.native.pieces import encode_terms
 from sumout._execute.native.schedule import Schedule, make_schedule, spans
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 
-_VERSION = 3
+_VERSION = 4
 _MAX_WORD = 2**31 - 1
 _ONE_NODE, _ONE_PART, _MANY_PARTS = range(3)
 # Smaller messages are stored with the node last, as tables are, so that a vector holds several nodes'.
@@ -119,18 +119,22 @@ def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
     messages = _place_messages(schedule, entries, tree.parent[first] < 0, len(groups))
     records, indices, owner, shared = _inflow_records(inflows, schedule, messages, step_of, rank)
 
-    # Beside a matrix, a node's arrays are over its states or its message, and never over both.
+    # Beside a matrix, a node's arrays are over its rows or its message, and never over both.
     has_matrix, kind = schedule.matrix >= 0, sparsity.kind[first]
     size = np.where(kind < 0, states * entries, np.array([*(x.held for x in sparsity.terms), 0])[kind])
-    held = np.where(has_matrix, np.maximum(states, entries), size)
+    rows = np.where(schedule.rows, tree.sizes[first], 1).prod(1)
+    held = np.where(has_matrix, np.maximum(rows, entries), size)
     dense_tile = np.where(size * _tile_lengths(size) > _MAX_TILE_ENTRIES, 1, _tile_lengths(size))
     tile = np.where(has_matrix, _tile_lengths(held).clip(_MIN_MATRIX_TILE), dense_tile)
     counts = np.bincount(owner, minlength=len(first))
+    # A chain's rows are the entries of its link, which is its first inflow.
+    layouts, row_layout = with_row_layouts(inflows, shapes[shape_of[first]], schedule.rows)
+    row_layout[schedule.is_chain] = records[(np.cumsum(counts) - counts)[schedule.is_chain], 1]
     steps = np.column_stack(
         [
             *(schedule.starts, lengths, states, entries, tile, dense_tile, messages.target, messages.column),
             *(np.cumsum(counts) - counts, counts, schedule.is_chain, schedule.matrix, shared),
-            *(kind, np.where(kind < 0, 0, size - entries)),
+            *(rows, row_layout, kind, np.where(kind < 0, 0, size - entries)),
         ]
     )
     in_part = np.bincount(schedule.part)
@@ -144,7 +148,7 @@ def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
         tape
         + _TILE_ARRAYS
         * np.maximum(held * np.minimum(tile, lanes), size * np.minimum(dense_tile, lanes)).max()
-        + _MATRIX_ARRAYS * (np.where(schedule.is_chain, entries, states) * entries)[matrices].sum()
+        + _MATRIX_ARRAYS * (rows * entries)[matrices].sum()
         + messages.sources[:, :2].prod(1).sum()
         + sources[sources[:, 4] == _MANY_PARTS, :2].prod(1).sum()
     )
@@ -152,7 +156,7 @@ def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
     words = _encoded(
         [_VERSION, len(groups), count, len(matrices), tape, shapes.shape[1]],
         np.concatenate([sources, messages.sources]),
-        inflows.layouts,
+        layouts,
         np.column_stack([np.cumsum(in_part) - in_part, in_part]),
         steps,
         records,

@@ -24,6 +24,10 @@ _MIN_LARGE_MATRIX = 64
 # A product does about this many terms in the time of one exponential, so a matrix may be that much sparser
 # than the table that it stands for, as long as it stays in the cache.
 _MAX_FILL, _MAX_JOINT_ROWS = 32, 320
+# Nodes side by side take a matrix with a batch axis if it has at most this many blocks, and this many users.
+_MAX_BATCH, _MIN_BATCHED_USERS = 16, 64
+# To prepare a matrix, which each part does for itself, takes as long as this many table entries.
+_MATRIX_SET_UP = 4096
 # This many nodes side by side fill the vectors.
 _MIN_LANES = 8
 # Shorter chains do not repay their set-up; beside others, the alternative is cheaper too.
@@ -43,6 +47,7 @@ class Schedule(NamedTuple):
     part: np.ndarray
     is_chain: np.ndarray
     matrix: np.ndarray  # The number of the shared matrix, or -1.
+    rows: np.ndarray  # Of (steps, axes): the axes of the table that make up the matrix's rows.
     in_matrix: np.ndarray  # By inflow.
 
     @property
@@ -60,16 +65,22 @@ def make_schedule(
         kind = numbered([kind, sparsity.kind, sparsity.source])[1]
     root, depth = _climb(parent, parent >= 0)
     has_lanes = _counts(depth, kind) >= _MIN_LANES
-    top, matrix, in_matrix = _find_chains(tree, inflows, kind, depth, has_lanes, has_terms)
+    top, matrix, rows = _find_chains(tree, inflows, kind, depth, has_lanes, has_terms)
     is_chained = top >= 0
     if is_chained.any():
         depth = _climb(parent, (parent >= 0) & (~is_chained | (top == np.arange(count))))[1]
+    # Leaves that would run alone, between the nodes of a long path, can all go first instead.
+    is_early = ~is_chained & ~has_lanes & (np.bincount(parent[parent >= 0], minlength=count) == 0)
+    if is_early.sum() >= _MIN_LANES:
+        is_early &= _counts(is_early.astype(int), kind) >= _MIN_LANES
+        depth, has_lanes = np.where(is_early, depth.max() + 1, depth), has_lanes | is_early
+    matrix, rows = _with_batch_axes(tree, inflows, depth, matrix, rows, has_lanes & ~is_chained & ~has_terms)
     # Small matrices that each serve few of the nodes at one depth would only break up the step.
     sharers = _counts(depth, matrix)
     is_rare = ~is_chained & has_lanes & (sharers < np.minimum(_counts(depth, kind), _MIN_LANES))
     matrix = np.where(is_rare & (tree.sizes.prod(1) < _MIN_LARGE_MATRIX), -1, matrix)
 
-    part = _parts(tree, inflows, root, is_chained, sparsity.work(tree.sizes))
+    part = _parts(tree, inflows, root, is_chained, sparsity.work(tree.sizes), matrix)
     inflow_kind = np.where(is_chained, 0, _kinds_of_inflow(inflows, count))
     step = numbered([part, -depth, top, kind, matrix, inflow_kind])[1]
     # Side by side, nodes go in the order of their variables, which is usually that of their factors' columns.
@@ -79,8 +90,10 @@ def make_schedule(
     lengths = np.bincount(step)
     starts = np.cumsum(lengths) - lengths
     first = nodes[starts]
-    in_matrix &= matrix[inflows.node] >= 0
-    return Schedule(nodes, starts, part[first], is_chained[first], _renumbered(matrix[first]), in_matrix)
+    in_matrix = inflows.reads_beyond(rows) & (matrix[inflows.node] >= 0)
+    return Schedule(
+        nodes, starts, part[first], is_chained[first], _renumbered(matrix[first]), rows[first], in_matrix
+    )
 
 
 def _find_chains(
@@ -91,7 +104,7 @@ def _find_chains(
     has_lanes: np.ndarray,
     has_terms: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By node, the top of its chain and its matrix's number, or -1; and which inflows are in a matrix."""
+    """By node, the top of its chain and its matrix's number, or -1; and the axes of the matrix's rows."""
     parent, states, entries = tree.parent, tree.sizes[:, 0], tree.sizes[:, 1:].prod(1)
     link = np.full(len(parent), -1)
     is_link = (inflows.source < 0) & ~inflows.has_pattern
@@ -101,8 +114,7 @@ def _find_chains(
     )
     rows = np.zeros(tree.sizes.shape, bool)
     rows[:, 0] = True
-    in_matrix = inflows.reads_beyond(rows)
-    matrix = _matrices(inflows, in_matrix, (entries > 1) & ~has_terms)
+    matrix = _matrices(inflows, inflows.reads_beyond(rows), (entries > 1) & ~has_terms)
     top = chains(matrix >= 0, kind, matrix)
     # Nodes that share matrices with those beside them, and not along their chain, are best left side by side.
     is_free = (top < 0) & ((matrix < 0) | (_counts(depth, matrix) < _MIN_LANES))
@@ -122,9 +134,42 @@ def _find_chains(
         found = chains(joint >= 0, others, joint)
         top = np.maximum(top, found)
         matrix = np.where(found < 0, matrix, len(parent) + numbered([joint, incoming])[1])
-        in_matrix = np.where(found[inflows.node] < 0, in_matrix, beyond)
+        rows[found >= 0] |= inflows.layouts[incoming[found >= 0], 1] > 0
         others = chains(is_free & (found < 0), kind)
-    return np.maximum(top, others), np.where(others < 0, matrix, -1), in_matrix
+    return np.maximum(top, others), np.where(others < 0, matrix, -1), rows
+
+
+def _with_batch_axes(
+    tree: EliminationTree,
+    inflows: Inflows,
+    depth: np.ndarray,
+    matrix: np.ndarray,
+    rows: np.ndarray,
+    allowed: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The matrices and their rows, where nodes side by side share their widest factor and not all the rest.
+
+    The rows then take in every axis that the rest read, such as a rate in a phylogeny.
+    """
+    allowed = allowed & (tree.sizes[:, 2:] > 1).any(1)
+    if not allowed.any():
+        return matrix, rows
+    sizes, is_read = inflows.layouts[:, 0], inflows.layouts[:, 1] > 0
+    reach = np.where(is_read, sizes, 1).prod(1)[inflows.layout] * (inflows.source >= 0)
+    widest = np.zeros(len(matrix), int)
+    np.maximum.at(widest, inflows.node, reach)
+    rest = np.flatnonzero(allowed[inflows.node] & (reach < widest[inflows.node]))
+    wider, (which, axis) = rows.copy(), np.nonzero(is_read[inflows.layout[rest]])
+    wider[inflows.node[rest[which]], axis] = True
+    count, states = np.where(wider, tree.sizes, 1).prod(1), tree.sizes[:, 0]
+    allowed &= (count <= np.minimum(_MAX_BATCH * states, _MAX_JOINT_ROWS)) & (2 * count < tree.sizes.prod(1))
+    found = _matrices(inflows, inflows.reads_beyond(wider) & allowed[inflows.node], allowed)
+    sharers = _counts(depth, found)
+    is_better = (
+        (found >= 0) & (sharers >= _MIN_BATCHED_USERS) & ((matrix < 0) | (sharers > _counts(depth, matrix)))
+    )
+    found = matrix.max() + 1 + numbered([found, *wider.T.astype(np.int8)])[1]
+    return np.where(is_better, found, matrix), np.where(is_better[:, None], wider, rows)
 
 
 def _counts(*columns: np.ndarray) -> np.ndarray:
@@ -193,7 +238,12 @@ def _kinds_of_inflow(inflows: Inflows, count: int) -> np.ndarray:
 
 
 def _parts(
-    tree: EliminationTree, inflows: Inflows, root: np.ndarray, is_chained: np.ndarray, work: np.ndarray
+    tree: EliminationTree,
+    inflows: Inflows,
+    root: np.ndarray,
+    is_chained: np.ndarray,
+    work: np.ndarray,
+    matrix: np.ndarray,
 ) -> np.ndarray:
     """Each node's part. The parts have about equal work, and do not depend on the machine."""
     work = np.bincount(root, work, len(root))
@@ -206,6 +256,9 @@ def _parts(
         shared = sum(
             math.prod(g.stored_shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part)
         )
+        users = np.flatnonzero(matrix >= 0)
+        again = len(numbered([matrix[users], part[users]])[0]) - len(numbered([matrix[users]])[0])
+        shared += _MATRIX_SET_UP * again // count
         if 2 * count * shared <= total:
             return part
         count = min(count // 2, max(2, int(total / (2 * shared))))

@@ -43,8 +43,7 @@ void add_logs(const Source& source, const double* adjoint, Index stride, double*
 void write_logs(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* adjoints) {
   const Source& source = sweep.plan.sources[inflow.source];
   double* results = sweep.results[inflow.source];
-  if (inflow.listed < 0 && source.readers == kOneNode)
-    return write(sweep.plan, inflow, tile, adjoints, results);
+  if (inflow.listed < 0 && source.readers == kOneNode) return write(sweep, inflow, tile, adjoints, results);
   const Index entries = source.entries;
   if (inflow.listed < 0 && inflow.stride == 0 && tile.pitch > 1) {  // All the nodes share one column.
     double *logs = sweep.work.reserve(3 * padded(entries) + kWidth), *sums = logs + padded(entries);

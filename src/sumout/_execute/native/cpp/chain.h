@@ -76,15 +76,15 @@ inline void store_inner_messages(Sweep& sweep, const Tile& tile, const double* s
   double* logs = sweep.message.reserve(tile.message_size());
   for (Index i = 0; i < tile.message_size(); i += kWidth) store(logs + i, log(load(scaled + i)));
   normalise(sweep, tile, logs);
-  write(sweep.plan, Sweep::outflow(tile.step), {tile.step, tile.first, tile.count - 1, tile.pitch},
-        logs + first, sweep.messages[tile.step.target]);
+  write(sweep, Sweep::outflow(tile.step), {tile.step, tile.first, tile.count - 1, tile.pitch}, logs + first,
+        sweep.messages[tile.step.target]);
 }
 
 // Hands on the marginals of a matrix's rows, from an array with a padded row for each node.
 inline void distribute_by_node(Sweep& sweep, const Tile& tile, const double* marginals) {
   const Matrix& matrix = Matrix::of(sweep, tile.step);
   if (tile.step.is_chain) {
-    write(sweep.plan, sweep.inflows(tile)[0], tile.node(0), marginals, sweep.results[tile.step.target]);
+    write(sweep, sweep.inflows(tile)[0], tile.node(0), marginals, sweep.results[tile.step.target]);
   }
   double* by_row = sweep.table.reserve(padded(matrix.rows) * tile.pitch);
   transpose(marginals, tile.count, padded(matrix.rows), 0, by_row);

@@ -6,6 +6,10 @@ namespace {
 
 void add_to_one_table(const View& view, const Layout& layout, double* __restrict table) {
   const Index count = layout.inner.size, stride = view.stride;
+  if (layout.is_identity && stride == 1) {
+    for (Index i = 0; i < layout.reach; ++i) table[i] += view.data[i];
+    return;
+  }
   for (const Index outer : layout.outer) {
     const double* from = view.data + outer * stride;
     if (layout.pattern == Layout::kConstant) {
@@ -56,9 +60,17 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
   const Source& source = sweep.plan.sources[inflow.source];
   const Index entries = source.entries, stride = source.entry_stride, pitch = tile.pitch;
   const bool is_regular = inflow.listed < 0, is_contiguous = inflow.stride == 1 && source.column_stride == 1;
+  const Columns columns = columns_of(sweep.plan, inflow, tile);
+  if (pitch == 1 && columns.count == 1) {
+    const double* row = nullptr;
+    if (inflow.source < sweep.plan.groups && Window::suits(source)) {
+      row = sweep.value_windows[inflow.source].read(source, values, columns.only());
+    }
+    return row ? View{row, 1, true} : View{values + columns.only() * source.column_stride, stride, true};
+  }
   if (is_regular) {
     const double* first = values + (inflow.column + inflow.stride * tile.first) * source.column_stride;
-    if (inflow.stride == 0 || pitch == 1) return {first, stride, true};
+    if (inflow.stride == 0) return {first, stride, true};
     // Past the tile, a table that is read whole holds other nodes' values, which do no harm.
     const bool may_overrun = inflow.source < sweep.plan.groups && source.readers == kOneNode &&
                              inflow.column + tile.first + pitch <= source.width;
@@ -72,7 +84,6 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
       return {copy, pitch, false};
     }
   }
-  const Columns columns = columns_of(sweep.plan, inflow, tile);
   if (!columns.count) return {nullptr, 0, false};
   double* __restrict sums = sweep.column.reserve(entries * pitch);
   clear(sums, entries * pitch);
@@ -87,14 +98,16 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
 
 void assemble(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, double* table, const Inflow* skipped) {
   const Index pitch = tile.pitch;
-  bool is_first = pitch > 1;
-  if (!is_first) clear(table, tile.table_size());
+  bool is_first = true;
   for (const Inflow& inflow : inflows) {
     if (&inflow == skipped) continue;
     const View view = read(sweep, inflow, tile, sweep.values[inflow.source]);
     if (!view.data) continue;
     const Layout& layout = sweep.plan.layouts[inflow.layout];
-    if (pitch == 1) {
+    if (is_first && layout.is_identity) {
+      copy_rows(view, tile.step.size(), pitch, table);
+    } else if (pitch == 1) {
+      if (is_first) clear(table, tile.table_size());
       add_to_one_table(view, layout, table);
     } else if (is_first) {
       for_each_entry(layout,
@@ -118,17 +131,28 @@ void collect(const Layout& layout, Index pitch, const double* table, double* sum
     for (Index i = 0; i < layout.outer.size; ++i) {
       sums[layout.outer[i]] += sum(table + i * layout.inner.size, layout.inner.size);
     }
+  } else if (layout.pattern == Layout::kContiguous) {
+    for (Index i = 0; i < layout.outer.size; ++i, table += layout.inner.size) {
+      for (Index j = 0; j < layout.inner.size; ++j) sums[layout.outer[i] + j] += table[j];
+    }
   } else {
     for_each_entry(layout, [&](Index from, Index to) { sums[to] += table[from]; });
   }
 }
 
-void write(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* from, double* results) {
-  if (plan.sources[inflow.source].readers == kOneNode) {
-    write_columns<false>(plan, inflow, tile, from, results);
-  } else {
-    write_columns<true>(plan, inflow, tile, from, results);
+void write(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* from, double* results) {
+  const Plan& plan = sweep.plan;
+  const Source& source = plan.sources[inflow.source];
+  if (source.readers != kOneNode) return write_columns<true>(plan, inflow, tile, from, results);
+  const bool has_window = inflow.source < plan.groups && Window::suits(source);
+  if (tile.pitch > 1 || !(has_window || source.entry_stride == 1)) {
+    return write_columns<false>(plan, inflow, tile, from, results);
   }
+  columns_of(plan, inflow, tile).for_each([&](Index, Index column) {
+    double* to = has_window ? sweep.result_windows[inflow.source].write(source, results, column)
+                            : results + column * source.column_stride;
+    std::copy_n(from, source.entries, to);
+  });
 }
 
 const double* normalise(Sweep& sweep, const Tile& tile, double* message) {
@@ -160,7 +184,7 @@ void count_offsets(Sweep& sweep, const Tile& tile, const double* offsets) {
 void send(Sweep& sweep, const Tile& tile, double* message) {
   count_offsets(sweep, tile, normalise(sweep, tile, message));
   const Word target = tile.step.target;
-  if (target >= 0) write(sweep.plan, Sweep::outflow(tile.step), tile, message, sweep.messages[target]);
+  if (target >= 0) write(sweep, Sweep::outflow(tile.step), tile, message, sweep.messages[target]);
 }
 
 double* receive(Sweep& sweep, const Tile& tile) {
@@ -172,13 +196,7 @@ double* receive(Sweep& sweep, const Tile& tile) {
     return marginals;
   }
   const View view = read(sweep, Sweep::outflow(tile.step), tile, sweep.results[tile.step.target]);
-  for (Index r = 0; r < tile.step.entries; ++r) {
-    if (pitch == 1) {
-      marginals[r] = view.data[r * view.stride];
-    } else {
-      add_row<true>(view, r, pitch, marginals + r * pitch);
-    }
-  }
+  copy_rows(view, tile.step.entries, pitch, marginals);
   return marginals;
 }
 
@@ -204,7 +222,7 @@ void distribute(Sweep& sweep, Span<Inflow> inflows, const Tile& tile, const doub
       collect(layout, pitch, joint, sums);
       marginals = sums;
     }
-    write(sweep.plan, inflow, tile, marginals, sweep.results[inflow.source]);
+    write(sweep, inflow, tile, marginals, sweep.results[inflow.source]);
   }
   if (!sweep.request.marginals) return;
   double* sums = sweep.column.reserve(states * pitch);

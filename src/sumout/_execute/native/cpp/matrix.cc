@@ -21,22 +21,18 @@ Span<Inflow> row_inflows(const Plan& plan, const Step& step) {
 Matrix& Matrix::of(Sweep& sweep, const Step& step) {
   std::unique_ptr<Matrix>& matrix = sweep.matrices[step.matrix];
   if (!matrix) matrix = std::make_unique<Matrix>(sweep, step);
-  require(
-      matrix->step_.states == step.states && matrix->columns == step.entries && matrix->rows == rows_of(step),
-      "a matrix has two shapes");
+  require(matrix->step_.states == step.states && matrix->columns == step.entries && matrix->rows == step.rows,
+          "a matrix has two shapes");
   return *matrix;
 }
 
 // Calls `visit(table entry, row, column)`.
 template <class Visit>
 void Matrix::for_each_place(const Plan& plan, Visit visit) const {
-  if (step_.is_chain) return for_each_term(plan.layouts[plan.inflows_of(step_)[0].layout], columns, visit);
-  for (Index row = 0; row < rows; ++row) {
-    for (Index column = 0; column < columns; ++column) visit(row * columns + column, row, column);
-  }
+  for_each_term(plan.layouts[step_.row_layout], columns, visit);
 }
 
-Matrix::Matrix(Sweep& sweep, const Step& step) : rows(rows_of(step)), columns(step.entries), step_(step) {
+Matrix::Matrix(Sweep& sweep, const Step& step) : rows(step.rows), columns(step.entries), step_(step) {
   Buffer scratch;
   double *logs = logs_.reserve(rows * columns),
          *values = scratch.reserve(std::max(rows * columns, step.size()));
@@ -104,7 +100,7 @@ void Matrix::distribute_rows(Sweep& sweep, const Tile& tile, const double* margi
   for (const Inflow& inflow : row_inflows(sweep.plan, tile.step)) {
     if (double* results = sweep.results[inflow.source]) {
       const Layout& layout = sweep.plan.layouts[inflow.layout];
-      write(sweep.plan, inflow, tile, collected(layout.reach, [&](Index entry) { return layout.at(entry); }),
+      write(sweep, inflow, tile, collected(layout.reach, [&](Index entry) { return layout.at(entry); }),
             results);
     }
   }

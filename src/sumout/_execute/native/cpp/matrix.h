@@ -1,7 +1,8 @@
 // The sum of the factors that all of a step's nodes share, prepared once for products.
 //
-// Its columns are the entries of a node's message. Its rows are the node's states; on a chain, they are the
-// entries of the message that the node gets, so that a chain of higher order becomes one of the first.
+// Its columns are the entries of a node's message, and its rows the joint states of what the other inflows
+// read. So a chain of higher order becomes one of the first, and an axis that both read makes it
+// block-sparse.
 #pragma once
 
 #include <optional>
@@ -17,7 +18,6 @@ class Matrix {
  public:
   // The step's matrix, which is made when it is first asked for.
   static Matrix& of(Sweep& sweep, const Step& step);
-  static Index rows_of(const Step& step) { return step.is_chain ? step.entries : step.states; }
 
   Matrix(Sweep& sweep, const Step& step);
 

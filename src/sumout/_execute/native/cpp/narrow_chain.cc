@@ -241,8 +241,7 @@ void narrow_backward(Sweep& sweep, const Tile& tile, double* kept) {
   });
   for (Index i = 0; i < size; i += kWidth)
     store(marginals + i, load(marginals + i) * load(stretch.incoming + i));
-  write(sweep.plan, sweep.inflows(tile)[0], {step, tile.first, 1, pitch}, marginals,
-        sweep.results[step.target]);
+  write(sweep, sweep.inflows(tile)[0], {step, tile.first, 1, pitch}, marginals, sweep.results[step.target]);
 
   for_each_row(sweep, tile, stretch, [&](double* row, Index from, Index to) {
     for (Index t = 0; t < pitch; t += kWidth) {

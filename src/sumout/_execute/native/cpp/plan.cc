@@ -6,7 +6,7 @@
 namespace sumout {
 namespace {
 
-constexpr Word kVersion = 3;
+constexpr Word kVersion = 4;
 constexpr Index kMaxWord = std::numeric_limits<Word>::max();
 // A layout's inner offsets cover whole trailing axes, up to this many entries.
 constexpr Index kInnerEntries = 256;
@@ -74,9 +74,10 @@ Plan::Plan(Span<Word> words) {
   for (const Source& source : sources) {
     const bool by_entry = source.entry_stride == source.width && source.column_stride == 1;
     const bool by_column = source.entry_stride == 1 && source.column_stride == source.entries;
-    require(
-        source.entries > 0 && source.width >= 0 && (by_entry || by_column) && source.size() < Index{1} << 56,
-        "a source has a bad shape");
+    const bool is_group = &source < sources.data + groups;
+    require(source.entries > 0 && source.width >= 0 && (by_entry || (by_column && !is_group)) &&
+                source.size() < Index{1} << 56,
+            "a source has a bad shape");
   }
   expand_layouts(layout_rows, header[0].axes);
   for (const Part& part : parts)
@@ -172,7 +173,8 @@ void Plan::check(const Step& step) const {
   const bool has_terms = step.terms != -1;
   if (has_terms) check_terms(step);
   for (Index i = 0; i < own.size - has_terms; ++i) {
-    check_layout(has_terms ? terms[step.terms].inner(step) : step, own[i]);
+    check_layout(has_terms ? terms[step.terms].inner(step) : step, layouts[own[i].layout],
+                 sources[own[i].source].entries);
   }
   if (step.is_chain) {
     require(own.size > 0 && own[0].source == step.target && own[0].listed < 0 && own[0].stride == 1 &&
@@ -182,17 +184,19 @@ void Plan::check(const Step& step) const {
   if (step.matrix != -1) {
     require(within(step.matrix, 1, matrices) && within(step.is_chain != 0, step.shared, own.size),
             "a step's matrix is out of range");
+    require(within(step.row_layout, 1, layouts.size()) && (!step.is_chain || step.rows == step.entries),
+            "a step's matrix has the wrong rows");
+    check_layout(step, layouts[step.row_layout], step.rows);
     for (Index i = own.size - step.shared; i < own.size; ++i) {
       require(own[i].source < groups && own[i].listed < 0 && own[i].stride == 0, "a matrix is not shared");
     }
   }
 }
 
-void Plan::check_layout(const Step& step, const Inflow& inflow) const {
-  const Layout& layout = layouts[inflow.layout];
+void Plan::check_layout(const Step& step, const Layout& layout, Index reach) const {
   require(layout.states == step.states && layout.outer.size * layout.inner.size == step.size() &&
-              layout.reach == sources[inflow.source].entries,
-          "an inflow's layout does not fit");
+              layout.reach == reach,
+          "a layout does not fit");
 }
 
 void Plan::check_columns(const Step& step, const Inflow& inflow) const {

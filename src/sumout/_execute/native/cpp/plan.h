@@ -58,6 +58,7 @@ struct Step {
   Word is_chain;
   // Unless `matrix` is -1, the last `shared` inflows are the same for all nodes, and form a `Matrix`.
   Word matrix, shared;
+  Word rows, row_layout;  // The layout gives the matrix's row for each table entry.
   // Unless `terms` is -1, the last inflow has a pattern, and a node has this many inputs and classes.
   Word terms, operands;
 
@@ -136,7 +137,7 @@ struct Plan {
   void check(const Terms& own) const;
   void check(const Step& step) const;
   void check_terms(const Step& step) const;
-  void check_layout(const Step& step, const Inflow& inflow) const;
+  void check_layout(const Step& step, const Layout& layout, Index reach) const;
   void check_columns(const Step& step, const Inflow& inflow) const;
 
   std::vector<Word> offsets_;

@@ -11,7 +11,7 @@ namespace {
 // What the forward pass keeps, with a row for each node.
 struct Rescued {
   Rescued(const Tile& tile, double* kept)
-      : rows(padded(Matrix::rows_of(tile.step))),
+      : rows(padded(tile.step.rows)),
         columns(padded(tile.step.entries)),
         logs(kept + kWidth),
         peaks(logs + tile.pitch * rows + kWidth),
@@ -19,7 +19,7 @@ struct Rescued {
         weights(sums + tile.pitch * columns) {}
 
   static Index size(const Tile& tile) {
-    return 2 * tile.pitch * (padded(Matrix::rows_of(tile.step)) + padded(tile.step.entries)) + 2 * kWidth;
+    return 2 * tile.pitch * (padded(tile.step.rows) + padded(tile.step.entries)) + 2 * kWidth;
   }
 
   Index rows, columns;

@@ -1,12 +1,12 @@
-// Independent nodes that share a matrix: an exponential for each state, a product, and a log for each entry.
+// Independent nodes that share a matrix: an exponential for each row, a product, and a log for each entry.
 #include "matrix.h"
 #include "scaling.h"
 
 namespace sumout {
 namespace {
 
-// The weights of (states, pitch) come first, and then the sums of (entries, pitch).
-Index message_offset(const Tile& tile) { return padded(tile.step.states * tile.pitch); }
+// The weights of (rows, pitch) come first, and then the sums of (entries, pitch).
+Index message_offset(const Tile& tile) { return padded(tile.step.rows * tile.pitch); }
 
 Index shared_size(const Tile& tile) { return message_offset(tile) + padded(tile.message_size()); }
 

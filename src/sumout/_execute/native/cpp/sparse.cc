@@ -191,7 +191,7 @@ void sparse_backward(Sweep& sweep, const Tile& tile, double* kept) {
         share_logs(sweep, inner, inputs, inputs + start, by_input + start, start != inner.prefixes, by_input);
     }
   }
-  if (results) write(sweep.plan, inner.patterned, tile, by_class, results);
+  if (results) write(sweep, inner.patterned, tile, by_class, results);
   distribute(sweep, inner.inflows, inner.tile, by_input);
 }
 
@@ -214,15 +214,10 @@ bool sparse_maximum(Sweep& sweep, const Tile& tile, double* kept, bool) {
 }  // namespace
 
 void read_operands(Sweep& sweep, const Inner& inner, double* table, double* values) {
-  const Index pitch = inner.tile.pitch;
   assemble(sweep, inner.inflows, inner.tile, table);
   const View view = read(sweep, inner.patterned, inner.tile, sweep.values[inner.patterned.source]);
   require(view.data, "a node has no pattern");
-  if (pitch == 1) {
-    for (Index c = 0; c < inner.values; ++c) values[c] = view.data[c * view.stride];
-  } else {
-    for (Index c = 0; c < inner.terms.values; ++c) add_row<true>(view, c, pitch, values + c * pitch);
-  }
+  copy_rows(view, inner.terms.values, inner.tile.pitch, values);
 }
 
 // Each sum is taken relative to the highest of its entries, so one pass does the exponentials.

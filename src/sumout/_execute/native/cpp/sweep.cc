@@ -73,7 +73,7 @@ void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only)
     if (step.is_chain) {  // Its first node has no node before it, and reads a column of zeros.
       double* zeros = sweep.message.reserve(step.entries);
       clear(zeros, step.entries);
-      write(sweep.plan, sweep.plan.inflows_of(step)[0], {step, 0, 1, 1}, zeros, sweep.messages[step.target]);
+      write(sweep, sweep.plan.inflows_of(step)[0], {step, 0, 1, 1}, zeros, sweep.messages[step.target]);
     }
     if (step.terms >= 0) {
       for_each_tile(step, step.is_chain ? 1 : step.tile, false, false, [&](const Tile& tile) {
@@ -99,6 +99,8 @@ Sweep::Sweep(const Plan& plan, const Request& request)
       messages(plan.sources.size),
       results(plan.sources.size),
       matrices(plan.matrices),
+      value_windows(plan.groups),
+      result_windows(plan.groups),
       storage_(2 * (plan.sources.size - plan.groups)) {
   std::copy(request.tables.begin(), request.tables.end(), values.begin());
   std::copy(request.results.begin(), request.results.end(), results.begin());
@@ -136,6 +138,7 @@ double run_part(const Plan& plan, const Part& part, const Request& request) {
   } else if (query == Query::kMode || query == Query::kSample) {
     decode(sweep, part);
   }
+  for (Index i = 0; i < plan.groups; ++i) sweep.result_windows[i].flush(plan.sources[i], sweep.results[i]);
   return sweep.total;
 }
 

@@ -12,6 +12,7 @@
 #include "buffer.h"
 #include "query.h"
 #include "simd.h"
+#include "window.h"
 
 namespace sumout {
 
@@ -48,6 +49,22 @@ void add_row(const View& view, Index entry, Index pitch, double* row) {
   }
 }
 
+// Copies a view's first `count` entries to (count, pitch). A node alone gets zeros up to a whole vector.
+inline void copy_rows(const View& view, Index count, Index pitch, double* __restrict rows) {
+  if (pitch > 1) {
+    for (Index e = 0; e < count; ++e) add_row<true>(view, e, pitch, rows + e * pitch);
+    return;
+  }
+  // Whole vectors are stored, since a load of one would otherwise wait for the parts.
+  Index e = 0;
+  for (; view.stride == 1 && e + kWidth <= count; e += kWidth) store(rows + e, load(view.data + e));
+  for (; e < count; e += kWidth) {
+    Vec values;
+    unrolled<kWidth>([&](Index i) { values[i] = e + i < count ? view.data[(e + i) * view.stride] : 0; });
+    store(rows + e, values);
+  }
+}
+
 struct Sweep {
   Sweep(const Plan& plan, const Request& request);
   ~Sweep();
@@ -65,6 +82,7 @@ struct Sweep {
   std::vector<double*> messages;      // The same where it holds messages, and null for a group.
   std::vector<double*> results;       // By source: its marginals or adjoints, or null.
   std::vector<std::unique_ptr<Matrix>> matrices;
+  std::vector<Window> value_windows, result_windows;  // By group.
   double total = 0;
   // Whether a scaled kernel met a NaN or +inf, which only log space treats by the rules.
   bool needs_log_space = false;
@@ -86,6 +104,8 @@ struct Columns {
       for (Index i = 0; i < count; ++i) visit(i, first + stride * i);
     }
   }
+
+  Index only() const { return nodes ? *listed : first; }
 
   Index count;
   Index first, stride;  // The first column; or, if they are listed, the tile's first node.
@@ -136,7 +156,7 @@ inline double* assemble_table(Sweep& sweep, Span<Inflow> inflows, const Tile& ti
 // Sums a table down to the source's entries, as (source entries, pitch).
 void collect(const Layout& layout, Index pitch, const double* table, double* sums);
 // Puts (source entries, pitch) into the inflow's columns of `results`, adding where columns are shared.
-void write(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* from, double* results);
+void write(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* from, double* results);
 // Subtracts each message's peak, unless it is infinite and the node is no root. Gives the peaks.
 const double* normalise(Sweep& sweep, const Tile& tile, double* message);
 // Adds a value for each of the tile's nodes to the total.

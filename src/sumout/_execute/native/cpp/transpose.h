@@ -17,27 +17,33 @@ Vec interleave(Vec a, Vec b, std::index_sequence<kPlaces...>) {
 #endif
 }
 
+// Calls `put(i, column i)` for the square whose rows are `get(i)`.
+template <class Get, class Put>
+[[gnu::always_inline]] inline void transpose_block(Get get, Put put) {
+  constexpr auto kPlaces = std::make_index_sequence<kWidth>();
+  constexpr Index kRounds = __builtin_ctz(kWidth);
+  Vec block[kWidth];
+  unrolled<kWidth>([&](Index i) { block[i] = get(i); });
+  unrolled<kRounds>([&](Index) {
+    Vec mixed[kWidth];
+    unrolled<kWidth / 2>([&](Index i) {
+      mixed[2 * i] = interleave<0>(block[i], block[i + kWidth / 2], kPlaces);
+      mixed[2 * i + 1] = interleave<kWidth / 2>(block[i], block[i + kWidth / 2], kPlaces);
+    });
+    unrolled<kWidth>([&](Index i) { block[i] = mixed[i]; });
+  });
+  unrolled<kWidth>([&](Index i) { put(i, block[i]); });
+}
+
 // From (rows, columns) to (columns, padded(rows)), with `fill` for the missing rows. `columns` must be
 // padded.
 [[gnu::flatten]] inline void transpose(const double* from, Index rows, Index columns, double fill,
                                        double* to) {
-  constexpr auto kPlaces = std::make_index_sequence<kWidth>();
-  constexpr Index kRounds = __builtin_ctz(kWidth);
   for (Index row = 0; row < rows; row += kWidth) {
     for (Index column = 0; column < columns; column += kWidth) {
-      Vec block[kWidth];
-      unrolled<kWidth>([&](Index i) {
-        block[i] = row + i < rows ? load(from + (row + i) * columns + column) : splat(fill);
-      });
-      unrolled<kRounds>([&](Index) {
-        Vec mixed[kWidth];
-        unrolled<kWidth / 2>([&](Index i) {
-          mixed[2 * i] = interleave<0>(block[i], block[i + kWidth / 2], kPlaces);
-          mixed[2 * i + 1] = interleave<kWidth / 2>(block[i], block[i + kWidth / 2], kPlaces);
-        });
-        unrolled<kWidth>([&](Index i) { block[i] = mixed[i]; });
-      });
-      unrolled<kWidth>([&](Index i) { store(to + (column + i) * padded(rows) + row, block[i]); });
+      transpose_block(
+          [&](Index i) { return row + i < rows ? load(from + (row + i) * columns + column) : splat(fill); },
+          [&](Index i, Vec values) { store(to + (column + i) * padded(rows) + row, values); });
     }
   }
 }
