@@ -16,6 +16,7 @@ from scipy.special import logsumexp
 
 from sumout._execute.native import primitive
 from tests.execute.native.graphs import GRAPHS, Graph, chains, eliminate, joined, random_tables, score
+from tests.execute.native.test_terms import chain, stay_or_jump
 
 SMALL = chains(3, 2, 4)
 
@@ -188,13 +189,15 @@ def with_words(executor, query, tables):
     return lambda words: jax.block_until_ready(compiled(words))
 
 
-@pytest.mark.parametrize("name", ["gaps", "chain_10", "second_order"])
+@pytest.mark.parametrize("name", ["gaps", "chain_10", "second_order", "terms"])
 def test_a_malformed_plan_is_refused_or_stays_in_bounds(name):
     """Under the sanitizers, this also shows that what passes the checks stays within its arrays."""
-    executor, rng, refused = GRAPHS[name].executor(), np.random.default_rng(0), 0
+    graph = chain(40, 1, 8, stay_or_jump) if name == "terms" else GRAPHS[name]
+    executor, rng, refused = graph.executor(), np.random.default_rng(0), 0
     tables, words = random_tables(executor.tree, 0, 200), executor.plan.words
     calls = [with_words(executor, primitive.Query(query), tables) for query in range(2, 7)]
-    for place in range(min(len(words), 120)):
+    places = np.sort(rng.permutation(len(words))[:200]) if name == "terms" else range(min(len(words), 120))
+    for place in places:
         for value in (-1, 0, words[place] - 1, words[place] + 1, 100_000, -(2**31)):
             changed = words.copy()
             changed[place] = value
@@ -203,7 +206,7 @@ def test_a_malformed_plan_is_refused_or_stays_in_bounds(name):
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 assert "native executor refused" in str(error)
                 refused += 1
-    assert refused > 2 * min(len(words), 120)
+    assert refused > 2 * len(places)
     with pytest.raises(jax.errors.JaxRuntimeError, match="cut short"):
         calls[0](words[:-1])
     with pytest.raises(jax.errors.JaxRuntimeError, match="does not have the plan's size"):

@@ -79,7 +79,7 @@ def scattered(a, b):
 GRAPHS = {
     "band": chain(21, 1, 12, band),
     "bands_side_by_side": chain(9, 11, 4, band, "shared"),
-    "stay_or_jump": chain(19, 1, 10, stay_or_jump),
+    "stay_or_jump": chain(19, 1, 70, stay_or_jump),
     "jumps_side_by_side": chain(12, 9, 3, stay_or_jump),
     "jumps_with_a_label": labelled(chain(13, 1, 8, stay_or_jump)),
     "ordered": chain(17, 1, 4, ordered, "shared"),
@@ -87,7 +87,7 @@ GRAPHS = {
     "scattered": chain(23, 2, 8, scattered, offsets=(1, 0)),
     "sum_of_two": Graph([11, 14, 24], [([[0, 1, 2]], "own", addition), ([[0]], "own"), ([[1]], "own")]),
     "total": totals(17),
-    "totals_side_by_side": totals(5, 10),
+    "totals_side_by_side": totals(17, 10),
     "total_of_a_chain": totals(9, is_markov=True),
     "spells": spells(8, 9),
     "two_patterns": Graph(

@@ -35,6 +35,8 @@ _MIN_MATRIX_TILE = 56
 _MAX_TAPE = 2**21
 # A tile needs about this many arrays of its tables' size, and a shared matrix this many of its own.
 _TILE_ARRAYS, _MATRIX_ARRAYS = 4, 8
+# A node alone reads and writes a wide table through a copy of this many columns.
+_WINDOW = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +63,9 @@ class Plan:
             step, own = first[i], lengths[kind == i]
             if schedule.is_chain[step]:
                 at_most = "up to " if own.min() < own.max() else ""
-                how = f"as {counted(len(own), 'chain')} of {at_most}{own.max():,}, scaled"
+                how = f"as {counted(len(own), 'chain')} of {at_most}{own.max():,}" + ", scaled" * bool(
+                    terms[step] < 0
+                )
             elif own.max() > 1:
                 how = "side by side" + (f" in {len(own):,} batches" if len(own) > 1 else "")
             else:
@@ -141,15 +145,18 @@ def make_plan(tree: EliminationTree, sparsity: Sparsity) -> Plan:
 
     lanes = np.where((lengths > 1) & (tile > 1), -(-lengths // 8) * 8, lengths)
     by_node = np.where(has_matrix & schedule.is_chain & (entries > 4), 2 * (entries + 7), held + entries + 1)
+    by_node = np.where(kind < 0, by_node, held + entries + 48)
     kept = np.bincount(schedule.part, by_node * lanes + (2 * entries + 32) * -(-lengths // tile)).max()
     tape = int(min(kept, _MAX_TAPE, tree.variables.budget // 32 // len(in_part)))
     matrices = np.unique(schedule.matrix, return_index=True)[1][int(not has_matrix.all()) :]
+    is_alone = schedule.is_chain | (dense_tile == 1) | (lengths < _TILE_LENGTHS[0])
     each_part = (
         tape
         + _TILE_ARRAYS
         * np.maximum(held * np.minimum(tile, lanes), size * np.minimum(dense_tile, lanes)).max()
         + _MATRIX_ARRAYS * (rows * entries)[matrices].sum()
         + messages.sources[:, :2].prod(1).sum()
+        + 2 * _WINDOW * sources[sources[:, 1] >= 4 * _WINDOW, 0].sum() * is_alone.any()
         + sources[sources[:, 4] == _MANY_PARTS, :2].prod(1).sum()
     )
     variables = tree.order[schedule.nodes].astype(np.int32)

@@ -32,6 +32,8 @@ _MATRIX_SET_UP = 4096
 _MIN_LANES = 8
 # Shorter chains do not repay their set-up; beside others, the alternative is cheaper too.
 _MIN_CHAIN, _MIN_CHAIN_BESIDE_OTHERS = 6, 32
+# Nodes with terms, and less work than this, are better side by side than each alone in a chain.
+_MIN_TERMS_ALONE = 256
 # A part visits about this many table entries, so that what its backward sweep reads is still in the cache.
 _PART_WORK = 2**16
 _MAX_PARTS = 256
@@ -65,7 +67,7 @@ def make_schedule(
         kind = numbered([kind, sparsity.kind, sparsity.source])[1]
     root, depth = _climb(parent, parent >= 0)
     has_lanes = _counts(depth, kind) >= _MIN_LANES
-    top, matrix, rows = _find_chains(tree, inflows, kind, depth, has_lanes, has_terms)
+    top, matrix, rows = _find_chains(tree, inflows, kind, depth, has_lanes, sparsity)
     is_chained = top >= 0
     if is_chained.any():
         depth = _climb(parent, (parent >= 0) & (~is_chained | (top == np.arange(count))))[1]
@@ -102,11 +104,11 @@ def _find_chains(
     kind: np.ndarray,
     depth: np.ndarray,
     has_lanes: np.ndarray,
-    has_terms: np.ndarray,
+    sparsity: Sparsity,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By node, the top of its chain and its matrix's number, or -1; and the axes of the matrix's rows."""
     parent, states, entries = tree.parent, tree.sizes[:, 0], tree.sizes[:, 1:].prod(1)
-    link = np.full(len(parent), -1)
+    link, has_terms = np.full(len(parent), -1), sparsity.kind >= 0
     is_link = (inflows.source < 0) & ~inflows.has_pattern
     link[inflows.column[is_link]] = inflows.layout[is_link]
     chains = functools.partial(
@@ -118,6 +120,8 @@ def _find_chains(
     top = chains(matrix >= 0, kind, matrix)
     # Nodes that share matrices with those beside them, and not along their chain, are best left side by side.
     is_free = (top < 0) & ((matrix < 0) | (_counts(depth, matrix) < _MIN_LANES))
+    if sparsity.terms:
+        is_free &= ~(has_terms & has_lanes & (sparsity.work(tree.sizes) < _MIN_TERMS_ALONE))
     others = chains(is_free, kind)
 
     # Where a chain's message is over several variables, its matrix can have a row for each entry of that.

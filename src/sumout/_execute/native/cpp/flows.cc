@@ -23,12 +23,36 @@ void add_to_one_table(const View& view, const Layout& layout, double* __restrict
   }
 }
 
+// Whether the tile's columns are whole messages, one after another, that are long enough to transpose.
+bool are_rows(const Source& source, const Inflow& inflow, const Tile& tile) {
+  return inflow.listed < 0 && inflow.stride == 1 && tile.pitch > 1 && source.entry_stride == 1 &&
+         source.entries >= kWidth;
+}
+
+// Calls `visit(first node, first entry)` on squares that cover those. The last of a row overlaps the one
+// before.
+template <class Visit>
+[[gnu::flatten]] void for_each_square(const Tile& tile, Index entries, Visit visit) {
+  for (Index node = 0; node < tile.count; node += kWidth) {
+    for (Index e = 0; e < entries; e += kWidth) visit(node, std::min(e, entries - kWidth));
+  }
+}
+
 template <bool kAdds>
 void write_columns(const Plan& plan, const Inflow& inflow, const Tile& tile, const double* __restrict from,
                    double* __restrict results) {
   const Source& source = plan.sources[inflow.source];
   const Index entries = source.entries, stride = source.entry_stride, pitch = tile.pitch;
   const auto put = [](double& to, double value) { to = kAdds ? to + value : value; };
+  if (!kAdds && are_rows(source, inflow, tile)) {
+    results += (inflow.column + tile.first) * entries;
+    return for_each_square(tile, entries, [=, count = tile.count](Index node, Index e) {
+      transpose_block([=](Index i) { return load(from + (e + i) * pitch + node); },
+                      [=](Index i, Vec values) {
+                        if (node + i < count) store(results + (node + i) * entries + e, values);
+                      });
+    });
+  }
   if (inflow.listed < 0 && pitch > 1 &&
       (inflow.stride == 0 || (inflow.stride == 1 && source.column_stride == 1))) {
     results += (inflow.column + inflow.stride * tile.first) * source.column_stride;
@@ -75,6 +99,15 @@ View read(Sweep& sweep, const Inflow& inflow, const Tile& tile, const double* va
     const bool may_overrun = inflow.source < sweep.plan.groups && source.readers == kOneNode &&
                              inflow.column + tile.first + pitch <= source.width;
     if (is_contiguous && (tile.count == pitch || may_overrun)) return {first, stride, false};
+    if (are_rows(source, inflow, tile)) {
+      double* copy = sweep.column.reserve(entries * pitch);
+      for_each_square(tile, entries, [=, count = tile.count](Index node, Index e) {
+        transpose_block(
+            [=](Index i) { return node + i < count ? load(first + (node + i) * entries + e) : Vec{}; },
+            [=](Index i, Vec row) { store(copy + (e + i) * pitch + node, row); });
+      });
+      return {copy, pitch, false};
+    }
     if (is_contiguous) {
       double* copy = sweep.column.reserve(entries * pitch);
       for (Index e = 0; e < entries; ++e) {

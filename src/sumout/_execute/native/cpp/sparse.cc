@@ -45,7 +45,21 @@ void along_columns(const Inner& inner, bool is_upward, double unit, double* resu
 template <class Combine>
 void accumulate(const Inner& inner, const double* from, double* to, bool is_upward, double unit,
                 Combine combine) {
-  along_columns(inner, is_upward, unit, to, [=](Index i, double before) { return combine(before, from[i]); });
+  if (inner.tile.message_size() > 1) {
+    return along_columns(inner, is_upward, unit, to,
+                         [=](Index i, double before) { return combine(before, from[i]); });
+  }
+  // Four at a time, so that only one operation in four waits for the one before.
+  const Index step = is_upward ? -1 : 1;
+  Index i = is_upward ? inner.size - 1 : 0, left = inner.size;
+  for (; left >= 4; left -= 4, i += 4 * step) {
+    const double one = from[i], two = combine(one, from[i + step]), third = from[i + 2 * step];
+    const double four = combine(two, combine(third, from[i + 3 * step]));
+    to[i] = combine(unit, one), to[i + step] = combine(unit, two);
+    to[i + 2 * step] = combine(unit, combine(two, third));
+    to[i + 3 * step] = unit = combine(unit, four);
+  }
+  for (; left > 0; --left, i += step) to[i] = unit = combine(unit, from[i]);
 }
 
 template <class Combine>
