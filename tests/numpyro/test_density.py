@@ -332,10 +332,6 @@ def test_an_unbounded_site_is_summed_over_the_given_support():
         n = numpyro.sample("n", dist.Poisson(3.0).expand([2]))
         numpyro.sample("y", dist.Binomial(n, 0.4), obs=jnp.array([2, 0]))
 
-    with pytest.raises(
-        sumout.SumoutError, match=r"(?s)`n` \(.*test_density.py:\d+.*Poisson.*support=\{'n': range"
-    ):
-        summed(model, (), {})
     np.testing.assert_allclose(
         summed(model, (), {}, support={"n": range(40)}), stats.poisson.logpmf([2, 0], 1.2).sum()
     )

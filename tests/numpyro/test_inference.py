@@ -117,10 +117,6 @@ def coupled():
     numpyro.sample("y", dist.Normal(z @ np.arange(1.0, 61), 1), obs=0.0)
 
 
-def bound_is_a_parameter():
-    numpyro.sample("z", dist.DiscreteUniform(0, numpyro.sample("top", dist.Exponential()).astype(int)))
-
-
 def noisy():
     z = numpyro.sample("z", dist.Bernoulli(0.5))
     numpyro.factor("f", z * jax.random.normal(numpyro.prng_key()))
@@ -135,7 +131,6 @@ def under_a_plate():
     ("model", "options", "error", "message"),
     [
         (coupled, {}, sumout.IntractableError, r'(?s)z\[0\].*numpyro.sample\("y"'),
-        (bound_is_a_parameter, {}, sumout.SumoutError, r"`z`.*depend on .*`top`.*support="),
         (noisy, {}, sumout.SumoutError, r"`f`.*random numbers"),
         (under_a_plate, {}, sumout.SumoutError, "under a `plate`"),
         (mixture, {"support": {"zz": range(2)}}, ValueError, r"\['zz'\].*\['z'\]"),

@@ -14,22 +14,6 @@ from tests.pymc.reference import compiled
 
 
 @pytest.mark.parametrize(
-    "make",
-    [
-        lambda: pm.Poisson("n", 3),
-        lambda: pm.Truncated("n", pm.Geometric.dist(0.5), lower=2),
-        lambda: pm.ZeroInflatedPoisson("n", 0.5, 3),
-        lambda: pm.CustomDist("n", logp=lambda value: -(value**2), dtype="int64"),
-    ],
-)
-def test_unbounded_variable(make):
-    with pm.Model() as model:
-        pm.Normal("y", make(), observed=1.0)
-    with pytest.raises(sumout.SumoutError, match=r"`n` .*no known bound.*Truncate.*support=\{'n': range"):
-        marginalize(model)
-
-
-@pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ({"var_names": ["mu"]}, ValueError, "'mu' is not a discrete, unobserved variable.*'z'"),

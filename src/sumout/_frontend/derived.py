@@ -47,6 +47,7 @@ class _WithDerived(SummedTerms):
             {**base.places, **{name: f"`{name}`" for name in derived}},
             base._inferred,
             Settings(**base._off_mesh),
+            windows={},
         )
 
     def terms(self, names: Sequence[str], z: Arrays, parameters: Any) -> Arrays:

@@ -1,7 +1,7 @@
 """The summed variables' posterior, and leave-one-out densities, at each draw of the parameters."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from sumout._frontend.batches import map_draws
 from sumout._frontend.groups import Groups
 from sumout._frontend.terms import Arrays, SummedTerms
+from sumout._frontend.windows import until_stable
 from sumout.errors import ImpossibleModelError
 
 type Results = dict[str, np.ndarray]
@@ -19,7 +20,10 @@ type Results = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class AtEachDraw:
-    """The `parameters` and all results have one leading axis, of `count` draws. `place(i)` names draw i."""
+    """The `parameters` and all results have one leading axis, of `count` draws. `place(i)` names draw i.
+
+    Any unbounded variables must be in windows that hold the posterior at these draws: see `covering`.
+    """
 
     summed: SummedTerms
     parameters: Any
@@ -49,17 +53,24 @@ class AtEachDraw:
         return self._map(shown, "Finding marginals")
 
     def leave_one_out(self, observed: Sequence[str]) -> Results:
-        pointwise = self.summed.leave_one_out(observed)
-        return self._map(
-            lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
-        )
+        def scores(summed: SummedTerms) -> Results:
+            pointwise = summed.leave_one_out(observed)
+            return replace(self, summed=summed)._map(
+                lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
+            )
+
+        return until_stable(self.summed, scores)
 
     def leave_groups_out(self, groups: Groups) -> np.ndarray:
         """The scores have a last axis over `groups.labels`."""
-        scores = self.summed.leave_groups_out(groups)
-        return self._map(
-            lambda x, _: _unless_nan({"": scores(x)}), "Leaving groups out", scores.explain, list(groups.of)
-        )[""]
+
+        def scores(summed: SummedTerms) -> Results:
+            found = summed.leave_groups_out(groups)
+            return replace(self, summed=summed)._map(
+                lambda x, _: _unless_nan({"": found(x)}), "Leaving groups out", found.explain, list(groups.of)
+            )
+
+        return until_stable(self.summed, scores)[""]
 
     def term_shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         return self.summed.term_shapes(names, self._one(0))

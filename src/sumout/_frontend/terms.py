@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from sumout._marginal.leave_groups_out import LeaveGroupsOut
 from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
 from sumout._marginal.partial import reword_what_fits
+from sumout._marginal.unbounded.density import UnboundedDensity
 from sumout.errors import IntractableError
 
 type Arrays = dict[str, Array]
@@ -45,6 +46,7 @@ class SummedTerms(abc.ABC):
         coupled: the terms that read them, in the model's order. `marginal(parameters)` is their sum.
         places: for each term, its name and source line.
         inferred: the variables whose values were found from bounds that vary, and so may be too many.
+        windows: if given, the sum is settled: it keeps to these or to the latents' values, and checks none.
     """
 
     def __init__(
@@ -54,15 +56,44 @@ class SummedTerms(abc.ABC):
         places: Mapping[str, str],
         inferred: Collection[str],
         settings: Settings,
+        windows: Mapping[str, range] | None = None,
     ) -> None:
-        self.latents, self.coupled, self.places, self._inferred = latents, coupled, places, inferred
+        self.coupled, self.places, self._inferred, self._settings = coupled, places, inferred, settings
         self._off_mesh = {name: x for name, x in settings._asdict().items() if name != "mesh"}
-        self._states = {name: latent.states for name, latent in latents.items()}
-        self.marginal = Marginal(
-            lambda z, parameters: self.total(self.terms(coupled, z, parameters)),
-            self._states,
-            **settings._asdict(),
-        )
+        self._sum_over(latents, windows)
+
+    def _sum_over(self, latents: Mapping[str, Latent], windows: Mapping[str, range] | None) -> None:
+        self.is_settled, windows = windows is not None, windows or {}
+        self.latents = {name: x._replace(values=windows.get(name, x.values)) for name, x in latents.items()}
+        self._states = {name: latent.states for name, latent in self.latents.items()}
+        watched = {name: x.unbounded for name, x in latents.items() if x.is_watched and not self.is_settled}
+        self.marginal = Marginal(self._log_density, self._states | watched, **self._settings._asdict())
+
+    def _log_density(self, z: Arrays, parameters: Any) -> Array:
+        return self.total(self.terms(self.coupled, z, parameters))
+
+    def within(self, windows: Mapping[str, range]) -> Self:
+        """The same terms, settled in these windows."""
+        other, kind = object.__new__(type(self)), type(self)
+        derived = {
+            name for name in vars(self) if isinstance(getattr(kind, name, None), functools.cached_property)
+        }
+        vars(other).update({name: x for name, x in vars(self).items() if name not in derived})
+        other._sum_over(self.latents, windows)
+        return other
+
+    @functools.cached_property
+    def unbounded(self) -> UnboundedDensity | None:
+        """The density that checks the ends of every variable with `limits`, if there is one."""
+        cut = {name: x for name, x in self.latents.items() if x.limits}
+        if isinstance(own := self.marginal._density, UnboundedDensity) and len(own.leaves) == len(cut):
+            return own
+        support = self._states | {name: x.unbounded for name, x in cut.items()}
+        return UnboundedDensity(self._log_density, support, *self._settings) if cut else None
+
+    @property
+    def can_widen(self) -> bool:
+        return not self.is_settled and any(x.limits and not x.is_given for x in self.latents.values())
 
     @abc.abstractmethod
     def terms(self, names: Sequence[str], z: Arrays, parameters: Any) -> Arrays:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpyro
 
-from sumout._frontend.supports import Supports, read_supports
+from sumout._frontend.supports import Supports, read_supports, with_families
 from sumout._frontend.terms import Settings
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation, warn_if_slow
@@ -41,7 +41,7 @@ def marginalize(
     Args:
         model: a NumPyro model. It is not changed.
         var_names: the sites to sum out; by default every discrete site that is not observed.
-        support: the values to sum over, such as `{"n": range(50)}`, for a site without bounds.
+        support: the values to sum over, such as `{"n": range(50)}`, in place of a site's own.
         memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
         mesh: devices over which to spread independent rows, sites or sequences.
         executor: "native" or "xla", to force either.
@@ -94,7 +94,7 @@ class MarginalModel:
         wanted = discrete if self.options.var_names is None else self.options.var_names
         for option, names, allowed in (
             ("var_names", wanted, discrete),
-            ("support", self.options.support, wanted),
+            ("support", with_families(self.options.support, wanted), wanted),
         ):
             if unknown := sorted(set(names).difference(allowed)):
                 raise ValueError(

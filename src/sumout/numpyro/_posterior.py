@@ -4,19 +4,22 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.infer import MCMC, NUTS
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 from sumout import dtypes
 from sumout._frontend.batches import map_draws
 from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.supports import Supports
+from sumout._frontend.windows import TRIAL, Named, covering, sample_within_windows
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._barren import TERM, draw_barren
 from sumout.numpyro._feedback import check_leave_one_out
@@ -45,21 +48,42 @@ def sample(
     for_sampler, for_states = jax.random.split(dtypes.require_key(key))
     marginal = as_marginal(model, support)
     marginal = MarginalModel(FullData(marginal.model), marginal.options)
-    mcmc = MCMC(
-        NUTS(marginal),
-        num_warmup=num_warmup,
-        num_samples=num_samples,
-        num_chains=num_chains,
-        chain_method="parallel" if jax.local_device_count() >= num_chains else "sequential",
-        progress_bar=progress_bar,
-    )
-    mcmc.run(for_sampler, *args, **kwargs)
+
+    def start() -> Any:
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # The counts, drawn from their prior, may be impossible.
+            first = handlers.substitute(handlers.seed(marginal.model, key), substitute_fn=init_to_uniform)
+            sites = handlers.trace(first).get_trace(*call.args, **call.kwargs)
+        point = {name: sites[name]["value"] for name, own in inputs.items() if own.is_required}
+        return _Draws(marginal, point, args, kwargs, False, needed=()).parameters()
+
+    def run(windows: Named, is_trial: bool) -> tuple[tuple[MCMC, _Draws], Any]:
+        settled = (
+            MarginalModel(marginal.model, marginal.options._replace(windows=windows)) if windows else marginal
+        )
+        shape = (1, TRIAL.draws) if is_trial else (num_chains, num_samples)
+        mcmc = MCMC(
+            NUTS(settled, max_tree_depth=TRIAL.depth) if is_trial else NUTS(settled),
+            num_warmup=TRIAL.tune if is_trial else num_warmup,
+            num_samples=shape[1],
+            num_chains=shape[0],
+            chain_method="parallel" if jax.local_device_count() >= shape[0] else "sequential",
+            progress_bar=progress_bar and not is_trial,
+        )
+        mcmc.run(for_sampler, *args, **kwargs)
+        draws = _Draws(
+            settled, mcmc.get_samples(group_by_chain=True), args, kwargs, progress_bar, shape, needed=()
+        )
+        return (mcmc, draws), draws.parameters()
+
+    call, inputs = survey(Call(marginal.model, args, kwargs))
+    required = {name: own for name, own in inputs.items() if own.is_required}
+    (mcmc, draws), _ = sample_within_windows(marginal.summed(call, required)[0], start, run)
     if divergences := int(mcmc.get_extra_fields()["diverging"].sum()):
         warnings.warn(
             f"{divergences} steps diverged, so the draws may miss part of the posterior.", stacklevel=2
         )
-    samples = mcmc.get_samples(group_by_chain=True)
-    draws = _Draws(marginal, samples, args, kwargs, progress_bar, (num_chains, num_samples), needed=())
     return draws.drawn(for_states)
 
 
@@ -252,13 +276,30 @@ class _Draws:
             for name in names
         }
 
+    def parameters(self, observed: Iterable[str] = ()) -> dict[str, Any]:
+        """The draws of all that the sum reads, and that the terms of these sites do."""
+        return self._read(self.summed.inputs | self.summed.read_by(observed), jax.random.key(0))
+
     def at_each(self, observed: Iterable[str] = ()) -> AtEachDraw:
         def place(position: int) -> str:
             index = [int(i) for i in np.unravel_index(position, self.shape)]
             return f"draw {index}" if index else "this point"
 
-        parameters = self._read(self.summed.inputs | self.summed.read_by(observed), jax.random.key(0))
-        return AtEachDraw(self.summed, parameters, self.count, place, self.progress_bar)
+        summed = covering(self.summed, self.parameters(), {})
+        return AtEachDraw(summed, self.parameters(observed), self.count, place, self.progress_bar)
+
+    def _from_least_values(self, names: Collection[str]) -> AtEachDraw:
+        """For probabilities along an axis that has no labels, and so must start where the user expects."""
+        found, windows = self.at_each(), {}
+        for name, latent in found.summed.latents.items():
+            if name in names and latent.limits and not latent.is_given:
+                if (least := latent.unbounded.low) is None:
+                    raise SumoutError(
+                        f"{self.summed.places[name]} has no known least value for its probabilities to start "
+                        f"from. Pass {latent.unbounded.declaration(name, latent.window)}, which covers them."
+                    )
+                windows[name] = range(least, latent.window.stop)
+        return replace(found, summed=found.summed.within(windows)) if windows else found
 
     def at_each_of(self, names: str | Iterable[str] | None) -> tuple[AtEachDraw, list[str]]:
         """In which the deterministic sites among these are variables too; and the names, in a list."""
@@ -271,11 +312,13 @@ class _Draws:
             )
         positions = {name: traced.outputs[name]["value"] for name in names if name in summed.dependent}
         if not positions:
-            return self.at_each(), names
+            return self._from_least_values(names), names
         if RANDOM_KEY in (read := traced.reads(positions) - summed.names):
             raise ValueError(f"{list(positions)} read random numbers that are no site of the model.")
         given = self._read(read, jax.random.key(0))
-        return with_derived(self.at_each(), lambda z, x: traced.evaluate(positions, z | x), given), names
+        return with_derived(
+            self._from_least_values(names), lambda z, x: traced.evaluate(positions, z | x), given
+        ), names
 
     def drawn(self, key: Array) -> dict[str, Array]:
         """The samples, with draws of the summed sites, and then of the barren ones given those."""

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
-from sumout._frontend.supports import Latent
+from sumout._frontend.supports import latents_of, with_families
 from sumout._frontend.terms import Arrays, Settings, SummedTerms
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._barren import TERM, barren_sites
-from sumout.numpyro._supports import BOUNDS, bound_ranges, find_supports
+from sumout.numpyro._supports import BOUNDS, bound_ranges, find_bounds
 from sumout.numpyro._tracing import RANDOM_KEY, Site, TracedModel
 
 
@@ -23,6 +23,7 @@ class Options(NamedTuple):
     var_names: tuple[str, ...] | None
     support: Mapping[str, Sequence[int]]
     settings: Settings
+    windows: Mapping[str, range] | None = None  # of the unbounded sites, if a sampler has settled them
 
 
 class SummedModel(SummedTerms):
@@ -36,26 +37,28 @@ class SummedModel(SummedTerms):
         self, traced: TracedModel, names: Sequence[str], options: Options, needed: Collection[str] | None = ()
     ) -> None:
         self.traced, self.names, self.needed = traced, frozenset(names), needed
-        self.barren = barren_sites(traced, names, options.support, needed)
+        given = with_families(options.support, names)
+        self.barren = barren_sites(traced, names, given, needed)
         names = [name for name in names if name not in self.barren]
-
-        def latent(name: str, values: Sequence[int]) -> Latent:
-            return Latent(values, traced.kinds[name].shape, dtypes.default_int())
-
-        given = {name: latent(name, values) for name, values in options.support.items()}
-        self._bounds, self._uniform = find_supports(
-            traced, names, {name: x.bounds for name, x in given.items()}
-        )
+        natural, bounds, self._uniform = find_bounds(traced, names, given)
+        # The masked elements of a given support are spread over all of it, so its ends tell nothing.
+        natural |= {
+            x: bounds[x] for x in given if "mask" in traced.outputs[x] and not traced.sites[x].is_flat
+        }
+        kinds = {name: (traced.kinds[name].shape, dtypes.default_int()) for name in names}
+        latents = latents_of(kinds, given, natural, bounds)
+        self._bounds = {name: x.bounds for name, x in latents.items() if x.is_given or not x.limits}
         super().__init__(
-            {name: latent(name, range(x.low, x.low + x.size)) for name, x in self._bounds.items()} | given,
+            latents,
             [
                 name
                 for name in traced.sites
                 if self.barren.get(name, name in names or self._depends(name, "log_prob", "other", *BOUNDS))
             ],
             {name: str(site) for name, site in traced.sites.items()},
-            [name for name in names if name not in {*self._uniform, *given}],
+            [name for name in self._bounds if name not in {*self._uniform, *given}],
             options.settings,
+            options.windows,
         )
         self.dependent = [n for n in traced.outputs if n not in traced.sites and self._depends(n, "value")]
         self.inputs = self.read_by(self.coupled)
@@ -115,7 +118,7 @@ class SummedModel(SummedTerms):
         return found
 
     def _extreme(self, name: str, side: str, position: int) -> float | None:
-        if self.traced.reads(position) <= self.names:
+        if self.traced.reads(position) <= self._bounds.keys():
             with contextlib.suppress(IntractableError):
                 extremes = bound_ranges(self.traced, {name: {side: position}}, self._bounds)[name][side]
                 if np.isfinite(extreme := extremes[BOUNDS.index(side)]):
@@ -150,6 +153,13 @@ class SummedModel(SummedTerms):
         within = (low <= value) & (value <= high) if bounded else True
         if "mask" in own and not is_summed:
             within |= ~own["mask"]
+        elif "mask" in own and site.name not in self._bounds:
+            # A masked element is absent. Endless values cannot share a weight of one, so one of them has it.
+            if not self._is_flat_prior(site):
+                least, greatest = self.latents[site.name].limits or (0, 0)
+                is_counted = own["mask"] | (value == int(np.clip(0, least, greatest)))
+                log_prob += jnp.where(is_counted, 0, -np.inf).sum(event)
+                within |= ~own["mask"]
         elif "mask" in own:
             # A masked element is absent from the model, so its values share a weight of one.
             values = self.latents[site.name].values

@@ -1,54 +1,81 @@
 """The values that each discrete site can take, from the bounds of its distribution."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
 
 from sumout._discover.ranges import ranges
-from sumout._frontend.supports import needs_support, values_between
+from sumout._frontend.supports import MAX_STATES, Bounds, values_between
 from sumout._graph.support import Discrete
 from sumout.errors import IntractableError
-from sumout.numpyro._tracing import Site, TracedModel
+from sumout.numpyro._tracing import TracedModel
 
 BOUNDS = ("low", "high")
 _MAX_ROUNDS = 500
 
-type Range = tuple[float, float]
-
 
 def bound_ranges(
     traced: TracedModel, positions: dict[str, dict[str, int]], supports: Mapping[str, Discrete]
-) -> dict[str, dict[str, Range]]:
+) -> dict[str, dict[str, Bounds]]:
     """The least and greatest value of bounds that read only data and the sites with these supports."""
     wanted, tree = jax.tree.flatten(positions)
     read = {traced.input_names.index(name): supports[name] for name in sorted(traced.reads(positions))}
     return jax.tree.unflatten(tree, ranges(traced.program.keeping(wanted), read))
 
 
-def find_supports(
-    traced: TracedModel, summed: Sequence[str], given: Mapping[str, Discrete]
-) -> tuple[dict[str, Discrete], set[str]]:
-    """A range for each site that covers all its elements, and the sites whose bounds are just that range."""
-    bounds, shapes = traced.fields(summed, BOUNDS), {name: traced.kinds[name].shape for name in summed}
-    supports, open_ended = dict(given), [name for name in summed if name not in given]
-    for name in open_ended:
-        _require_bounds(traced, traced.sites[name], summed)
-    from_data = {name: bounds[name] for name in open_ended if not traced.reads(bounds[name])}
-    uniform = set()
-    for name, own in bound_ranges(traced, from_data, {}).items():
-        supports[name] = _covering(traced.sites[name], own, shapes[name])
-        if all(least == greatest for least, greatest in own.values()):
-            uniform.add(name)
-    for name in open_ended:
-        if name not in supports:
-            supports |= _propagated(traced, name, supports)
-    return {name: supports[name] for name in summed}, uniform
+def find_bounds(
+    traced: TracedModel, summed: Sequence[str], given: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, Bounds], dict[str, Bounds], set[str]]:
+    """Bounds that cover all the elements of each site, which are infinite where none is known.
+
+    The first ignore the `given` supports, and the second follow from them. The set has the sites whose every
+    element has just those bounds.
+    """
+    positions = traced.fields(summed, BOUNDS)
+    from_data = {
+        name: {k: at for k, at in own.items() if not traced.reads(at)} for name, own in positions.items()
+    }
+    known = bound_ranges(traced, from_data, {})
+    natural = {name: _outermost(own) for name, own in known.items()}
+    uniform = {
+        name
+        for name, own in known.items()
+        if name not in given and own.keys() == positions[name].keys() and all(a == b for a, b in own.values())
+    }
+    endless = {name for name, (low, high) in natural.items() if not high - low < MAX_STATES}
+    # These have no bound of their own. Then come the sites whose bounds read one of them, or a parameter.
+    roots = {name for name in endless if len(positions[name]) < 2 or not traced.reads(positions[name])}
+    supports = {
+        name: _covering(natural[name], traced.kinds[name].shape) for name in summed if name not in endless
+    }
+    supports |= {name: _covering((x[0], x[-1]), traced.kinds[name].shape) for name, x in given.items()}
+    for name in summed:
+        if name not in supports and name not in _unbounded(traced, summed, roots, given):
+            if (found := _propagated(traced, name, supports)) is None:
+                roots.add(name)
+            supports |= found or {}
+    bounds = natural | {name: (x.low, x.low + x.size - 1) for name, x in supports.items()}
+    is_natural = _unbounded(traced, summed, roots, ()) | (given.keys() - endless)
+    return {name: (natural if name in is_natural else bounds)[name] for name in summed}, bounds, uniform
 
 
-def _propagated(traced: TracedModel, name: str, known: Mapping[str, Discrete]) -> dict[str, Discrete]:
+def _unbounded(
+    traced: TracedModel, summed: Sequence[str], roots: set[str], given: Collection[str]
+) -> set[str]:
+    """The `roots`, and the sites whose bounds read those or a parameter; but none that is `given`."""
+    reads = {name: traced.reads(traced.fields([name], BOUNDS)) for name in summed if name not in given}
+    found = roots - set(given)
+    while more := {name for name in reads.keys() - found if not reads[name] <= set(summed) - found}:
+        found |= more
+    return found
+
+
+def _propagated(traced: TracedModel, name: str, known: Mapping[str, Discrete]) -> dict[str, Discrete] | None:
     """Supports for a site whose bounds read other sites, and for those in the same scan that it waits for.
 
     After round t the ranges cover the scan's first t steps, so they cover all once they stop changing.
+    None if they never do, or the bounds couple too many variables.
     """
     group, site = [name], traced.sites[name]
     for member in group:
@@ -60,31 +87,23 @@ def _propagated(traced: TracedModel, name: str, known: Mapping[str, Discrete]) -
         before = dict(found)
         for member, own in bounds.items():
             try:
-                extremes = bound_ranges(traced, {member: own}, {**known, **found})[member]
+                low, high = _outermost(bound_ranges(traced, {member: own}, {**known, **found})[member])
             except IntractableError:
-                place = str(traced.sites[member])
-                raise needs_support(member, place, "has bounds that couple too many variables") from None
-            found[member] = _covering(traced.sites[member], extremes, found[member].shape)
+                return None
+            if not high - low < MAX_STATES:
+                return None
+            found[member] = _covering((low, high), found[member].shape)
         if found == before:
             return found
-    if rounds > _MAX_ROUNDS:
-        raise needs_support(site.name, str(site), "has bounds that widen with every step")
-    return found
+    return None if rounds > _MAX_ROUNDS else found
 
 
-def _require_bounds(traced: TracedModel, site: Site, summed: Collection[str]) -> None:
-    bounds = traced.fields([site.name], BOUNDS)
-    if len(bounds[site.name]) < 2:
-        error = needs_support(site.name, str(site), f"is a {site.family}, which has no bound")
-        error.add_note("If it is an observation, pass its data. To predict it, use the original model.")
-        raise error
-    if others := sorted(traced.reads(bounds).difference(summed)):
-        listed = ", ".join(f"`{name}`" for name in others)
-        raise needs_support(
-            site.name, str(site), f"has bounds that depend on the parameters or traced arguments {listed}"
-        )
+def _outermost(extremes: Mapping[str, Bounds]) -> Bounds:
+    return extremes["low"][0] if "low" in extremes else -math.inf, extremes["high"][
+        1
+    ] if "high" in extremes else math.inf
 
 
-def _covering(site: Site, extremes: Mapping[str, Range], shape: tuple[int, ...]) -> Discrete:
-    values = values_between(extremes["low"][0], extremes["high"][1], site.name, str(site))
+def _covering(bounds: Bounds, shape: tuple[int, ...]) -> Discrete:
+    values = values_between(*bounds)
     return Discrete(len(values), shape, values.start)

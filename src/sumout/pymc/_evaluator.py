@@ -115,6 +115,8 @@ class Evaluator(Remote):
     def value_and_gradient(self, flat: np.ndarray) -> np.ndarray:
         if self.summation.may_fail:
             self.verify(flat)
+        if not self._has_started and self.summation.can_widen:
+            self._fit_windows(self._parameters(flat))
         result = self._value_and_gradient(flat)
         self.non_finite_gradients.note(flat, result)
         if not self._has_started:
@@ -127,7 +129,21 @@ class Evaluator(Remote):
                 )
         return result
 
+    def _fit_windows(self, parameters: list[Any]) -> None:
+        """Programs are compiled in the windows that their first point needs."""
+        with self.summation.precision():
+            found = self.summation.marginal.support(parameters)
+        windows = {
+            name: range(x.low, x.low + x.size)
+            for name, x in found.items()
+            if x != self.summation.latents[name].states
+        }
+        if windows:  # Wider ones may index beyond an array.
+            self.summation.within(windows).verify(parameters)
+
     @in_parent
     def curvature(self, flat: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a direction."""
+        if not self._has_started and self.summation.can_widen:
+            self._fit_windows(self._parameters(flat))
         return self._curvature(flat, direction)

@@ -17,7 +17,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
 
-from sumout._frontend.supports import Supports, read_supports
+from sumout._frontend.supports import Supports, read_supports, with_families
 from sumout._frontend.terms import Settings
 from sumout.errors import SumoutError
 from sumout.pymc._barren import without_barren
@@ -68,6 +68,8 @@ class Joint:
     check_bounds: bool
     settings: Settings
     minibatch: Minibatch | None = None
+    windows: dict[str, range] | None = None
+    """The values of the unbounded variables, if a sampler has settled them."""
 
     @property
     def mesh(self) -> Any:
@@ -182,7 +184,7 @@ def read_joint(
     _require_integers(model, summed)
     supports = {
         variables_named(model, name, summed, "a summed-out variable")[0].name: values
-        for name, values in read_supports(support).items()
+        for name, values in with_families(read_supports(support), [rv.name for rv in summed]).items()
     }
     values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}

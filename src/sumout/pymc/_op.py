@@ -23,7 +23,7 @@ from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
 from sumout.pymc._joint import Joint, JointOp, sum_in
 from sumout.pymc._summation import Summation
 from sumout.pytensor._registry import Conversion, plans
-from sumout.pytensor._trace import Call
+from sumout.pytensor._trace import Call, NeedsHostError
 
 _KEPT_DATA_SETS = 4
 
@@ -211,10 +211,13 @@ def holds_sum(potential: Variable) -> bool:
 @plans(Sum, SumAndGradient, HessianProduct)
 def _for_sumout(node: Apply) -> Conversion:
     def rule(call: Call, *inputs: Any) -> list[Any]:
-        return op.in_jax(op.evaluators.for_data(inputs[op.data]).summation, inputs)
+        summation = op.evaluators.for_data(inputs[op.data]).summation
+        if on_host and not call.trace.standalone:
+            raise NeedsHostError("The ranges of unbounded variables are chosen at the first point.")
+        return op.in_jax(summation, inputs)
 
-    op = node.op
-    return Conversion(rule, tuple(range(op.data.start, op.data.stop)), folds="never", falls_back=False)
+    op, on_host = node.op, node.op.evaluators.current().summation.can_widen
+    return Conversion(rule, tuple(range(op.data.start, op.data.stop)), folds="never", falls_back=on_host)
 
 
 @register_canonicalize

@@ -19,6 +19,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
+from sumout._frontend.windows import covering
 from sumout.errors import SumoutError, TracedStructureError
 from sumout.pymc._draws import Draws, computed, generators_in, with_group
 from sumout.pymc._feedback import check_leave_one_out
@@ -26,6 +27,7 @@ from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
 from sumout.pymc._groups import grouped_by, groups_of, scores_dataset
 from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
 from sumout.pymc._op import holds_sum
+from sumout.pymc._recorded import recorded_ranges
 from sumout.pymc._rows import require_rows
 from sumout.pymc._summation import Summation
 from sumout.pytensor import jaxify
@@ -192,6 +194,9 @@ def _posterior(
         )
     if names is None:
         summed = [rv for rv in summed if rv.name not in draws.posterior] or summed
+    if support is None:
+        recorded = recorded_ranges(draws.posterior.attrs, given=True)
+        support = {rv.name: recorded[rv.name] for rv in summed if rv.name in recorded}
     joint = read_joint(model, summed, support, Settings(**settings), also, needed)
     if joint.minibatch and joint.minibatch.arrays:
         raise SumoutError(
@@ -291,7 +296,8 @@ class Posterior:
     def _at_each_draw(self) -> AtEachDraw:
         draws, summation = self.draws, self.summation
         parameters = list(map(draws.read, summation.joint.parameters, summation.shapes))
-        return AtEachDraw(summation, parameters, draws.count, draws.place, self.progressbar)
+        summed = covering(summation, parameters, recorded_ranges(draws.posterior.attrs, given=False))
+        return AtEachDraw(summed, parameters, draws.count, draws.place, self.progressbar)
 
 
 def _deterministics(

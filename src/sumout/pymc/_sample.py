@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,23 @@ from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc.util import RandomState, get_random_generator
 
 from sumout._frontend.terms import Settings
+from sumout._frontend.windows import TRIAL, Named, sample_within_windows
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.pymc._draws import Draws
 from sumout.pymc._evaluator import Evaluator, NonFiniteGradients
-from sumout.pymc._joint import Names, Supports, as_model, discrete_variables, read_joint, variables_named
-from sumout.pymc._model import marginal_model
+from sumout.pymc._joint import (
+    Joint,
+    Names,
+    Supports,
+    as_model,
+    discrete_variables,
+    read_joint,
+    variables_named,
+)
+from sumout.pymc._model import marginal_model, parameters_at
 from sumout.pymc._op import Evaluators, register_backends
 from sumout.pymc._posterior import Posterior
+from sumout.pymc._recorded import record_ranges
 from sumout.pymc._sampling import results
 from sumout.pymc._sampling.diagnosis import warn_of_gradients
 from sumout.pymc._sampling.extras import Extras
@@ -80,10 +91,9 @@ def sample(
     for_chains, for_states = _generator(random_seed).spawn(2)
 
     settings = Settings(memory_budget, mesh, executor)
-    evaluators = Evaluators(read_joint(model, summed, support, settings))
-    marginal, evaluator = marginal_model(model, evaluators), evaluators.current()
     run = dict(draws=draws, tune=tune, chains=chains, progressbar=progressbar, random_seed=for_chains)
-    trace, target, seen = _sample_marginal(marginal, evaluator, kept, run, options)
+    joint = read_joint(model, summed, support, settings)
+    marginal, evaluator, trace, target, seen = _sample_checked(model, joint, kept, run, options)
 
     wanted = {x.name for x in model.unobserved_RVs} if kept is None else {*kept, *extras.reads}
     lacking = wanted - {x.name for x in marginal.unobserved_RVs}
@@ -101,6 +111,40 @@ def sample(
             if hasattr(options.get("trace"), "root") and marginal.free_RVs:
                 results.add_to_store(options["trace"], name, trace[name].to_dataset())
     return trace
+
+
+def _sample_checked(
+    model: pm.Model, joint: Joint, kept: list[str] | None, run: dict[str, Any], options: dict[str, Any]
+) -> tuple[pm.Model, Evaluator, xr.DataTree, Target | None, NonFiniteGradients]:
+    """The marginal model, in windows that hold every draw's posterior, and the results of sampling it."""
+    evaluators = Evaluators(joint)
+    summation, initvals = evaluators.current().summation, options.get("initvals") or {}
+    first = initvals[0] if isinstance(initvals, list) else initvals
+
+    def start() -> list[np.ndarray]:
+        marginal = marginal_model(model, evaluators)
+        target = Target(marginal, first)
+        return [
+            np.asarray(x)[None]
+            for x in parameters_at(marginal, joint, target.as_point(target.initial_position))
+        ]
+
+    def within(windows: Named, is_trial: bool) -> tuple[Any, list[np.ndarray]]:
+        own = Evaluators(replace(joint, windows=windows)) if windows else evaluators
+        marginal, evaluator = marginal_model(model, own), own.current()
+        if is_trial:
+            short = dict(draws=TRIAL.draws, tune=TRIAL.tune, chains=1, progressbar=False)
+            plain = dict(initvals=first, quiet=True, compute_convergence_checks=False)
+            plain |= {"nuts": {"max_treedepth": TRIAL.depth}} if marginal.continuous_value_vars else {}
+            found = _sample_marginal(marginal, evaluator, [], run | short, plain)
+        else:
+            found = _sample_marginal(marginal, evaluator, kept, run, options)
+        parameters = map(Draws(found[0], model).read, joint.parameters if windows else ())
+        return (marginal, evaluator, *found), list(parameters)
+
+    found, windows = sample_within_windows(summation, start, within)
+    record_ranges(found[2]["posterior"].attrs, summation.latents, windows)
+    return found
 
 
 def _sample_marginal(

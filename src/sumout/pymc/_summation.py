@@ -15,7 +15,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from scipy.sparse import issparse
 
-from sumout._frontend.supports import Latent, values_between
+from sumout._frontend.supports import latents_of
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._graph.support import Discrete
 from sumout._marginal.explain import Explanation
@@ -39,20 +39,20 @@ class Summation(SummedTerms):
         draws = self._draws()
         shapes = dict(zip(draws, shapes_of(list(draws.values())), strict=True))
         ranges = Ranges({draws[name]: Range(x[0], x[-1]) for name, x in joint.supports.items()})
-        latents = {
-            name: Latent(
-                joint.supports.get(name) or values_between(*ranges.of(draws[name]), name, joint.places[name]),
-                shapes[name],
-                draws[name].type.dtype,
-            )
-            for name in joint.summed
-        }
-        inferred = [name for name in latents if ranges.ragged and name not in joint.supports]
-        super().__init__(latents, joint.terms, joint.places, inferred, joint.settings)
+        natural = Ranges({}) if joint.supports else ranges
+        latents = latents_of(
+            {name: (shapes[name], draws[name].type.dtype) for name in joint.summed},
+            joint.supports,
+            *({name: own.of(draws[name]) for name in joint.summed} for own in (natural, ranges)),
+        )
+        inferred = [name for name, x in latents.items() if ranges.ragged and not (x.is_given or x.limits)]
+        super().__init__(latents, joint.terms, joint.places, inferred, joint.settings, joint.windows)
         self.shapes = [shapes[name] for name in joint.parameters]
         self.dtypes = [np.dtype(draws[name].type.dtype) for name in joint.parameters]
         self._kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
-        self._ragged = ranges.ragged or bool(joint.supports)
+        self._ragged = ranges.ragged or any(
+            x.is_given or -np.inf in (x.limits or ()) for x in latents.values()
+        )
         self._traced = jax.jit(self._terms_and_failures)
 
     @classmethod

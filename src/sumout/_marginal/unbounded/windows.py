@@ -98,15 +98,22 @@ class Search:
                 return tight, closer
         return windows, reading
 
+    def nearly_short(self, lost: np.ndarray) -> np.ndarray:
+        """The ends to move. Each step costs a compilation, so those that may soon be short are among them.
+
+        If the posterior is pressed against an end, its other tails say little, and all move.
+        """
+        return self.is_free & (lost > _ALLOWED * _SPARE**2) | self.is_free & (lost.max() > 1)
+
     def _free(self, reading: Reading) -> np.ndarray:
         return np.where(self.is_free, reading.tails.lost, 0)
 
     def _wider(
         self, windows: Windows, lost: np.ndarray, work: int, probe: Probe, budget: int
     ) -> tuple[Windows, Reading]:
-        """The boldest step that fits. Each costs a compilation, so ends that will soon be short move too."""
-        steps = [(2.0, lost > _ALLOWED * _SPARE**2), (1.25, is_short(lost))]
-        if lost.max() > 1:  # The posterior is pressed against an end, so its other tails say little.
+        """The boldest step that fits."""
+        steps = [(2.0, self.nearly_short(lost)), (1.25, is_short(lost))]
+        if lost.max() > 1:
             steps.insert(
                 0, (max(2 ** min(int(math.log2(_CHEAP_WORK / max(work, 1)) / 2), 4), 2), self.is_free)
             )
