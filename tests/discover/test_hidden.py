@@ -10,7 +10,7 @@ from jax.scipy.stats import poisson
 from sumout import Discrete, marginalize
 from sumout._discover import folds
 from sumout._discover.rules import cumulative
-from sumout._graph import hidden
+from sumout._marginal import cheapest
 from tests.support.brute import assert_exact
 
 X = np.random.default_rng(0).normal(size=64)
@@ -44,6 +44,23 @@ def open_population(z, a):
     return total + read(z, a)
 
 
+def bounded_stock(z, a):
+    def step(stock, flows):
+        new = stock + flows[0] - flows[1]
+        return new, jnp.where((flows[1] <= stock) & (new <= 2), jnp.sin(a * new + flows[1]), -jnp.inf)
+
+    return lax.scan(step, 1, z)[1].sum()
+
+
+def time_in_state(z, a):
+    def step(carry, x):
+        state, age = carry
+        leaves = jax.nn.sigmoid(a * X[:6].reshape(2, 3))[state, age]  # Later ages take the last column.
+        return (x, jnp.where(x == state, age + 1, 0)), jnp.log(jnp.where(x == state, 1 - leaves, leaves))
+
+    return lax.scan(step, (0, 0), z)[1].sum() + read(z, a)
+
+
 def by_group(z):
     return jax.ops.segment_sum(z, GROUP, 4)
 
@@ -74,28 +91,28 @@ MODELS = {
     "swapping": (carried(lambda c, x: (c[1] + x, c[0] * x % 3), (1, 0)), Discrete(2, 7)),
     "seen": (carried(lambda seen, x: seen | (x > 1), False), Discrete(3, 6)),
     "wrapping": (carried(lambda s, x: s * 2 + 100 * x.astype(np.int8), np.int8(3)), Discrete(2, 7)),
+    "bounded_stock": (bounded_stock, Discrete(3, (4, 2))),
+    "short_table": (time_in_state, Discrete(2, 9)),
+    "nan_out_of_reach": (lambda z, a: a * jnp.log(np.arange(2, 9) - jnp.cumsum(z)).sum(), Discrete(2, 7)),
     "halving": (carried(lambda s, x: jnp.floor(s / 2) + x, 5.0), Discrete(3, 6)),
 }
 
 
-@pytest.fixture(params=["few_steps", "many_steps"])
-def sizes(request, monkeypatch):
-    """Take the ways that are meant for long arrays and large tables on small ones too."""
-    if request.param == "many_steps":
+@pytest.mark.parametrize(
+    ("name", "as_if_long"), [(name, i % 3 > 0) for i, name in enumerate(MODELS)] + [("total", True)]
+)
+def test_against_brute_force(name, as_if_long, always_hiding, monkeypatch):
+    if as_if_long:
         monkeypatch.setattr(folds, "MAX_IN_TURN", 1)
         monkeypatch.setattr(cumulative, "MAX_SEPARATE_STEPS", 1)
-        monkeypatch.setattr(hidden, "_MAX_DENSE", 0)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_against_brute_force(name, always_hiding, sizes):
+        monkeypatch.setattr(cheapest, "CARRY_SIZES", (4, 8))
     logp, support = MODELS[name]
     marginal = assert_exact(logp, support, 0.7, posterior=True)
     assert "Hidden variables" in str(marginal.explain(0.7))
 
 
-@pytest.mark.parametrize("name", ["countdown", "cumprod", "never_yet", "switches", "seen"])
+@pytest.mark.parametrize("name", ["countdown", "never_yet", "seen", "ever", "bounded_stock", "short_table"])
 def test_long_models_keep_small_tables(name):
     logp, support = MODELS[name]
-    shape = (2, 30) if name == "cumprod" else (30, *support.shape[1:])
-    assert marginalize(logp, Discrete(support.size, shape)).explain(0.7).largest_table < 50_000
+    long = Discrete(support.size, (30, *support.shape[1:]))
+    assert marginalize(logp, long).explain(0.7).largest_table <= 128

@@ -82,7 +82,9 @@ def discover(
                     alone_values.append(values)
         for term, table in zip(found, tables[len(observed) :], strict=True):
             for group, values, _ in factors(table, term.elements, graph.variables):
-                graph.add_factors(group, values, term.guarded)
+                # Some states of hidden variables stand for no joint state, so a NaN in one must not count.
+                reads_hidden = bool((group.scopes >= graph.variables.starts[len(lows)]).any())
+                graph.add_factors(group, values, term.guarded or reads_hidden)
         variables, groups, all_values = graph.build()
         leaves, tree = jax.tree.flatten((all_values, alone_values))
         built.extend([variables, groups, tree])

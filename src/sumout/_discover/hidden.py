@@ -127,10 +127,16 @@ def revealed_together(tables: Sequence[Table]) -> Sequence[Table]:
     sources = [_source(slot, shape) for slot in chosen]
     others = [_outline([slot], shape) for slot in slots if not any(slot is own for own in chosen)]
     before, after = (_joint_states(x) for x in (tables, [*sources, *others]))
-    # The tie has a table over the inputs anyway.
-    if after > max(before, *(math.prod(source.slot_sizes) for source in sources)):
+    # A tie has a table over its inputs anyway. But a carry goes on to meet the next step's variables.
+    is_carried = any(map(_is_carried, chosen))
+    if after > (before - 1 if is_carried else max(before, *(math.prod(x.slot_sizes) for x in sources))):
         return tables
     return [revealed(table, chosen) for table in tables]
+
+
+def _is_carried(slot: Slot) -> bool:
+    blocks = np.unique(slot.variables.block_of(slot.ids)).tolist()
+    return any(slot.graph.definitions[i].is_carried for i in blocks if i in slot.graph.definitions)
 
 
 def _overlap(inputs: np.ndarray, others: np.ndarray, where: np.ndarray) -> bool:

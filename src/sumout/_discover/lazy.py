@@ -228,11 +228,20 @@ def require_terms(value: Value, count: int) -> None:
 
 
 def slots_under(value: Value) -> list[Slot]:
-    """The slots of all the tables that a value is made from."""
+    return [slot for table in tables_under(value) for slot in table.slots]
+
+
+def is_known_throughout(value: Value) -> bool:
+    """Whether none of the tables that it adds up depends on the parameters. A weight still may."""
+    return all(table.known for table in tables_under(value))
+
+
+def tables_under(value: Value) -> list[Table]:
+    """All the tables that a value is made from."""
     value = value.violations if isinstance(value, All) else value
     nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
     tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
-    return [slot for x in tables if isinstance(x, Table) for slot in x.slots]
+    return [x for x in tables if isinstance(x, Table)]
 
 
 def reads_variables(value: Value) -> bool:

@@ -19,48 +19,67 @@ from sumout._discover.table import Slot, Table, runs_from, trimmed
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.hidden import Definition
 from sumout._ir.source import current_origin, describe
+from sumout.errors import IntractableError
 
 type Advance = Callable[[list[Table]], Sequence[Table]]
 
 # Whole numbers that keep leaving the guess, as a count does, widen it by this many times its span.
 _GROWTH = 3
-_MAX_GUESSES, _MAX_VALUES = 24, 2**20
+_MAX_GUESSES = 24
+# Values that lie far apart, as those of a weighted average do, multiply with each step. Past this many, stop.
+_MAX_SCATTERED = 4096
 
 
 def history(graph: GraphBuilder, start: Sequence[Table], length: int, advance: Advance) -> list[Table] | None:
     """The carries at the start and after each step; None if they are not known, or take too many values.
 
     `advance` takes the carries before every step, with a leading axis of `length`, and gives them after it.
+    A carry with more than the graph's `most_values` keeps those that are nearest to its start.
     """
     if not graph.hides or not all(x.known and dtypes.is_numpy_real(x.dtype) for x in start):
         return None
-    guesses = [np.unique(_codes(table.values)) for table in start]
-    for attempt in range(_MAX_GUESSES):
-        with graph.trying():
-            carries = _as_variables(graph, start, guesses, length)
-            after = _advanced(carries, advance)
-            if not all(table.known for table in after):
-                return None
-            reached = _reached(start, carries, after, guesses, length)
-        if all(np.isin(own, guess).all() for own, guess in zip(reached, guesses, strict=True)):
-            break
-        if max(map(len, reached)) > _MAX_VALUES:
-            return None
-        guesses = [
-            _widened(own, guess, table.dtype) if attempt > 1 else own
-            for own, guess, table in zip(reached, guesses, start, strict=True)
-        ]
-    else:
+    reached, is_whole = _search(graph, start, length, advance)
+    if reached is None:
         return None
-
     carries = _as_variables(graph, start, reached, length)
     with graph.paused():
         after = _advanced(carries, advance)
     for first, later, carry, codes in zip(start, after, carries, reached, strict=True):
         if carry.slots:
             first = movement.rearrange(first, [None, *range(len(first.shape))], (1, *first.shape))
-            _define(carry.slots[0], movement.join([first, later], 0), codes)
+            _define(carry.slots[0], movement.join([first, later], 0), codes, is_whole)
     return carries
+
+
+def _search(
+    graph: GraphBuilder, start: Sequence[Table], length: int, advance: Advance
+) -> tuple[list[np.ndarray] | None, bool]:
+    """The codes of each carry's values, and whether those are all that it can reach."""
+    guesses = [np.unique(_codes(table.values)) for table in start]
+    kept, most_values = None, getattr(graph, "most_values", None)
+    for attempt in range(_MAX_GUESSES):
+        try:
+            with graph.trying():
+                carries = _as_variables(graph, start, guesses, length)
+                after = _advanced(carries, advance)
+        except IntractableError:
+            break
+        if not all(table.known for table in after):
+            break
+        reached, steps = _reached(start, carries, after, guesses, length)
+        kept = list(map(np.intersect1d, reached, guesses))
+        if sum(map(len, kept)) == sum(map(len, reached)):
+            return kept, True
+        if any(
+            len(own) > _MAX_SCATTERED and not _spacing(own, x.dtype)
+            for own, x in zip(reached, start, strict=True)
+        ):
+            return None, False
+        growth = min(_GROWTH, length / steps - 1) if attempt > 1 else 0
+        guesses = [_widened(*own, x.dtype, growth) for *own, x in zip(reached, guesses, start, strict=True)]
+        if most_values is not None and max(map(len, guesses)) > most_values:
+            break
+    return None if most_values is None else kept, False
 
 
 def _codes(values: np.ndarray) -> np.ndarray:
@@ -100,8 +119,8 @@ def _reached(
     after: Sequence[Table],
     guesses: Sequence[np.ndarray],
     length: int,
-) -> list[np.ndarray]:
-    """For each carry, the codes that lie within `length` transitions of the start, by way of the guesses."""
+) -> tuple[list[np.ndarray], float]:
+    """Each carry's codes within `length` moves of the start, by way of the guesses; and the most moves."""
     results = [_codes(table.values) for table in after]
     nodes = [np.union1d(guess, own) for guess, own in zip(guesses, results, strict=True)]
     offsets = np.cumsum([1, *map(len, nodes)])  # Node 0 comes before the start.
@@ -125,25 +144,33 @@ def _reached(
         edges += [np.broadcast_arrays(source, node(i, results[i])) for source in sources]
     pairs = tuple(np.concatenate([edge[end].ravel() for edge in edges]) for end in (0, 1))
     moves = sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(offsets[-1],) * 2)
-    in_time = csgraph.dijkstra(moves, indices=0, unweighted=True) <= length + 1
-    return [own[in_time[first : first + len(own)]] for own, first in zip(nodes, offsets, strict=False)]
+    steps = csgraph.dijkstra(moves, indices=0, unweighted=True) - 1
+    in_time = steps <= length
+    found = [own[in_time[first : first + len(own)]] for own, first in zip(nodes, offsets, strict=False)]
+    return found, steps[in_time].max()
 
 
-def _widened(reached: np.ndarray, guess: np.ndarray, dtype: Any) -> np.ndarray:
+def _spacing(codes: np.ndarray, dtype: Any) -> int:
+    """The step between whole numbers that fill a fair share of their range; or 0 for any other values."""
+    values = _values(codes, dtype).astype(float)
+    if not ((abs(values) < 2**52) & (values == values.round())).all():
+        return 0
+    offsets = (values - values[0]).astype(np.int64)
+    step = max(1, int(np.gcd.reduce(offsets)))
+    return step if offsets[-1] <= 16 * step * len(codes) else 0
+
+
+def _widened(reached: np.ndarray, guess: np.ndarray, dtype: Any, growth: float) -> np.ndarray:
     """With further whole numbers, evenly spaced, on the sides on which the guess fell short."""
-    values = _values(reached, dtype)
-    if dtypes.is_bool(dtype) or not ((abs(values) < 2**31) & (values == values.round())).all():
+    if not (step := _spacing(reached, dtype)):
         return reached
-    whole = values.astype(np.int64)
-    step = max(1, int(np.gcd.reduce(whole - whole[0])))
-    span = _GROWTH * int(whole[-1] - whole[0])
-    low, high = whole[0] - span * (reached[0] < guess[0]), whole[-1] + span * (reached[-1] > guess[-1])
-    if high - low > 4 * (1 + 2 * _GROWTH) * step * len(reached):  # They are far apart, as powers are.
-        return reached
+    low, high = map(int, _values(reached[[0, -1]], dtype))
+    span = step * math.ceil(growth * (high - low) / step)
+    low, high = low - span * int(reached[0] < guess[0]), high + span * int(reached[-1] > guess[-1])
     return np.union1d(reached, _codes(np.arange(low, high + 1, step).astype(dtype)))
 
 
-def _define(slot: Slot, table: Table, codes: np.ndarray) -> None:
+def _define(slot: Slot, table: Table, codes: np.ndarray, is_whole: bool) -> None:
     found = _codes(movement.by_column(table))
     states = np.searchsorted(codes, found).clip(max=len(codes) - 1)
     count, everywhere = (
@@ -154,5 +181,6 @@ def _define(slot: Slot, table: Table, codes: np.ndarray) -> None:
     for i, own in enumerate(table.slots):
         inputs[:, i] = movement.ids_at(own, everywhere, 1)
     kinds = np.broadcast_to(movement.columns_at(table, everywhere, 1), count)
-    maps = np.where(codes[states] == found, states, -1)
+    # If no value is missing, a transition that leads elsewhere comes too late to be taken. Any state will do.
+    maps = states if is_whole else np.where(codes[states] == found, states, -1)
     slot.graph.define(slot.ids, Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True))

@@ -1,7 +1,7 @@
 """Hidden variables, each a known function of a few others, and the factors that tie them to those."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,15 +11,12 @@ from sumout._base.arrays import Shape, members, unique_rows
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Variables
 
-# A tie with no more entries than this is a plain table. So is a larger one, up to the second size, among more
-# different ties than the third number, since each pattern takes a group of its own.
-_MAX_DENSE, _MAX_DENSE_AMONG_MANY, _MANY = 64, 4096, 16
-
 
 class Definition(NamedTuple):
     """For a block of hidden variables: variable `i` reads `inputs[i]`, where -1 is none.
 
-    Its state is `maps[..., kinds[i]]`, which has an axis for each input. A state of -1 cannot be reached.
+    Its state is `maps[..., kinds[i]]`, which has an axis for each input. A carry that takes too
+    many values has -1 in place of those beyond its last, which must then be shown impossible.
     """
 
     inputs: np.ndarray
@@ -48,48 +45,45 @@ def needed(variables: Variables, definitions: Mapping[int, Definition], read: np
     return used[:-1]
 
 
+class Ties:
+    """Collects the factors that define hidden variables. Equal ones share a group, whose one value is 0."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[Shape, bytes], tuple[np.ndarray, list[np.ndarray], dict[object, None]]] = {}
+
+    def add(self, states: np.ndarray, size: int, scopes: np.ndarray, lines: Iterable[object]) -> None:
+        """`states` has the defined variable's state, or -1, in each joint state of the others in a scope."""
+        flat = states.ravel().astype(np.int32)
+        _, rows, known = self._found.setdefault(((*states.shape, size), flat.tobytes()), (flat, [], {}))
+        rows.append(scopes.astype(np.int32))
+        known.update(dict.fromkeys(line for line in lines if line))
+
+    def groups(self) -> list[FactorGroup]:
+        groups = []
+        for (shape, _), (states, rows, lines) in self._found.items():
+            possible, scopes = np.flatnonzero(states >= 0), np.concatenate(rows)
+            pattern = Pattern(possible * shape[-1] + states[possible], np.zeros(len(possible), np.int32), 1)
+            groups.append(
+                FactorGroup(scopes, np.zeros(len(scopes), int), shape, 1, list(lines), pattern, True)
+            )
+        return groups
+
+
 def ties(
     variables: Variables, definitions: Mapping[int, Definition], used: np.ndarray, dtype: np.dtype
-) -> Iterator[tuple[FactorGroup, np.ndarray]]:
-    """The groups that define the hidden variables in use, with their values. Equal ties share a column."""
-    found: dict[tuple[Shape, bytes], tuple[np.ndarray, list[np.ndarray], list[str]]] = {}
-    for block, definition in definitions.items():
-        first, size = variables.starts[block], variables.blocks[block].size
-        rows = np.flatnonzero(used[first : first + len(definition.inputs)])
-        if not len(rows):
-            continue
-        keys, which = unique_rows(
-            np.column_stack([variables.sizes[definition.inputs[rows]], definition.kinds[rows]])
-        )
-        for (*sizes, kind), own in zip(keys.tolist(), members(which, len(keys)), strict=True):
-            states = definition.maps[(*map(slice, sizes), kind)].ravel().astype(np.int32)
-            shape = (*(n for n in sizes if n > 1), size)
-            _, scopes, lines = found.setdefault((shape, states.tobytes()), (states, [], []))
-            read = definition.inputs[rows[own]][:, np.array(sizes, int) > 1]
-            scopes.append(np.column_stack([read, first + rows[own]]).astype(np.int32))
-            lines += [definition.line] if definition.line and definition.line not in lines else []
-
-    for shape in dict.fromkeys(shape for shape, _ in found):
-        alike = [_tie(shape, *tie) for (own, _), tie in found.items() if own == shape]
-        if math.prod(shape) <= (_MAX_DENSE_AMONG_MANY if len(alike) > _MANY else _MAX_DENSE):
-            yield _dense(alike, dtype)
-        else:
-            yield from ((group, np.zeros((1, 1), dtype)) for group in alike)
-
-
-def _tie(shape: Shape, states: np.ndarray, scopes: list[np.ndarray], lines: list[str]) -> FactorGroup:
-    possible, rows = np.flatnonzero(states >= 0), np.concatenate(scopes)
-    pattern = Pattern(possible * shape[-1] + states[possible], np.zeros(len(possible), np.int32), 1)
-    return FactorGroup(rows, np.zeros(len(rows), int), shape, 1, lines, pattern, defines=True)
-
-
-def _dense(groups: Sequence[FactorGroup], dtype: np.dtype) -> tuple[FactorGroup, np.ndarray]:
-    shape, counts = groups[0].shape, [len(group.scopes) for group in groups]
-    is_ruled_out = np.stack([group.pattern.spread(shape) for group in groups if group.pattern], -1)
-    scopes, columns = np.concatenate([g.scopes for g in groups]), np.repeat(np.arange(len(groups)), counts)
-    lines = list(dict.fromkeys(line for group in groups for line in group.lines))
-    group = FactorGroup(scopes, columns, shape, len(groups), lines, defines=True)
-    return group, np.where(is_ruled_out, -np.inf, 0).astype(dtype)
+) -> list[tuple[FactorGroup, np.ndarray]]:
+    """The groups that define the hidden variables in use, with their values."""
+    found = Ties()
+    for block, (inputs, kinds, maps, line, _) in definitions.items():
+        first = variables.starts[block]
+        rows = np.flatnonzero(used[first : first + len(inputs)])
+        keys, which = unique_rows(np.column_stack([variables.sizes[inputs[rows]], kinds[rows]]))
+        for (*sizes, kind), own in zip(keys.tolist(), members(which, len(keys)), strict=False):
+            scopes = np.column_stack([inputs[rows[own]][:, np.array(sizes, int) > 1], first + rows[own]])
+            found.add(
+                np.squeeze(maps[(*map(slice, sizes), kind)]), variables.blocks[block].size, scopes, [line]
+            )
+    return [(group, np.zeros((1, 1), dtype)) for group in found.groups()]
 
 
 def compacted(

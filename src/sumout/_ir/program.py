@@ -112,6 +112,13 @@ class Program:
         constants = {var: value for var, value in self.constants.items() if var in live}
         return Program(self.inputs, tuple(steps[::-1]), tuple(outputs), constants, self.types)
 
+    def given(self, values: Sequence[int]) -> "Program":
+        """The same outputs, with these results of its steps as further inputs."""
+        steps = (
+            replace(x, outputs=tuple(None if var in values else var for var in x.outputs)) for x in self.steps
+        )
+        return replace(self, inputs=(*self.inputs, *values), steps=tuple(steps)).computing(self.outputs)
+
     def walk[T](
         self, inputs: Sequence[T], lift: Callable[[Any], T], apply: Callable[[Step, list[T]], Sequence[T]]
     ) -> list[T]:

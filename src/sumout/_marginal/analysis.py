@@ -19,9 +19,10 @@ from sumout._execute.xla.sharding import on_every_device
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program
-from sumout._marginal.cheapest import Planned, cheapest, or_by_cuts
+from sumout._marginal.cheapest import Planned, cheapest, or_by_cuts, with_short_carries
 from sumout._optimize.patterns.find import with_patterns
 from sumout._optimize.repeats import without_repeats
+from sumout._optimize.states.reduce import with_fewer_states
 from sumout._optimize.tables import DistinctColumns, TableProgram
 from sumout._plan.copies import merge
 from sumout._plan.tree import EliminationTree, elimination_tree
@@ -63,10 +64,11 @@ class Analysis:
         self._shortcuts = shortcuts
         self.dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
 
-        def by_tables(hides: bool) -> Planned:
+        def by_tables(hides: bool, most_values: int | None = None) -> Planned:
             graph = GraphBuilder(traced.variables, self.dtype, shortcuts, hides)
-            graph.postponed = []
+            graph.postponed, graph.most_values = [], most_values
             found = discover(program, graph, traced.lows, traced.names, traced.as_written)
+            found = with_fewer_states(found, prunes=not traced.as_written)
             found = with_patterns(found, graph, together=not traced.as_written)
             return Planned(graph, found, self._executor(elimination_tree(found.variables, found.groups)))
 
@@ -77,7 +79,9 @@ class Analysis:
             return Planned(graph, found, reading_out(executor, readouts), readouts)
 
         def plan(hides: bool) -> Planned:
-            return or_by_cuts(lambda: by_tables(False), by_cuts) if cuts and not hides else by_tables(hides)
+            if hides:
+                return with_short_carries(functools.partial(by_tables, True))
+            return or_by_cuts(lambda: by_tables(False), by_cuts) if cuts else by_tables(False)
 
         cuts = [] if traced.as_written else possible_cuts(program, traced.variables)
         try:

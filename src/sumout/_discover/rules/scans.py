@@ -12,7 +12,7 @@ from sumout import dtypes
 from sumout._base.arrays import Array
 from sumout._discover import linear, recurrence
 from sumout._discover.align import is_level, widen
-from sumout._discover.lazy import Value, force, reads_variables, size_of, slots_under
+from sumout._discover.lazy import Value, force, is_known_throughout, reads_variables, size_of, slots_under
 from sumout._discover.rebind import Function, by_colour, call_plain, joint_slots, stand_in
 from sumout._discover.rules import copied, indexing
 from sumout._discover.rules.cumulative import running_sum
@@ -82,6 +82,7 @@ class _Loop:
         stacked = [jax.ShapeDtypeStruct((length, *value.shape), value.dtype) for value in start]
         self.examples = [*consts, *stacked, *xs]
         self.batched = self.batch(body)
+        self.reused: dict[int, Value] = {}
 
     def batch(self, body: Program) -> Program:
         """The same program on all steps at once."""
@@ -100,7 +101,8 @@ class _Loop:
         return [list(group) for group in found]
 
     def at_every_step(self, outputs: Sequence[int], inputs: Sequence[Any] | None = None) -> list[Value]:
-        return self.interpreter.run(self.batched.keeping(outputs), inputs or self.inputs)
+        program = self.batched.keeping(outputs).given(list(self.reused))
+        return self.interpreter.run(program, [*(inputs or self.inputs), *self.reused.values()])
 
     def resolve(self, carries: list[int], wanted: list[int]) -> None:
         """Find the carries' values at every step, by the first of the `_STRATEGIES` that applies."""
@@ -119,11 +121,16 @@ class _Loop:
             if strategy(self, group):
                 return
 
-    def set_history(self, group: _Group, history: Sequence[Value]) -> bool:
-        """From each carry's values, of shape `(length + 1, ...)`: at the start and after every step."""
+    def set_history(self, group: _Group, history: Sequence[Value], reuse: bool = False) -> bool:
+        """From each carry's values, of shape `(length + 1, ...)`: at the start and after every step.
+
+        With `reuse`, what reads a carry's new value takes it from there, so it is not defined twice.
+        """
         for c, values in zip(group.carries, history, strict=True):
             self.inputs[self.first + c] = linear.rows(values, np.arange(self.length))
             self.end[c] = linear.rows(values, self.length)
+            if reuse and any(self.batched.outputs[c] in step.outputs for step in self.batched.steps):
+                self.reused[self.batched.outputs[c]] = linear.rows(values, 1 + np.arange(self.length))
         return True
 
     def set_steps(self, carry: int, after: Value) -> bool:
@@ -205,23 +212,18 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
     inputs[position] = filled(is_flag and not negated, start.dtype, (loop.length, *start.shape))
     convert = functools.partial(linear.violations, negated=negated) if is_flag else linear.number
     first, terms = convert(start), convert(loop.at_every_step([carry], inputs)[0])
-    after: Value = linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))
-    end: Value = linear.add(first, linear.total(terms, [0]))
-    if loop.interpreter.graph.hides:
-        # One chain of partial totals then serves for both, with the start as its first term.
+
+    def finished(total: linear.Number) -> Value:
+        return linear.flags(total, negated) if is_flag else linear.reset(total) if has_guard else total
+
+    if loop.interpreter.graph.hides and is_known_throughout(first) and is_known_throughout(terms):
+        # With the start as its first term, one chain of hidden totals serves all that read the carry.
         totals = running_sum(
             linear.number(linear.join([linear.stretch(first, (1, *first.shape)), terms], 0)), 0
         )
-        after, end = (
-            linear.forced_as(linear.number(x), [linear.rows(totals, steps)], lambda table: table)
-            for x, steps in ((after, np.arange(1, loop.length + 1)), (end, loop.length))
-        )
-    if is_flag:
-        after, end = (linear.flags(linear.number(x), negated) for x in (after, end))
-    elif has_guard:
-        after, end = (linear.reset(linear.number(x)) for x in (after, end))
-    loop.set_steps(carry, after)
-    loop.end[carry] = end
+        return loop.set_history(group, [finished(totals)], reuse=True)
+    loop.set_steps(carry, finished(linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))))
+    loop.end[carry] = finished(linear.add(first, linear.total(terms, [0])))
     return True
 
 
@@ -263,7 +265,7 @@ def _few_values(loop: _Loop, group: _Group) -> bool:
         return loop.interpreter.sketch(body, [inputs.get(i) for i in range(len(loop.inputs))])
 
     found = recurrence.history(loop.interpreter.graph, [force(x) for x in group.start], loop.length, advance)
-    return found is not None and loop.set_history(group, found)
+    return found is not None and loop.set_history(group, found, reuse=True)
 
 
 def _unrolled(loop: _Loop, group: _Group) -> bool:
