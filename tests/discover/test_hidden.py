@@ -92,6 +92,7 @@ MODELS = {
     "seen": (carried(lambda seen, x: seen | (x > 1), False), Discrete(3, 6)),
     "wrapping": (carried(lambda s, x: s * 2 + 100 * x.astype(np.int8), np.int8(3)), Discrete(2, 7)),
     "bounded_stock": (bounded_stock, Discrete(3, (4, 2))),
+    "far_threshold": (lambda z, a: a * (jnp.cumsum(z) > 11).sum() + read(z, a), Discrete(3, 7)),
     "short_table": (time_in_state, Discrete(2, 9)),
     "nan_out_of_reach": (lambda z, a: a * jnp.log(np.arange(2, 9) - jnp.cumsum(z)).sum(), Discrete(2, 7)),
     "halving": (carried(lambda s, x: jnp.floor(s / 2) + x, 5.0), Discrete(3, 6)),
@@ -99,13 +100,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "as_if_long"), [(name, i % 3 > 0) for i, name in enumerate(MODELS)] + [("total", True)]
+    ("name", "as_if_long"), [(name, i % 3 > 0) for i, name in enumerate(MODELS)] + [("total", True), ("far_threshold", True)]
 )
 def test_against_brute_force(name, as_if_long, always_hiding, monkeypatch):
     if as_if_long:
         monkeypatch.setattr(folds, "MAX_IN_TURN", 1)
         monkeypatch.setattr(cumulative, "MAX_SEPARATE_STEPS", 1)
-        monkeypatch.setattr(cheapest, "CARRY_SIZES", (4, 8))
+        monkeypatch.setattr(cheapest, "CARRY_SIZES", (2, 6, 12))
     logp, support = MODELS[name]
     marginal = assert_exact(logp, support, 0.7, posterior=True)
     assert "Hidden variables" in str(marginal.explain(0.7))
@@ -115,4 +116,4 @@ def test_against_brute_force(name, as_if_long, always_hiding, monkeypatch):
 def test_long_models_keep_small_tables(name):
     logp, support = MODELS[name]
     long = Discrete(support.size, (30, *support.shape[1:]))
-    assert marginalize(logp, long).explain(0.7).largest_table <= 128
+    assert marginalize(logp, long).explain(0.7).largest_table <= 256

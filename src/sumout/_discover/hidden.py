@@ -118,7 +118,7 @@ def revealed_together(tables: Sequence[Table]) -> Sequence[Table]:
     chosen = [
         slot
         for slot, own in zip(slots, inputs, strict=True)
-        if own.size
+        if _definitions(slot)
         and any(_overlap(own, read, slot.ids != other.ids) for other, read in zip(slots, reads, strict=True))
     ]
     if not chosen:
@@ -128,15 +128,17 @@ def revealed_together(tables: Sequence[Table]) -> Sequence[Table]:
     others = [_outline([slot], shape) for slot in slots if not any(slot is own for own in chosen)]
     before, after = (_joint_states(x) for x in (tables, [*sources, *others]))
     # A tie has a table over its inputs anyway. But a carry goes on to meet the next step's variables.
-    is_carried = any(map(_is_carried, chosen))
+    is_carried = any(x.is_carried for slot in chosen for x in _definitions(slot))
     if after > (before - 1 if is_carried else max(before, *(math.prod(x.slot_sizes) for x in sources))):
         return tables
     return [revealed(table, chosen) for table in tables]
 
 
-def _is_carried(slot: Slot) -> bool:
+def _definitions(slot: Slot) -> list[Definition]:
+    """Those of the slot's variables; none if one is cut, since its values are then not all in the table."""
     blocks = np.unique(slot.variables.block_of(slot.ids)).tolist()
-    return any(slot.graph.definitions[i].is_carried for i in blocks if i in slot.graph.definitions)
+    found = [slot.graph.definitions[i] for i in blocks if i in slot.graph.definitions]
+    return [] if any(definition.is_cut for definition in found) else found
 
 
 def _overlap(inputs: np.ndarray, others: np.ndarray, where: np.ndarray) -> bool:
@@ -218,6 +220,6 @@ def without_lone_variables(tables: Sequence[Table]) -> list[Table]:
     is_met[-1] = False
 
     def is_lone(slot: Slot) -> bool:
-        return not is_met[slot.ids].any() and graph.inputs_of(slot.ids).size > 0
+        return not is_met[slot.ids].any() and bool(_definitions(slot))
 
     return [revealed(table, [slot for slot in table.slots if is_lone(slot)]) for table in tables]

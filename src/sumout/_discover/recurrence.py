@@ -79,7 +79,8 @@ def _search(
         guesses = [_widened(*own, x.dtype, growth) for *own, x in zip(reached, guesses, start, strict=True)]
         if most_values is not None and max(map(len, guesses)) > most_values:
             break
-    return None if most_values is None else kept, False
+    can_cut = most_values is not None and kept is not None and min(map(len, kept)) > 1
+    return kept if can_cut else None, False
 
 
 def _codes(values: np.ndarray) -> np.ndarray:
@@ -183,4 +184,4 @@ def _define(slot: Slot, table: Table, codes: np.ndarray, is_whole: bool) -> None
     kinds = np.broadcast_to(movement.columns_at(table, everywhere, 1), count)
     # If no value is missing, a transition that leads elsewhere comes too late to be taken. Any state will do.
     maps = states if is_whole else np.where(codes[states] == found, states, -1)
-    slot.graph.define(slot.ids, Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True))
+    slot.graph.define(slot.ids, Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True, is_cut=not is_whole))

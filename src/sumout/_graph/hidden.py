@@ -15,8 +15,8 @@ from sumout._graph.variables import Variables
 class Definition(NamedTuple):
     """For a block of hidden variables: variable `i` reads `inputs[i]`, where -1 is none.
 
-    Its state is `maps[..., kinds[i]]`, which has an axis for each input. A carry that takes too
-    many values has -1 in place of those beyond its last, which must then be shown impossible.
+    Its state is `maps[..., kinds[i]]`, which has an axis for each input. A carry that `is_cut`
+    has -1 in place of those beyond its last, which must then be shown impossible.
     """
 
     inputs: np.ndarray
@@ -24,12 +24,14 @@ class Definition(NamedTuple):
     maps: np.ndarray
     line: str | None
     is_carried: bool = False  # along the block's first axis, on which each step reads the one before
+    is_cut: bool = False
 
 
 def needed(variables: Variables, definitions: Mapping[int, Definition], read: np.ndarray) -> np.ndarray:
     """By variable, whether to keep it. A defined one sums to one, so it stays only if `read` or an input."""
     used = np.append(read[: len(variables)], True)
-    for block in set(range(len(variables.blocks))) - set(definitions):
+    # A carry that is cut must be checked, even if nothing tells apart the values that it kept.
+    for block in set(range(len(variables.blocks))) - {i for i, x in definitions.items() if not x.is_cut}:
         used[variables.starts[block] : variables.starts[block + 1]] = True
     reached = ~used
     while not np.array_equal(used, reached):
@@ -74,7 +76,7 @@ def ties(
 ) -> list[tuple[FactorGroup, np.ndarray]]:
     """The groups that define the hidden variables in use, with their values."""
     found = Ties()
-    for block, (inputs, kinds, maps, line, _) in definitions.items():
+    for block, (inputs, kinds, maps, line, *_) in definitions.items():
         first = variables.starts[block]
         rows = np.flatnonzero(used[first : first + len(inputs)])
         keys, which = unique_rows(np.column_stack([variables.sizes[inputs[rows]], kinds[rows]]))
