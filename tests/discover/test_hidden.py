@@ -100,7 +100,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "as_if_long"), [(name, i % 3 > 0) for i, name in enumerate(MODELS)] + [("total", True), ("far_threshold", True)]
+    ("name", "as_if_long"),
+    [(name, i % 3 > 0) for i, name in enumerate(MODELS)] + [("total", True), ("far_threshold", True)],
 )
 def test_against_brute_force(name, as_if_long, always_hiding, monkeypatch):
     if as_if_long:

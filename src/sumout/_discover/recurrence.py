@@ -56,7 +56,7 @@ def _search(
 ) -> tuple[list[np.ndarray] | None, bool]:
     """The codes of each carry's values, and whether those are all that it can reach."""
     guesses = [np.unique(_codes(table.values)) for table in start]
-    kept, most_values = None, getattr(graph, "most_values", None)
+    cut, most_values = None, getattr(graph, "most_values", None)
     for attempt in range(_MAX_GUESSES):
         try:
             with graph.trying():
@@ -77,10 +77,11 @@ def _search(
             return None, False
         growth = min(_GROWTH, length / steps - 1) if attempt > 1 else 0
         guesses = [_widened(*own, x.dtype, growth) for *own, x in zip(reached, guesses, start, strict=True)]
-        if most_values is not None and max(map(len, guesses)) > most_values:
-            break
-    can_cut = most_values is not None and kept is not None and min(map(len, kept)) > 1
-    return kept if can_cut else None, False
+        if most_values is not None and min(map(len, kept)) > 1:
+            cut = kept
+            if max(map(len, guesses)) > most_values:
+                break
+    return cut, False
 
 
 def _codes(values: np.ndarray) -> np.ndarray:
@@ -184,4 +185,7 @@ def _define(slot: Slot, table: Table, codes: np.ndarray, is_whole: bool) -> None
     kinds = np.broadcast_to(movement.columns_at(table, everywhere, 1), count)
     # If no value is missing, a transition that leads elsewhere comes too late to be taken. Any state will do.
     maps = states if is_whole else np.where(codes[states] == found, states, -1)
-    slot.graph.define(slot.ids, Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True, is_cut=not is_whole))
+    slot.graph.define(
+        slot.ids,
+        Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True, is_cut=not is_whole),
+    )
