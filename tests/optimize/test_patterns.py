@@ -99,7 +99,7 @@ def test_a_partly_known_condition_rules_entries_out_of_another_factor():
 
     def explain(labels):
         text = str(sumout.marginalize(logp, sumout.Discrete(40, 50)).explain(labels, np.zeros((40, 40))))
-        assert text.count("117 of 1,600 entries are possible") == 2
+        assert text.count("117 of 1,600 entries are possible") == text.count("shape 40 x 40") == 1
 
     jax.eval_shape(explain, np.arange(40))
 

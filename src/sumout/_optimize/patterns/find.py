@@ -16,6 +16,7 @@ from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._ir.program import trace
 from sumout._optimize.patterns import nodes
+from sumout._optimize.patterns.joining import Join, joined
 from sumout._optimize.patterns.nodes import Request, Rows, Work
 from sumout._optimize.patterns.views import View
 from sumout._optimize.patterns.walk import MAX_ROWS, Walk
@@ -25,6 +26,11 @@ from sumout._optimize.tables import TableProgram
 _MIN_ENTRIES, _MIN_WORK = 256, 2**15
 # A pattern must cut the work of a sweep by this factor.
 _MIN_SAVING = 4
+# Arrays smaller than this are not worth a shortcut.
+_MIN_SHORTCUT = 2**17
+
+# A group, and the flat entries in which it rules out the states of its scopes.
+type _Ruler = tuple[FactorGroup, np.ndarray]
 
 
 class _Table(NamedTuple):
@@ -94,47 +100,67 @@ class _Choice(NamedTuple):
 
 
 def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True) -> Discovered:
-    """The same factors, with patterns where they pay or where a table would not fit the budget.
+    """The same factors, with patterns where they pay or avoid an array that is past the budget.
 
     Raises the refusal that the graph has postponed, if an array that does not fit is still made. Unless the
     groups are always used `together`, each keeps the entries that only another rules out.
     """
     groups, tables, fits = found.groups, TableProgram(found.program, found.structure), found.variables.fits
     # An observation is left out in turn, and then its impossible entries count.
-    others = list(enumerate(groups))[len(found.coupled) :]
-    described = {i: _describe(tables, i, x) for i, x in others if _may_pay(x, bool(graph.postponed))}
+    free = [i for i in range(len(found.coupled), len(groups)) if _can_describe(groups[i])]
+    described = {i: _describe(tables, i, groups[i]) for i in free if graph.postponed or _is_large(groups[i])}
     rulers = [(groups[i], x.impossible & x.unmarked) for i, x in described.items() if together]
     rulers, choices = [(group, entries) for group, entries in rulers if entries.any()], {}
     for i, table in described.items():
-        group = groups[i]
-        by_others = _ruled_out(group, [x for x in rulers if x[0] is not group])
-        choice = _choice(table, by_others, graph.shortcuts)
-        # Products with zero differ only in where they are NaN, which can keep most entries apart.
-        is_costly = choice and group.width > 1 and _MIN_SAVING * choice.largest > by_others.size * group.width
-        if choice and is_costly and graph.shortcuts and table.impossible.any():
-            other = _choice(_describe(tables, i, group, shortcuts=True), by_others, shortcuts=True)
-            choice = other if other and _MIN_SAVING * other.largest < choice.largest else choice
-        if choice and fits(choice.largest) and (not fits(table.largest) or _pays(group, choice.pattern)):
+        choice = _cheapest(tables, i, groups[i], table, rulers, graph.shortcuts)
+        if choice and fits(choice.largest) and _pays(groups[i], choice.pattern):
             choices[i] = choice
-            if choice.assumed.requests:
-                graph.took_shortcuts = True
-                graph.shortcut_lines += map(str, group.lines)
+    if choices or graph.postponed:
+        # A small group, such as a chain's first step, may read a few entries of a large array.
+        largest, outputs = Walk(found.program).largest, found.structure.unflatten(found.program.outputs)[0]
+        for i in set(free) - set(choices):
+            size, made = math.prod(groups[i].shape) * groups[i].width, largest.get(outputs.tables[i], 0)
+            if made >= max(_MIN_WORK, _MIN_SAVING * size):
+                table = described.get(i) or _describe(tables, i, groups[i])
+                choice = _cheapest(tables, i, groups[i], table, [], graph.shortcuts)
+                if choice and fits(choice.largest) and _MIN_SAVING * choice.largest <= made:
+                    choices[i] = choice
     if choices:
-        program, structure = _rewritten(groups, tables, choices)
-        groups = [replace(x, pattern=choices[i].pattern) if i in choices else x for i, x in enumerate(groups)]
-        found = found._replace(groups=groups, program=program, structure=structure)
+        for group in (groups[i] for i, choice in choices.items() if choice.assumed.requests):
+            graph.took_shortcuts = True
+            graph.shortcut_lines += map(str, group.lines)
+        new = [replace(x, pattern=choices[i].pattern) if i in choices else x for i, x in enumerate(groups)]
+        new, joins = joined(new) if together else (new, [])
+        program, structure = _rewritten(groups, tables, choices, joins)
+        found = found._replace(groups=new, program=program, structure=structure)
     if graph.postponed and not fits(max(Walk(found.program).largest.values(), default=0)):
         raise graph.postponed[0]
     return found
 
 
-def _may_pay(group: FactorGroup, lacks_room: bool) -> bool:
+def _can_describe(group: FactorGroup) -> bool:
+    return group.pattern is None and math.prod(group.shape) <= MAX_ROWS
+
+
+def _is_large(group: FactorGroup) -> bool:
     entries = math.prod(group.shape)
-    is_large = len(group.shape) > 1 and entries >= _MIN_ENTRIES and entries * len(group.scopes) >= _MIN_WORK
-    return group.pattern is None and entries <= MAX_ROWS and (is_large or lacks_room)
+    return len(group.shape) > 1 and entries >= _MIN_ENTRIES and entries * len(group.scopes) >= _MIN_WORK
 
 
-def _ruled_out(group: FactorGroup, rulers: Sequence[tuple[FactorGroup, np.ndarray]]) -> np.ndarray:
+def _cheapest(
+    tables: TableProgram, which: int, group: FactorGroup, table: _Table, rulers: Sequence[_Ruler], shortcuts: bool
+) -> _Choice | None:
+    """Products with zero differ only in being NaN. If that keeps most entries apart, try a shortcut."""
+    by_others = _ruled_out(group, [x for x in rulers if x[0] is not group])
+    choice = _choice(table, by_others, shortcuts)
+    if choice and shortcuts and table.impossible.any() and _MIN_SAVING * choice.largest > table.largest >= _MIN_SHORTCUT:
+        other = _choice(_describe(tables, which, group, shortcuts=True), by_others, shortcuts=True)
+        if other and _MIN_SAVING * other.largest < choice.largest:
+            return other
+    return choice
+
+
+def _ruled_out(group: FactorGroup, rulers: Sequence[_Ruler]) -> np.ndarray:
     """The flat entries that are impossible by other factors, of which each of the group's scopes has one."""
     found = np.zeros(group.shape, bool)
     for other, entries in rulers:
@@ -175,7 +201,7 @@ def _pays(group: FactorGroup, pattern: Pattern) -> bool:
 
 
 def _rewritten(
-    groups: Sequence[FactorGroup], tables: TableProgram, choices: dict[int, _Choice]
+    groups: Sequence[FactorGroup], tables: TableProgram, choices: dict[int, _Choice], joins: Sequence[Join]
 ) -> TableProgram:
     program, structure = tables.program, []
     works = list(itertools.chain.from_iterable(x[1:] for x in choices.values()))
@@ -206,6 +232,8 @@ def _rewritten(
                 nan = jnp.where(jnp.stack(failed).any(), np.nan, 0).astype(table.dtype)
                 table, values = table + nan, values._replace(constant=values.constant + nan)
             values.tables[i], values.marked[i] = table, marked[0] if marked else None
+        for join in joins:
+            join.apply(values)
         leaves, tree = jax.tree.flatten((values, alone))
         structure.append(tree)
         return leaves
