@@ -58,7 +58,7 @@ class _Table(NamedTuple):
 
 def _describe(tables: TableProgram, which: int, group: FactorGroup, shortcuts: bool = False) -> _Table:
     walk, outputs = (
-        Walk(tables.program, shortcuts=shortcuts),
+        Walk(tables.program, assumes=lambda name: shortcuts),
         tables.structure.unflatten(tables.program.outputs),
     )
     table, marked = outputs[0].tables[which], outputs[0].marked[which]
@@ -148,12 +148,22 @@ def _is_large(group: FactorGroup) -> bool:
 
 
 def _cheapest(
-    tables: TableProgram, which: int, group: FactorGroup, table: _Table, rulers: Sequence[_Ruler], shortcuts: bool
+    tables: TableProgram,
+    which: int,
+    group: FactorGroup,
+    table: _Table,
+    rulers: Sequence[_Ruler],
+    shortcuts: bool,
 ) -> _Choice | None:
     """Products with zero differ only in being NaN. If that keeps most entries apart, try a shortcut."""
     by_others = _ruled_out(group, [x for x in rulers if x[0] is not group])
     choice = _choice(table, by_others, shortcuts)
-    if choice and shortcuts and table.impossible.any() and _MIN_SAVING * choice.largest > table.largest >= _MIN_SHORTCUT:
+    if (
+        choice
+        and shortcuts
+        and table.impossible.any()
+        and _MIN_SAVING * choice.largest > table.largest >= _MIN_SHORTCUT
+    ):
         other = _choice(_describe(tables, which, group, shortcuts=True), by_others, shortcuts=True)
         if other and _MIN_SAVING * other.largest < choice.largest:
             return other

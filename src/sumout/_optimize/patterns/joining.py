@@ -50,7 +50,9 @@ def joined(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], list[Join]
     return kept, joins
 
 
-def _sum(first: FactorGroup, second: FactorGroup) -> tuple[FactorGroup, list[np.ndarray], list[np.ndarray]] | None:
+def _sum(
+    first: FactorGroup, second: FactorGroup
+) -> tuple[FactorGroup, list[np.ndarray], list[np.ndarray]] | None:
     if first.pattern is None or second.pattern is None or first.scopes.shape != second.scopes.shape:
         return None
     if not len(alike := second.scopes[np.isin(second.scopes, first.scopes[0]).all(1)]):

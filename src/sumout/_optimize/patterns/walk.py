@@ -37,8 +37,8 @@ class Walk:
     """The classes of views of a program's values.
 
     In the body or the rule of a `custom_jvp`, `given(position, view)` has those of the inputs. Without
-    `keeps_rules`, such a call stands for its body. With `shortcuts`, a class that has one value or else is
-    NaN counts as having that value, and is listed in `assumed`.
+    `keeps_rules`, such a call stands for its body. If it `assumes` so of a primitive, a result that has one
+    value or else is NaN counts as having that value, and is listed in `assumed`.
     """
 
     def __init__(
@@ -46,12 +46,12 @@ class Walk:
         program: Program,
         given: Callable[[int, View], Rows] | None = None,
         keeps_rules: bool = True,
-        shortcuts: bool = False,
+        assumes: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.program, self._given, self._keeps_rules = program, given, keeps_rules
         self._steps = {var: (step, i) for step in program.steps for i, var in enumerate(step.outputs)}
         self._found: dict[Hashable, Rows] = {}
-        self._depth, self._shortcuts, self.assumed = 0, shortcuts, list[Request]()
+        self._depth, self._assumes, self.assumed = 0, assumes, list[Request]()
 
     @functools.cached_property
     def largest(self) -> dict[int | None, int]:
@@ -129,7 +129,8 @@ class Walk:
                 own = View(view.rows[first], view.columns[: found.node.width])
                 found.node.source = Source(var, own, self.largest.get(var, kind.size))
         known = found.node.facts
-        if self._shortcuts and (doubtful := (known.low == known.high) & ~known.exact).any():
+        doubtful = (known.low == known.high) & ~known.exact
+        if doubtful.any() and self._assumes(self._steps[var][0].name):
             self.assumed.append((found.node, np.flatnonzero(doubtful)))
             every = Rows(found.node, np.arange(found.node.size))
             sure = nodes.combined(known._replace(exact=known.exact | doubtful), lambda x: x, [every])
@@ -262,7 +263,9 @@ class _Call:
         return Rows(node, outer.classes)
 
     def _tangents(self, keeps_rules: bool) -> Rows:
-        return Walk(self._rule, self._input, keeps_rules).rows(self._derivative, self._view)
+        # A tangent that is zero in every state is summed over them all, which would keep every class in use.
+        walk = Walk(self._rule, self._input, keeps_rules, assumes=lambda name: name == "reduce_sum")
+        return walk.rows(self._derivative, self._view)
 
     def rows(self) -> Rows:
         (values, tangents), classes = nodes.joint([self._values, self._tangents(keeps_rules=False)])
