@@ -77,7 +77,9 @@ def _collapsed(slot: Slot, axes: tuple[int, ...]) -> Slot | None:
 
 
 def is_level(table: Table, axes: Sequence[int]) -> bool:
-    """Whether each slot stands for one variable all along these axes."""
+    """Whether each slot stands for one variable all along these axes; or, where terms may merge, for none."""
+    if table.slots and table.slots[0].graph.as_written:
+        return all((slot.ids == slot.ids.max(tuple(axes), keepdims=True)).all() for slot in table.slots)
     return all(_collapsed(slot, tuple(axes)) is not None for slot in table.slots)
 
 

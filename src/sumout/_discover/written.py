@@ -38,11 +38,6 @@ class _AsWritten(Interpreter):
                 values = [_lazy(left), right]
             elif len(common_layout([left, right]).slots) <= max(2, len(left.slots), len(right.slots)):
                 return [apply(op_of(step), left, right)]
-        elif step.name in ("reduce_sum", "cumsum", "dot_general"):
-            # Elements that read only some of the others' variables would be added to those at once.
-            values = [
-                _lazy(x) if x in tables and any((s.ids < 0).any() for s in x.slots) else x for x in values
-            ]
         results = super()._dispatch(step, values)
         return [_running(step, values[0], results[0])] if step.name in CUMULATIVE else results
 
@@ -75,6 +70,7 @@ def _lazy(table: Table) -> Sum:
 
 def interpreter_as_written(graph: GraphBuilder, program: Program, arrays: int) -> Interpreter:
     """For a program whose first inputs are this many `arrays` of variables, and whose first result counts."""
+    graph.as_written = True
     varying: set[int | None] = set(program.inputs[:arrays])
     for step in program.steps:
         if not varying.isdisjoint(step.inputs):

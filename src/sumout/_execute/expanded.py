@@ -22,24 +22,37 @@ def expanding(
     return _Expanded(make, tree, patterned) if patterned else make(tree)
 
 
+def full_tree(tree: EliminationTree, groups: Collection[int]) -> EliminationTree:
+    """Without the patterns of these groups. Raises IntractableError if their full tables would not fit."""
+    patterned = [tree.groups[i] for i in groups if tree.groups[i].pattern is not None]
+    if not tree.variables.fits(
+        entries := int(sum(np.prod(x.shape, dtype=float) * x.width for x in patterned))
+    ):
+        raise tree.refusal(entries)
+    full = tuple(replace(x, pattern=None) if i in groups else x for i, x in enumerate(tree.groups))
+    return replace(tree, groups=full)
+
+
+def full_tables(tree: EliminationTree, groups: Collection[int], tables: Sequence[Array]) -> list[Array]:
+    """The tables for `full_tree`."""
+    full = list(tables)
+    for i in groups:
+        if (pattern := tree.groups[i].pattern) is not None:
+            padded = jnp.pad(tables[i], ((0, 1), (0, 0)), constant_values=-np.inf)
+            full[i] = padded[pattern.spread(tree.groups[i].shape)]
+    return full
+
+
 class _Expanded:
     def __init__(
         self, make: Callable[[EliminationTree], Executor], tree: EliminationTree, groups: Sequence[int]
     ) -> None:
-        entries = sum(np.prod(tree.groups[i].shape, dtype=float) * tree.groups[i].width for i in groups)
-        if not tree.variables.fits(int(entries)):
-            raise tree.refusal(int(entries))
-        full = tuple(replace(g, pattern=None) if i in groups else g for i, g in enumerate(tree.groups))
-        self.tree, self._inner = tree, make(replace(tree, groups=full))
+        self.tree, self._inner = tree, make(full_tree(tree, groups))
         self.name = self._inner.name
         self._patterns = {i: p for i in groups if (p := tree.groups[i].pattern) is not None}
 
     def _full(self, tables: Sequence[Array]) -> list[Array]:
-        full = list(tables)
-        for i, pattern in self._patterns.items():
-            padded = jnp.pad(tables[i], ((0, 1), (0, 0)), constant_values=-np.inf)
-            full[i] = padded[pattern.spread(self.tree.groups[i].shape)]
-        return full
+        return full_tables(self.tree, self._patterns, tables)
 
     def _possible(self, group: int, table: Array) -> Array:
         """The rows of a full table that the pattern lists, of shape (entries, width)."""

@@ -61,6 +61,7 @@ class GraphBuilder:
         self.took_shortcuts = False
         # Set to a list by a caller that will look for patterns, and raise these refusals if it finds none.
         self.postponed: list[Exception] | None = None
+        self.as_written = False  # If set, no term may be merged into one that reads more variables.
         self._pools: dict[object, list[_Factors]] = {}
         self._constants: dict[bool, list[Array]] = {False: [], True: []}
         self._recording = True

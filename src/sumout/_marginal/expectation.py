@@ -24,7 +24,8 @@ from sumout._graph.factors import FactorGroup
 from sumout._graph.support import Support
 from sumout._ir.closure import detach
 from sumout._ir.compare import same_program
-from sumout._ir.program import flatten
+from sumout._ir.program import flatten, trace
+from sumout._marginal.analysis import Traced
 from sumout._marginal.graphs import Clamped, Graph, neutral, own_columns
 from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
@@ -64,6 +65,27 @@ def trace_statistic(f: Callable[[Any], Any], support: Support) -> tuple[Statisti
             raise TypeError(f"`f` must return real numbers or booleans, but it returned {kind.dtype}.")
     jaxpr, tracers = detach(jaxpr)
     return Statistic(jaxpr), tracers, jax.tree.structure(result)
+
+
+def tilted(traced: Traced, statistic: Statistic, dtype: np.dtype) -> tuple[Traced, list[Array]]:
+    """The log density plus the statistic times weights, by which the total's derivative at zero is its mean.
+
+    The further inputs are what the statistic closes over, and then the weights, which come too, as zeros.
+    """
+    density, program, count = traced.program, flatten(statistic.jaxpr), len(traced.lows)
+    own, closed_over = [density.types[x] for x in density.inputs], program.inputs[:-count]
+    weights = [jnp.zeros(program.types[x].shape, dtype) for x in program.outputs]
+
+    def logp(*inputs: Array) -> Array:
+        given, more = inputs[: len(own)], inputs[len(own) :]
+        results = zip(
+            more[len(closed_over) :], program(*more[: len(closed_over)], *given[:count]), strict=True
+        )
+        return density(*given)[0] + sum((weight * x).sum() for weight, x in results)
+
+    joined = trace(logp, [*own, *(program.types[x] for x in closed_over), *weights])
+    names = [*traced.names, *["an array that `f` closes over"] * (len(closed_over) + len(weights))]
+    return replace(traced, program=joined, names=names), weights
 
 
 def mean_of(

@@ -16,7 +16,7 @@ from sumout._plan.tree import elimination_tree
 
 
 class Filter:
-    """Answers `questions` about a graph without patterns, whose factors have these `times`, by group.
+    """Answers `questions` about a graph whose factors have these `times`, by group.
 
     A question is given the factors of its own time and earlier. `total` is the whole graph's log Z.
     """

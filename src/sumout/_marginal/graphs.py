@@ -23,21 +23,6 @@ class Graph:
     dtype: np.dtype
     executor_for: Callable[[EliminationTree], Executor]
 
-    def without_patterns(self) -> "Graph":
-        """With every table in full. Raises IntractableError if those would not fit."""
-        tree, tables = self.tree, list(self.tables)
-        patterns = {i: group.pattern for i, group in enumerate(tree.groups) if group.pattern is not None}
-        entries = int(
-            sum(np.prod(tree.groups[i].shape, dtype=float) * tree.groups[i].width for i in patterns)
-        )
-        if not tree.variables.fits(entries):
-            raise tree.refusal(entries)
-        for i, pattern in patterns.items():
-            padded = jnp.pad(tables[i], ((0, 1), (0, 0)), constant_values=-np.inf)
-            tables[i] = padded[pattern.spread(tree.groups[i].shape)]
-        groups = tuple(replace(group, pattern=None) for group in tree.groups)
-        return replace(self, tree=replace(tree, groups=groups), tables=tables)
-
     def centred(self) -> "Graph":
         """With each factor's highest value at zero, so that large constants do not cancel in the answer."""
         return replace(self, tables=[x - finite_max(x, tuple(range(x.ndim - 1))) for x in self.tables])

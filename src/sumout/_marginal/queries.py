@@ -23,7 +23,7 @@ from sumout._execute.protocol import Executor
 from sumout._graph.builder import Values
 from sumout._graph.readout import read_states
 from sumout._marginal.analysis import Analysis, Summation
-from sumout._marginal.expectation import Statistic, mean_of
+from sumout._marginal.expectation import Statistic, mean_of, tilted
 from sumout._marginal.filtering import Filter
 from sumout._marginal.gradient import with_limits
 from sumout._marginal.graphs import Graph
@@ -83,7 +83,11 @@ def expectation(
     analysis: Analysis, parameters: Sequence[Array], statistic: Statistic, closed_over: Sequence[Array]
 ) -> tuple[Array, list[Array]]:
     """The posterior mean of each of the statistic's results."""
-    analysis = analysis.as_written if analysis.readouts else analysis
+    if analysis.readouts:  # The graph has other variables, so the statistic must be discovered with it.
+        traced, weights = tilted(analysis.traced, statistic, analysis.dtype)
+        other = Analysis(traced, analysis.mesh, analysis.choice)
+        total, means = jax.value_and_grad(lambda w: value(other, [*parameters, *closed_over, *w])[0])(weights)
+        return total, [jnp.where(jnp.isfinite(total), x, np.nan) for x in means]
     graph, values = graph_of(analysis, parameters)
     total, means = mean_of(statistic, closed_over, analysis.traced.lows, graph)
     return if_posterior(analysis, values, total, means)
@@ -104,7 +108,7 @@ def top_k(
     """For each array of variables, the k likeliest states; and their log probabilities."""
     graph, values = graph_of(analysis, parameters)
     graph, variables = graph.centred(), graph.tree.variables
-    found, scores = likeliest(graph.without_patterns(), k.value)
+    found, scores = likeliest(graph, k.value)
     total = analysis.whole.executor.total(graph.tables)
     total, scores = if_posterior(analysis, values, total, jnp.minimum(scores - total, 0))
     arrays = zip(variables.blocks, itertools.pairwise(variables.starts), strict=True)
@@ -118,7 +122,7 @@ def filtered(analysis: Analysis, parameters: Sequence[Array], axis: Static) -> t
     """Like `marginals`, but given only the factors whose variables lie no later on the axis."""
     analysis = analysis.as_written
     graph, values = graph_of(analysis, parameters)
-    graph, variables = graph.without_patterns(), graph.tree.variables
+    variables = graph.tree.variables
     blocks, times, asked = variables.blocks[: len(analysis.traced.lows)], np.zeros(len(variables), int), {}
     for i, block in enumerate(blocks):
         if -len(block.shape) <= axis.value < len(block.shape) and 0 not in block.shape:

@@ -6,9 +6,11 @@ messages of a maximising sweep give. So each state found offers a candidate for 
 below its own turn, and the best candidate of all is the next state.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,22 +24,18 @@ from sumout.errors import IntractableError
 
 
 def likeliest(graph: Graph, k: int) -> tuple[Array, Array]:
-    """States of (k, variables), from 0 up, and their log values; minus infinity past the last possible one.
-
-    The graph has no patterns.
-    """
+    """States of (k, variables), from 0 up, and their log values; minus infinity past the last possible."""
     variables = graph.tree.variables
     if not variables.fits(k * (int(variables.sizes.sum()) + sum(len(x.scopes) for x in graph.tree.groups))):
         raise IntractableError(
             f"The search for the {k:,} likeliest states of {len(variables):,} variables exceeds the memory "
             "budget. Ask for fewer, or pass a larger `memory_budget`."
         )
-    fixed = Graph(graph.tree, lax.stop_gradient(graph.tables), graph.dtype, graph.executor_for)
-    states, exists = _search(fixed, k)
+    states, exists = _search(replace(graph, tables=lax.stop_gradient(graph.tables)), k)
     # Differences from the best are added up on their own, so that rounding keeps the order.
     best, gaps = jnp.zeros((), graph.dtype), jnp.zeros(k, graph.dtype)
     for group, table in zip(graph.tree.groups, graph.tables, strict=True):
-        terms = table[(*(states[:, ids] for ids in group.scopes.T), group.columns)]
+        terms = _entries(group, table, [states[:, ids] for ids in group.scopes.T], group.columns)
         best, gaps = best + terms[0].sum(), gaps + (terms - terms[0]).sum(1)
     gaps = jnp.where(exists, gaps, -np.inf)
     order = jnp.argsort(-gaps, stable=True)
@@ -79,7 +77,7 @@ def _search(graph: Graph, k: int) -> tuple[Array, Array]:
 
     nothing = jnp.full((k, len(owner)), -np.inf, graph.dtype)
     start = jnp.zeros((k, count), np.int32), nothing, nothing[:, 0]
-    (states, _, _), exists = jax.lax.scan(advance, start, jnp.arange(k))
+    (states, _, _), exists = lax.scan(advance, start, jnp.arange(k))
     return states, exists
 
 
@@ -94,4 +92,16 @@ def _alternatives(
             index = [
                 np.arange(group.shape[a])[:, None] if a == axis else z[x] for a, x in enumerate(scopes.T)
             ]
-            yield scopes[:, axis], table[(*index, columns)]
+            yield scopes[:, axis], _entries(group, table, index, columns)
+
+
+def _entries(group: FactorGroup, table: Array, states: Sequence[Any], columns: np.ndarray) -> Array:
+    """The log values at these states of each axis, which broadcast with the columns."""
+    if (pattern := group.pattern) is None:
+        return table[(*states, columns)]
+    flat = functools.reduce(
+        lambda total, pair: total * pair[0] + pair[1], zip(group.shape, states, strict=True), 0
+    )
+    entries = jnp.asarray(pattern.entries)
+    at = jnp.searchsorted(entries, flat).clip(max=len(entries) - 1)
+    return jnp.where(entries[at] == flat, table[jnp.asarray(pattern.classes)[at], columns], -np.inf)

@@ -26,7 +26,8 @@ class Terms:
 
     The inner table has the shape `inner`. Inputs count through it, then through its prefix sums if it
     `has_prefixes`, then through its suffix sums if it `has_suffixes`. Terms are sorted by output.
-    There are `values` classes and `entries` outputs. The pattern `is_partial` if it rules anything out.
+    There are `values` classes and `entries` outputs. The pattern `is_partial` if it rules anything out. If the
+    outputs are the classes of a pattern of the message, that is `sent`.
     """
 
     inner: tuple[int, ...]
@@ -38,6 +39,7 @@ class Terms:
     inputs: np.ndarray
     classes: np.ndarray
     outputs: np.ndarray
+    sent: Pattern | None = None
 
     @property
     def input_count(self) -> int:
@@ -67,14 +69,16 @@ class Terms:
             padded[ragged_arange(counts), row] = self.classes.astype(int) * self.input_count + self.inputs
             first, classes = numbered(padded)
         kept = np.repeat(starts[first], counts[first]) + ragged_arange(counts[first])
+        pattern = Pattern(self.outputs[starts], classes, len(first))
         terms = replace(
             self,
             entries=len(first),
             inputs=self.inputs[kept],
             classes=self.classes[kept],
             outputs=classes[row[kept]],
+            sent=pattern,
         )
-        return terms, Pattern(self.outputs[starts], classes, len(first))
+        return terms, pattern
 
 
 def find_terms(pattern: Pattern, place: np.ndarray, sizes: np.ndarray, inner: np.ndarray) -> Terms:

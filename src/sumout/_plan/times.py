@@ -20,7 +20,7 @@ from sumout._base.arrays import members, ragged_arange, unique_rows
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
 from sumout._plan import greedy
-from sumout._plan.order import Order, _interaction_graph
+from sumout._plan.order import Order, _interaction_graph, _runs
 from sumout._plan.tree import EliminationTree, earliest, tree_of
 from sumout.errors import IntractableError
 
@@ -70,11 +70,15 @@ def homes(tree: EliminationTree, group: FactorGroup) -> np.ndarray:
 def message_groups(tree: EliminationTree) -> list[tuple[FactorGroup, np.ndarray]]:
     """The messages that read variables as groups of factors, each with the nodes that send them."""
     senders, found = np.flatnonzero(tree.parent >= 0), []
-    shapes, which = unique_rows(tree.sizes[senders, 1:])
-    for sizes, some in zip(shapes.tolist(), members(which, len(shapes)), strict=False):
+    patterns = [*(terms.sent for terms in tree.sparsity.terms), None]
+    kind = np.array([-1 if x is None else i for i, x in enumerate(patterns)])[tree.sparsity.kind[senders]]
+    shapes, which = unique_rows(np.column_stack([kind, tree.sizes[senders, 1:]]))
+    for (own, *sizes), some in zip(shapes.tolist(), members(which, len(shapes)), strict=False):
         shape, nodes = tuple(size for size in sizes if size > 1), senders[some]
         scopes = tree.order[tree.scopes[nodes, 1 : 1 + len(shape)]]
-        found.append((FactorGroup(scopes, np.arange(len(nodes)), shape, len(nodes)), nodes))
+        found.append(
+            (FactorGroup(scopes, np.arange(len(nodes)), shape, len(nodes), pattern=patterns[own]), nodes)
+        )
     return found
 
 
@@ -88,11 +92,15 @@ def in_order_of(times: np.ndarray, best: EliminationTree) -> EliminationTree:
     limits = greedy.Limits(
         max(_MAX_EXTRA_WORK * best.work, _SMALL_WORK), variables.budget // variables.bytes_for(1)
     )
-    found = greedy.in_order(graph, variables.sizes[ids], [], order, limits)
+    found = greedy.in_order(graph, variables.sizes[ids], _patterned(best.groups), order, limits)
     if found.is_complete:
         with contextlib.suppress(IntractableError):
             return tree_of(variables, best.groups, Order(found.order, found.counts, found.neighbours))
     return best
+
+
+def _patterned(groups: Sequence[FactorGroup]) -> list[greedy.Patterned]:
+    return [greedy.Patterned(x.scopes, _runs(x.pattern)) for x in groups if x.pattern is not None]
 
 
 class Source(NamedTuple):
@@ -122,7 +130,7 @@ class Slices:
 
     @property
     def entries(self) -> int:
-        return sum(source.copies * math.prod(source.group.shape) for source in self.sources)
+        return sum(source.copies * math.prod(source.group.stored_shape) for source in self.sources)
 
     def unrolled(self) -> tuple[Variables, list[FactorGroup], list[np.ndarray]]:
         """The copies of the variables; each source's factors on them; and each question's scopes on them."""

@@ -1,6 +1,7 @@
 """Every message of a forward sweep, for the queries that need more of it than its total."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from sumout._base.arrays import concatenate, take, usual_promotion
+from sumout._execute.expanded import full_tables, full_tree
 from sumout._execute.xla import scaled, sweeps
 from sumout._execute.xla.cpu import on_cpu, once, summed
 from sumout._execute.xla.schedule import Schedule, make_schedule
+from sumout._execute.xla.sparse import SparseExecutor
 from sumout._plan.times import message_groups
 from sumout._plan.tree import EliminationTree
 
@@ -22,9 +25,19 @@ def messages(
 ) -> tuple[Array, list[Array]]:
     """The total, and the log tables of `message_groups(tree)`. Each message is off by a constant.
 
-    The tree's groups have no patterns. Raises IntractableError past the budget.
+    Raises IntractableError past the budget.
     """
-    schedule = make_schedule(tree, np.dtype(dtype), None)
+    unused = np.setdiff1d(range(len(tree.groups)), tree.sparsity.source).tolist()
+    full, tables = full_tree(tree, unused), full_tables(tree, unused, tables)
+    if tree.sparsity.terms:
+        executor = SparseExecutor(full, tree.sparsity, dtype)
+        total, buffer = executor._forward(tables, maximize)
+        return total, [
+            take(buffer, executor.circuit.starts[nodes] + np.arange(math.prod(shape)).reshape(*shape, 1))
+            for group, nodes in message_groups(tree)
+            for shape in [group.stored_shape]
+        ]
+    schedule = make_schedule(full, np.dtype(dtype), None)
     if not tree.variables.fits(schedule.stored):
         raise tree.refusal(schedule.stored)
     factors = sweeps.from_factors(schedule, tables)
