@@ -194,6 +194,52 @@ def test_filtering_keeps_apart_the_terms_of_a_weighted_total():
         assert_close(sumout.marginalize(density, Discrete(2, 4)).filtered(0, 0.8), np.array(want))
 
 
+def test_filtering_a_total_that_a_short_loop_carries():
+    def logp(z, a):
+        def step(carry, x):
+            return (x[0], carry[1] + MOVE[carry[0], x[0]] * x[2] + norm.logpdf(x[1], a * x[0])), None
+
+        return jax.lax.scan(step, (1, 0.0), (z, Y[0, :2], np.arange(2)))[0][1]
+
+    assert_close(sumout.marginalize(logp, Discrete(3, 2)).filtered(0, 0.8)[0], forward(Y[0], 0.8)[0])
+
+
+def test_chains_with_patterns():
+    y = np.arange(90) / 2 + RNG.normal(size=90)
+
+    def logp(z, stay):
+        moves = jnp.log(jnp.where(z[1:] == z[:-1], stay, (z[1:] == z[:-1] + 1) * (1 - stay)))
+        return moves.sum() + norm.logpdf(y, z, 3).sum()
+
+    m, stay = sumout.marginalize(logp, Discrete(100, 90)), RNG.uniform(0.3, 0.7, 89)
+    assert m._density.analysis((stay,), {}).whole.executor.tree.sparsity.terms
+    belief, want = np.ones(100), []
+    for value, chance in zip(y, [*stay, 0], strict=True):
+        want.append((joint := belief * stats.norm.pdf(value, np.arange(100), 3)) / joint.sum())
+        belief = chance * want[-1] + (1 - chance) * np.append(0, want[-1][:-1])
+    assert_close(m.filtered(0, stay), np.array(want))
+    states, scores = m.top_k(2, stay)
+    moved = states[0] + np.concatenate([np.eye(90, dtype=int), -np.eye(90, dtype=int)])
+    values = jax.vmap(logp, (0, None))(np.concatenate([states, moved[moved.min(1) >= 0]]), stay) - m(stay)
+    assert_close(scores, values[:2])
+    assert (states[0] != states[1]).any() and scores[0] >= scores[1] >= values[2:].max() - 1e-9
+
+
+def test_expectation_over_change_points_that_were_replaced():
+    t, y = np.arange(40)[:, None], RNG.normal(size=40)
+
+    def logp(cut, a):
+        return jnp.where(cut[0] < cut[1], norm.logpdf(y, a * (t >= cut).sum(1)).sum(), -jnp.inf)
+
+    def f(cut):
+        return (t >= cut).sum(1) == 1, cut[1] - cut[0]
+
+    m, states = sumout.marginalize(logp, Discrete(40, 2)), all_states(Discrete(40, 2))
+    assert m._density.analysis((0.3,), {}).readouts
+    scores = jax.vmap(logp, (0, None))(states, 0.3)
+    assert_close(m.expectation(f, 0.3), mean(f, states, np.asarray(scores) - logsumexp(scores)))
+
+
 def test_expectation():
     def f(z):
         one = jax.nn.one_hot(z, 3)

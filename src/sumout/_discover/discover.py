@@ -71,7 +71,7 @@ def discover(
         root, *pointwise = (linear.cast(x, graph.dtype) for x in interpreter.run(program, given))
         alone_values = []
         observed = [force(value) for value in pointwise]
-        found = [term for term in terms(linear.number(root), graph, as_written) if not term.table.is_all(0)]
+        found = [term for term in terms(linear.number(root), graph) if not term.table.is_all(0)]
         tables = without_lone_variables([*observed, *(term.table for term in found)])
         for i in range(len(observed)):
             for group, values, positions in observations(tables[i], graph.variables):

@@ -30,19 +30,16 @@ class Term(NamedTuple):
     guarded: bool
 
 
-def terms(root: Number, graph: GraphBuilder, as_written: bool = False) -> Iterator[Term]:
-    """Unless they must stay `as_written`, a few terms that cancel may become one."""
-    found = demanded(root, Demand(np.zeros(1, int), root.dtype), graph, as_written)
+def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
+    found = demanded(root, Demand(np.zeros(1, int), root.dtype), graph)
     return (_term(table, demand) for table, demand in found)
 
 
-def demanded(
-    root: Number, wanted: Demand, graph: GraphBuilder, as_written: bool = False
-) -> Iterator[tuple[Table, Demand]]:
+def demanded(root: Number, wanted: Demand, graph: GraphBuilder) -> Iterator[tuple[Table, Demand]]:
     """The tables that a demand on the root reaches, each with what is wanted of it."""
     demands: dict[Number, list[Demand]] = {root: [wanted]}
     nodes = list(in_order(root, lambda node: [x.value for x in node.parts])) if isinstance(root, Sum) else []
-    cancellation = Cancellation(nodes, len(graph.variables), may_force=not as_written)
+    cancellation = Cancellation(nodes, len(graph.variables), may_force=not graph.as_written)
     for node in reversed(nodes):
         for demand in _merged(demands.pop(node, [])):
             with as_from(node.origin):

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sumout._base.arrays import take
+from sumout._base.arrays import take, unique_rows
 from sumout._base.semiring import finite_max
 from sumout._execute.xla.messages import messages
+from sumout._graph.variables import Block
 from sumout._marginal.graphs import Graph, neutral, own_columns
 from sumout._plan.times import Question, plan_slices
 from sumout._plan.tree import elimination_tree
@@ -25,7 +26,7 @@ class Filter:
         self._graph, slices = graph, plan_slices(graph.tree, times, questions)
         self.total, sent = messages(slices.tree, graph.dtype, graph.tables)
         self._variables, groups, self._scopes = slices.unrolled()
-        self._groups, self._tables = [], []
+        self._asked, self._groups, self._tables = slices.asked, [], []
         for source, group, table in zip(slices.sources, groups, [*graph.tables, *sent], strict=True):
             if source.copies:
                 if source.restarts is not None:
@@ -50,6 +51,23 @@ class Filter:
         executor = self._graph.executor_for(elimination_tree(self._variables, [*probes, *self._groups]))
         tables = [*(neutral(probe, self._graph.dtype) for probe in probes), *self._tables]
         return executor.adjoints(tables, range(len(probes)))[1]
+
+    def log_means(self, tables: Sequence[Array], labels: Sequence[np.ndarray]) -> tuple[np.ndarray, Array]:
+        """For questions that are factors with these log `tables`, of (*shape, n), and with a label each.
+
+        The factors of one label in one slice are a part. Gives each part's label, and the log of the mean of
+        its product. A part has a switch that is held off, and the adjoint of that tells what it would add.
+        """
+        parts, which = unique_rows(np.column_stack([np.concatenate(labels), np.concatenate(self._asked)]))
+        variables, ids = self._variables, len(self._variables) + np.arange(len(parts), dtype=np.int32)
+        variables = replace(variables, blocks=(*variables.blocks, Block("group", 2, (len(parts),))))
+        switches = np.split(ids[which], np.cumsum([len(x) for x in labels])[:-1])
+        scopes = [ids[:, None], *map(np.column_stack, zip(switches, self._scopes, strict=True))]
+        groups = [*(own_columns(x, variables) for x in scopes), *self._groups]
+        is_off = neutral(groups[0], self._graph.dtype).at[1].set(-np.inf)
+        every = [is_off, *(jnp.stack([jnp.zeros_like(x), x]) for x in tables), *self._tables]
+        (adjoint,) = self._graph.executor_for(elimination_tree(variables, groups)).adjoints(every, [0])[1]
+        return parts[:, 0], adjoint[1] - adjoint[0]
 
 
 def _running(table: Array, restarts: np.ndarray) -> Array:

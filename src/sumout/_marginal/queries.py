@@ -38,7 +38,7 @@ type Query = Callable[..., tuple[Array, Any]]
 class Static:
     """A query's own argument that decides its program. Each value is compiled once."""
 
-    value: Any
+    value: int
 
 
 def value(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:

@@ -26,8 +26,8 @@ class Terms:
 
     The inner table has the shape `inner`. Inputs count through it, then through its prefix sums if it
     `has_prefixes`, then through its suffix sums if it `has_suffixes`. Terms are sorted by output.
-    There are `values` classes and `entries` outputs. The pattern `is_partial` if it rules anything out. If the
-    outputs are the classes of a pattern of the message, that is `sent`.
+    There are `values` classes and `entries` outputs. The pattern `is_partial` if it rules anything out. If
+    the outputs are the classes of a pattern of the message, that is `sent`.
     """
 
     inner: tuple[int, ...]

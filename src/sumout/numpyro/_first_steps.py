@@ -16,6 +16,7 @@ from numpyro.ops.pytree import PytreeTrace
 from sumout.numpyro._distributions import Steps, stacked
 
 STEP = "_scan_current_index"  # where `scan` tells a site its step
+STEPS = "sumout_steps"  # where a site that a scan has stacked tells the step of each of its rows
 
 
 def scan_from_any_start(
@@ -28,9 +29,9 @@ def scan_from_any_start(
     **options: Any,
 ) -> Any:
     """Takes the place of NumPyro's function `scan` in a message, with its arguments and its result."""
-    with contextlib.suppress(TypeError):  # Any other cause of one shows again below.
-        return scan(body, carry, xs, length, reverse, **options)
     length = len(jax.tree.leaves(xs)[0]) if length is None else length
+    with contextlib.suppress(TypeError):  # Any other cause of one shows again below.
+        return _with_steps(scan(body, carry, xs, length, reverse, **options), range(length), reverse)
     apart, traces, results = min(max(2 * options["history"] - 1, 1), length), list[Any](), []
 
     def run(body: Any, carry: Any, steps: range) -> tuple[Any, Any]:
@@ -41,7 +42,9 @@ def scan_from_any_start(
         ]
         key = None if options["rng_key"] is None else jax.random.fold_in(options["rng_key"], steps.start)
         part, changed = jax.tree.map(lambda x: x[rows], xs), {"substitute_stack": stack, "rng_key": key}
-        (_, _, carry), (trace, ys) = scan(body, carry, part, len(steps), reverse, **options | changed)
+        (_, _, carry), (trace, ys) = _with_steps(
+            scan(body, carry, part, len(steps), reverse, **options | changed), steps, reverse
+        )
         traces.append(trace.trace)
         return carry, ys
 
@@ -57,6 +60,12 @@ def scan_from_any_start(
     joined = {name: _joined([trace[name] for trace in traces[::order] if name in trace]) for name in names}
     ys = jax.tree.map(lambda *parts: stacked(parts), *results[::order])
     return (length, options["rng_key"], carry), (PytreeTrace(joined), ys)
+
+
+def _with_steps(result: Any, steps: range, reverse: bool) -> Any:
+    for site in result[1][0].trace.values():
+        site[STEPS] = (steps[::-1] if reverse else steps,)
+    return result
 
 
 def _for_steps(kind: str, given: Any, steps: range, length: int, earlier: Sequence[Any]) -> Any:
@@ -90,6 +99,7 @@ def _joined(sites: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if len(sites) == 1 or last["type"] not in ("sample", "deterministic"):
         return last
     joined = last | {"value": jnp.concatenate([site["value"] for site in sites])}
+    joined[STEPS] = tuple(steps for site in sites for steps in site[STEPS])
     if last["type"] == "sample":
         joined["fn"] = Steps([site["fn"] for site in sites], tuple(len(site["value"]) for site in sites))
         extras = [site["intermediates"] for site in sites]

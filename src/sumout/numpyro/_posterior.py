@@ -27,6 +27,7 @@ from sumout.numpyro._groups import grouped_by, groups_of
 from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._keywords import own_keyword
 from sumout.numpyro._model import MarginalModel, as_marginal
+from sumout.numpyro._timeline import timeline
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
 
 
@@ -180,9 +181,13 @@ def log_likelihood(
     array with a label for each row or each observation, or a dict of those by site. The result then has one
     entry, named by its sites joined with "+", whose last axis runs over the plate or the sorted labels.
 
+    Likewise `given_past=True` gives each observation only those of earlier steps of the `scan`, which it may
+    also read, as in an autoregression; `filtered` says how terms get their steps. With `by`, a group has the
+    joint score of its observations at each step, added up. So `by=np.arange(steps)` scores whole steps.
+
     Raises:
-        SumoutError: if an observation feeds another term.
-        ValueError: if `by` does not fit a site.
+        SumoutError: if an observation feeds another term, unless it is given the past.
+        ValueError: if `by` does not fit a site, or `given_past` finds no scan.
 
     Example:
         >>> import numpyro
@@ -195,7 +200,9 @@ def log_likelihood(
         >>> np.exp(log_likelihood(model, {}, seen, by="site", progress_bar=False)["seen"]).round(4).tolist()
         [0.0625, 0.5625]
     """
-    by = own_keyword(model, kwargs, "by")
+    by, given_past = own_keyword(model, kwargs, "by"), own_keyword(model, kwargs, "given_past")
+    if not isinstance(given_past, bool | np.bool_ | None):
+        raise TypeError(f"`given_past` must be True, for the steps of the scan, not {given_past!r:.60}.")
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
     summed = draws.summed
     observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
@@ -208,11 +215,16 @@ def log_likelihood(
         by = grouped_by([summed.traced.sites[name] for name in observed], by, var_names is not None)
         observed = list(by)
     posterior = draws.at_each(observed)
+    groups = None if by is None else groups_of(summed.traced.sites, by, posterior.term_shapes(observed))
+    if given_past:
+        along = timeline(draws.call, summed, posterior, observed)
+        return draws.shaped(
+            along.scores(observed) if groups is None else {groups.name: along.group_scores(groups)}
+        )
     check_leave_one_out(draws.call, summed, jax.tree.map(lambda x: x[0], draws.values), observed)
     try:
-        if by is None:
+        if groups is None:
             return draws.shaped(posterior.leave_one_out(observed))
-        groups = groups_of(summed.traced.sites, by, posterior.term_shapes(observed))
         return draws.shaped({groups.name: posterior.leave_groups_out(groups)})
     except IntractableError as error:
         if events := [str(summed.traced.sites[n]) for n in observed if summed.traced.sites[n].event_dim]:

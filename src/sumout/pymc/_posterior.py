@@ -30,6 +30,7 @@ from sumout.pymc._op import holds_sum
 from sumout.pymc._recorded import recorded_ranges
 from sumout.pymc._rows import require_rows
 from sumout.pymc._summation import Summation
+from sumout.pymc._timeline import require_dim, timeline
 from sumout.pytensor import jaxify
 
 
@@ -108,6 +109,7 @@ def log_likelihood(
     var_names: Names | None = None,
     summed_out: Names | None = None,
     by: Any = None,
+    given_past: str | None = None,
     **options: Unpack[Options],
 ) -> xr.DataTree:
     """A copy of the trace with log p(y_i | the others, the draw) as `log_likelihood`, for `arviz.loo`.
@@ -120,9 +122,13 @@ def log_likelihood(
     observed ones joined with "+", with the dims `(chain, draw, group)`. The last is named after `by`, if that
     has a name.
 
+    `given_past` is a dim. Each observation is then given only those of earlier steps along it, which it may
+    also read, as in an autoregression; `filtered` says how terms get their steps. With `by`, a group has the
+    joint score of its observations at each step, added up. So `by` that same dim scores whole steps.
+
     Raises:
-        SumoutError: if an observation feeds another term.
-        ValueError: if `by` does not fit an observed variable.
+        SumoutError: if an observation feeds another term, unless it is given the past.
+        ValueError: if `by` does not fit an observed variable, or nothing lies along `given_past`.
 
     Example:
         >>> with pm.Model(coords={"site": ["a", "b"], "visit": range(3)}) as model:
@@ -134,25 +140,40 @@ def log_likelihood(
     """
     model = as_model(model)
     labels = None if by is None else grouped_by(model, by, var_names)
-    observed = left_out(model, var_names if labels is None else list(labels))
+    names = var_names if labels is None else list(labels)
+    if given_past is None:
+        observed = left_out(model, names)
+    else:
+        require_dim(model, given_past, "given_past")
+        observed = _observed(model, names)
     posterior = _posterior(trace, model, summed_out, observed, needed=(), **options)
-    found = posterior.leave_one_out(observed) if labels is None else posterior.leave_groups_out(labels)
+    found = posterior.scores(observed, labels, given_past)
     return with_group(trace, "log_likelihood", found)
 
 
 def left_out(model: pm.Model, names: Names | None) -> list[Variable]:
     """The observed variables of these names, if each observation can be left out."""
-    observed = list(model.observed_RVs)
-    if names is not None:
-        observed = variables_named(model, names, observed, "an observed variable")
-    check_leave_one_out(model, observed)
+    check_leave_one_out(model, observed := _observed(model, names))
     return observed
 
 
+def _observed(model: pm.Model, names: Names | None) -> list[Variable]:
+    every = list(model.observed_RVs)
+    return every if names is None else variables_named(model, names, every, "an observed variable")
+
+
 def with_deterministics(
-    trace: xr.DataTree | xr.Dataset, model: pm.Model | None, names: Names | None, /, **options: Any
+    trace: xr.DataTree | xr.Dataset,
+    model: pm.Model | None,
+    names: Names | None,
+    /,
+    sums_all: bool = False,
+    **options: Any,
 ) -> tuple["Posterior", list[str]]:
-    """The posterior of variables among which there may be Deterministics, and their names."""
+    """The posterior of variables among which there may be Deterministics, and their names.
+
+    With `sums_all`, or a Deterministic, the variables that the trace lacks are summed out even if not named.
+    """
     model = as_model(model)
     discrete = discrete_variables(model)
     reading = readers(model.deterministics, discrete, opaque=set(model.basic_RVs))
@@ -166,7 +187,8 @@ def with_deterministics(
     drawn = Draws(trace, model).posterior
     read = {*named, *ancestors(named, blockers=model.basic_RVs)}
     lacking = [rv for rv in discrete if rv.name not in drawn]
-    if set(named).isdisjoint(derived):  # Their children cannot be given, if the trace has no draws of them.
+    if set(named).isdisjoint(derived) and not sums_all:
+        # Their children cannot be given, if the trace has no draws of them.
         children = readers(lacking, named)
         summed = [rv for rv in discrete if rv in named or (rv in lacking and rv in children)]
     else:
@@ -243,10 +265,17 @@ class Posterior:
     def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
         return self.draws.as_dataset(self._at_each_draw().leave_one_out([rv.name for rv in observed]))
 
-    def leave_groups_out(self, by: Mapping[Variable, Any]) -> xr.Dataset:
-        at_each = self._at_each_draw()
-        groups = groups_of(self.draws.model, by, at_each.term_shapes([rv.name for rv in by]))
-        return scores_dataset(self.draws, list(by.values()), groups, at_each.leave_groups_out(groups))
+    def scores(
+        self, observed: Sequence[Variable], by: Mapping[Variable, Any] | None, past: str | None
+    ) -> xr.Dataset:
+        """Of each observation or group, given the others; or given the `past` along that dim."""
+        model, at_each, names = self.draws.model, self._at_each_draw(), [rv.name for rv in observed]
+        along = None if past is None else timeline(model, at_each, past, names)
+        if by is None:
+            return self.draws.as_dataset(along.scores(names) if along else at_each.leave_one_out(names))
+        groups = groups_of(model, by, at_each.term_shapes(names))
+        found = along.group_scores(groups) if along else at_each.leave_groups_out(groups)
+        return scores_dataset(self.draws, list(by.values()), groups, found)
 
     def _named(self, names: Collection[str], key: jax.Array, rng: np.random.Generator) -> Results:
         draws, summed = self.draws, self.summation.latents

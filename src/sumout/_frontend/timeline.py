@@ -1,0 +1,87 @@
+"""A model's variables and terms along time, and at each draw their filtered posterior and scores."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from sumout._frontend.groups import Groups
+from sumout._frontend.posterior import AtEachDraw, Results, _unless_nan
+from sumout._frontend.terms import Arrays, SummedTerms
+from sumout._frontend.windows import until_stable
+from sumout._marginal.so_far import Evidence, SoFar
+from sumout.errors import IntractableError, SumoutError
+
+type Ask = Callable[[SoFar], Callable[[Any], Arrays]]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The terms that are neither `evidence` nor `unread` are the prior. Results have a first axis of draws.
+
+    `steps` has the step of each element of the summed variables that lie along time. `unread` has the drawn
+    variables that no other term reads, such as imputed observations. Their draws are informed by the future,
+    so they are integrated out instead, which leaves nothing of their terms.
+    """
+
+    draws: AtEachDraw
+    steps: Mapping[str, np.ndarray]
+    evidence: Mapping[str, Evidence]
+    unread: Collection[str]
+
+    def filtered(self, names: Sequence[str]) -> Results:
+        """The probabilities have a last axis over each variable's `Latent.values`."""
+        summed = self.draws.summed
+        others = [summed.places[x] for x in summed.coupled if x not in (*summed.latents, *self.unread)]
+        if others and not self.evidence:
+            raise SumoutError(
+                f"The discrete variables reach no observation, only {', '.join(others):.300}, which would "
+                "count whole at every step. Give it an element for each step, along the dim or in the scan."
+            )
+        for name, latent in summed.latents.items():
+            if latent.limits and not latent.is_given:
+                raise SumoutError(
+                    f"The range of {summed.places[name]} is chosen for its posterior given all the data, "
+                    f"and a filtered one is wider. Pass `support={{{name!r}: range(...)}}`."
+                )
+        return self._map(lambda model: model.marginals(names), "Filtering", summed)
+
+    def scores(self, observed: Sequence[str]) -> Results:
+        return self._scores(lambda model: model.scores(observed))
+
+    def group_scores(self, groups: Groups) -> np.ndarray:
+        """The scores have a last axis over `groups.labels`."""
+
+        def ask(model: SoFar) -> Callable[[Any], Arrays]:
+            scores = model.group_scores(groups.of, len(groups.labels))
+            return lambda parameters: {"": scores(parameters)}
+
+        return self._scores(ask)[""]
+
+    def _scores(self, ask: Ask) -> Results:
+        return until_stable(self.draws.summed, functools.partial(self._map, ask, "Scoring each step"))
+
+    def _map(self, ask: Ask, description: str, summed: SummedTerms) -> Results:
+        names = [x for x in dict.fromkeys([*summed.coupled, *self.evidence]) if x not in self.unread]
+
+        def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
+            terms = summed.terms(names, z, parameters)
+            evidence = {name: terms.pop(name) for name in self.evidence}
+            return summed.total(terms), evidence
+
+        model = SoFar(logp, summed._states, self.steps, self.evidence, **summed._off_mesh)
+        answer, draws = ask(model), replace(self.draws, summed=summed)
+        try:
+            return draws._map(
+                lambda x, _: _unless_nan(answer(x)), description, model.explain, list(self.evidence)
+            )
+        except IntractableError as error:
+            if events := [term.place for term in self.evidence.values() if term.has_events]:
+                error.add_note(
+                    f"Each event of {', '.join(events)} is observed at once. If one spans the steps, give "
+                    "each step a distribution of its own."
+                )
+            raise
