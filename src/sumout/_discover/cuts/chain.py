@@ -2,9 +2,13 @@
 
 A cut's own factors weigh the transitions that pass it. If a gap's factors do more than order the cuts, the
 state also has the segment's age, up to that from which they no longer change. Rows keep their factors.
+
+A least gap would need an age for each of its rows. If the rows read nothing else, those that a segment must have
+go with the cut that starts it, and the segment's others move up to take their place.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +16,7 @@ import jax
 import numpy as np
 
 from sumout._base.arrays import Array, broadcast, concatenate, is_known, reshape, take
-from sumout._discover.cuts.replaced import Replaced, Weights
+from sumout._discover.cuts.replaced import Replaced, Weights, added, window
 from sumout._graph.factors import Pattern
 
 
@@ -30,14 +34,20 @@ class Chain:
     def __init__(self, replaced: Replaced) -> None:
         self.replaced, own = replaced, replaced.own
         reaches = np.maximum(own.highs[1:] - own.lows[:-1], 1)
-        self._gaps = [replaced.gap(k, range(reach + 1)) for k, reach in enumerate(reaches)]
+        gaps = [replaced.gap(k, range(reach + 1)) for k, reach in enumerate(reaches)]
+        can_skip = replaced.can_take(replaced.counts)
+        self._skips = [max(int(gap.possible.any(1).argmax()) - 1, 0) if can_skip else 0 for gap in gaps]
+        self._gaps = [gap.map(lambda x, skip=skip: x[skip:]) for gap, skip in zip(gaps, self._skips, strict=True)]
+        # Each cut's value at the chain's first step.
+        self._origins = own.positions[0] + np.cumsum([0, *self._skips])
+        self._shape = max(len(own.positions) - sum(self._skips), 1), len(own.cuts)
         inner = [_ages(gap, replaced.is_hidden(own.gaps[:, k])) for k, gap in enumerate(self._gaps)]
         self._ages = np.array([1, *inner, 1])
         self._firsts = np.cumsum(self._ages) - self._ages
         self.segment = np.repeat(np.arange(own.count + 1), self._ages)
         self._jumps = list(self._find_jumps())
-        self.taken = np.append(own.cuts, own.gaps)
-        self.work = replaced.counts.size * (2 * len(self.segment) + sum(len(x.ages) for x in self._jumps))
+        self.taken = np.concatenate([own.cuts, own.gaps, *([replaced.counts] if any(self._skips) else [])], None)
+        self.work = math.prod(self._shape) * (2 * len(self.segment) + sum(len(x.ages) for x in self._jumps))
 
     def _find_jumps(self) -> Iterator[_Jumps]:
         for old in range(self.replaced.own.count):
@@ -53,7 +63,7 @@ class Chain:
         """Like the counts, but in the new graph and with the chain's states."""
         replaced, ages = self.replaced, ", and its age" if self._ages.max() > 1 else ""
         name = f"(segment among {replaced.name()}{ages})"
-        return replaced.graph.add_hidden(name, len(self.segment), replaced.counts.shape)
+        return replaced.graph.add_hidden(name, len(self.segment), (self._shape[0] + 1, self._shape[1]))
 
     def add(self) -> None:
         replaced, ids, size = self.replaced, self.variables, len(self.segment)
@@ -66,16 +76,24 @@ class Chain:
         entries = sources * size + np.concatenate([np.minimum(states + 1, last), self._firsts[new[1:]]])
         classes, order = np.append(0 * states, np.arange(1, len(old))), np.argsort(entries)
         pattern = Pattern(entries[order], classes[order], len(old))
-        values = reshape(self._transitions(), (len(old), ids[1:].size))
+        rows = replaced.rows() if any(self._skips) else None
+        if rows is not None:
+            shifts = [0, *(self._origins[1:] - self._origins[0]), sum(self._skips)]
+            moved = concatenate([window(rows[k], i, i + len(ids))[None] for k, i in enumerate(shifts)], 0)
+            replaced.add([ids], take(reshape(moved, (len(moved), -1)).T, self.segment).T, (size,))
+        values = reshape(self._transitions(rows), (len(old), ids[1:].size))
         group = replaced.add([ids[:-1], ids[1:]], values, (size, size), pattern=pattern)
-        replaced.pin(ids[0], size)
-        replaced.pin(ids[-1], size, size - 1)
+        replaced.pin(ids[0], size, 0, "the chain starts before the first cut")
+        replaced.pin(ids[-1], size, size - 1, "and ends after the last")
+        self._read_out(group, old, new, age)
 
+    def _read_out(self, group: int, old: np.ndarray, new: np.ndarray, age: np.ndarray) -> None:
+        """The transitions' group has a class for each `old` and `new` segment and `age`."""
+        replaced, ids, shape = self.replaced, self.variables, self._shape
         own, block = replaced.own, int(replaced.graph.variables.block_of(ids[0, 0]))
-        first, shape = int(own.positions[0]), ids[1:].shape
 
         def cut(k: int, states: Sequence[Array]) -> Array:
-            return first + (states[block][..., 1:, :] < self._firsts[k + 1]).sum(-2)
+            return int(self._origins[k]) + (states[block][..., 1:, :] < self._firsts[k + 1]).sum(-2)
 
         def passes(k: int, marginals: Array) -> Array:
             return take(marginals.T, np.flatnonzero((old <= k) & (k < new))).sum(-1).reshape(shape)
@@ -88,23 +106,27 @@ class Chain:
             totals = marginals[ending].reshape(len(ending), *shape).sum(1)
             return jax.ops.segment_sum(totals, np.where(old == k + 1, age, 0)[ending], self._ages[k + 1] + 1)
 
-        for variables, values_of, marginals_of, low in (
-            (own.cuts, cut, passes, first),
-            (own.gaps, gap, lasts, 0),
+        for variables, values_of, marginals_of, firsts in (
+            (own.cuts, cut, passes, self._origins.tolist()),
+            (own.gaps, gap, lasts, self._skips),
         ):
             for k, column in enumerate(variables.T):
                 if not replaced.is_hidden(column):
                     found = functools.partial(values_of, k), group, functools.partial(marginals_of, k)
-                    replaced.read_out(column, *found, low)
+                    replaced.read_out(column, *found, firsts[k])
 
-    def _transitions(self) -> Array:
+    def _transitions(self, rows: Array | None) -> Array:
         """The log value of each class at each position, of shape (classes, positions, sequences)."""
         replaced, own = self.replaced, self.replaced.own
-        positions, shape = own.positions, replaced.counts[1:].shape
-        cuts = []
-        for ids, low, high in zip(own.cuts.T, own.lows, own.highs, strict=True):
-            values, possible = replaced.weights(ids, range(positions[0], positions[-1] + 1))
-            cuts.append(Weights(values, possible & ((low <= positions) & (positions <= high))[:, None]))
+        shape, cuts = self._shape, []
+        for k, (origin, skip) in enumerate(zip(self._origins.tolist(), [*self._skips, 0], strict=True)):
+            positions = range(origin, origin + shape[0])
+            values, possible = replaced.weights(own.cuts[:, k], positions)
+            if rows is not None and skip:
+                start = origin + 1 - int(own.positions[0])
+                values = added(values, _window_sums(window(rows[k + 1], start, start + shape[0] + skip - 1), skip))
+            is_inside = (own.lows[k] <= np.array(positions)) & (np.array(positions) <= own.highs[k])
+            cuts.append(Weights(values, possible & is_inside[:, None]))
         tables = [np.zeros((1, *shape), replaced.graph.dtype)]
         for old, new, ages in self._jumps:
             if new == old + 1:
@@ -116,6 +138,15 @@ class Chain:
                 found += self._gaps[old - 1].map(lambda x, ages=ages: take(x.T, ages).T[:, None])
             tables.append(broadcast(found.table(), (len(ages), *shape)))
         return concatenate(tables, 0)
+
+
+def _window_sums(values: Array, size: int) -> Array:
+    """Along the first axis, the sum of every stretch of this size; by doubling, with no subtraction."""
+    if size == 1:
+        return values
+    halves = _window_sums(values, size // 2)
+    pairs = added(halves[: -(size // 2)], halves[size // 2 :])
+    return added(pairs[:-1], values[size - 1 :]) if size % 2 else pairs
 
 
 def _ages(gap: Weights, can_merge: bool) -> int:

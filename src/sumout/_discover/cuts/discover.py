@@ -58,6 +58,8 @@ def _compared(step: Step) -> int:
     """How many elements the step puts in order with others."""
     if step.name in ("lt", "le", "gt", "ge"):
         return step.result_types[0].size
+    if step.name == "scatter-add":
+        return step.result_types[0].size * step.operand_types[2].size if step.result_types[0].ndim == 1 else 0
     if (search := axes.sorted_search(step)) is not None:
         return step.result_types[0].size * step.operand_types[0].shape[search.axis]
     inner = sum(_compared(own) for body in step.bodies for own in body.steps)
@@ -94,8 +96,8 @@ class _Survey(GraphBuilder):
     def implied(self, difference: Table) -> Table:
         return difference
 
-    def unless_negative(self, difference: Table, value: Table) -> Table:
-        return value
+    def can_be_negative(self, difference: Table) -> bool:
+        return False  # The search that asks is unknown here in any case.
 
     def add_factors(
         self, group: FactorGroup, values: Array, guarded: bool = False, pool: bool = True
@@ -126,7 +128,6 @@ class _Counting(GraphBuilder):
             raise NoCutsError
         self.forms.graph, self.forms.is_closed = self, True
         self.readouts: list[Readout] = []
-        self._unreadable = self.add_hidden("unsorted", 2, ())
         # By variable, with a last entry for -1: its least value, and its first and last possible states.
         self._lows = np.zeros(len(self.variables) + 1, int)
         self._lows[list(self.forms.lows)] = list(self.forms.lows.values())
@@ -164,12 +165,8 @@ class _Counting(GraphBuilder):
     def implied(self, difference: Table) -> Table:
         return _clipped(difference, self._implied)
 
-    def unless_negative(self, difference: Table, value: Table) -> Table:
-        if (_clipped(difference, self._possible).values >= 0).all():
-            return value
-        # The value may yet go unused, as one of the two searches in `digitize` does.
-        slot = Slot(np.full((1,) * len(value.shape), self._unreadable), 2, self)
-        return compact(along(np.arange(2, dtype=value.dtype), 0, 1 + len(value.shape)), value.shape, (slot,))
+    def can_be_negative(self, difference: Table) -> bool:
+        return bool((_clipped(difference, self._possible).values < 0).any())
 
     def add_factors(
         self, group: FactorGroup, values: Array, guarded: bool = False, pool: bool = True
@@ -204,10 +201,7 @@ def _clipped(table: Table, states: np.ndarray) -> Table:
 
 
 def _cheapest(replaced: Replaced) -> Chain | Segments:
-    """A rewrite applies if the variables whose factors it takes over have no others."""
-    shared = [x.group.scopes.ravel() for x in replaced.factors if len(x.group.shape) > 1 or not x.pool]
-    kept = np.concatenate([np.zeros(0, int), *shared])
-    ways = [way for way in (Segments(replaced), Chain(replaced)) if not np.isin(way.taken, kept).any()]
+    ways = [way for way in (Segments(replaced), Chain(replaced)) if replaced.can_take(way.taken)]
     if not ways:
         raise NoCutsError
     return min(ways, key=lambda way: way.work)
@@ -222,8 +216,9 @@ def _remaining(
     for i, way in enumerate(ways):
         is_taken[way.taken] = True
         if isinstance(way, Chain):
-            number[way.replaced.counts] = way.variables
-            with_ages[way.replaced.counts] = i if len(way.segment) > way.replaced.own.count + 1 else -1
+            counts = way.replaced.counts[: len(way.variables)]
+            number[counts] = way.variables
+            with_ages[counts] = i if len(way.segment) > way.replaced.own.count + 1 else -1
     for whole in factors:
         rows = np.flatnonzero(~is_taken[whole.group.scopes[:, 0]])
         kinds, which = unique_rows(with_ages[whole.group.scopes[rows]])

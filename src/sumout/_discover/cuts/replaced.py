@@ -95,6 +95,18 @@ class Replaced:
         more = " and the like" if len(self.own.cuts) > 1 else ""
         return ", ".join(cuts if len(cuts) <= 3 else [cuts[0], "...", cuts[-1]]) + more
 
+    def can_take(self, ids: np.ndarray) -> bool:
+        """Whether all the factors on these variables read one alone, and none has to stay apart."""
+        kept = (x.group.scopes for x in self.factors if len(x.group.shape) > 1 or not x.pool)
+        return not any(np.isin(scopes, ids).any() for scopes in kept)
+
+    def is_read(self, ids: np.ndarray) -> np.ndarray:
+        return np.isin(ids, np.concatenate([np.zeros(0, int), *(x.group.scopes.ravel() for x in self.factors)]))
+
+    def rows(self) -> Array:
+        """The factors on the counts, of shape (segments, positions + 1, sequences)."""
+        return total(self.factors, self.counts, self.own.count + 1, self.graph.dtype).table()
+
     def values_of(self, ids: np.ndarray) -> range:
         low = self.forms.lows[int(ids[0])]
         return range(low, low + int(self.forms.graph.variables.sizes[ids[0]]))
@@ -122,10 +134,10 @@ class Replaced:
         self.graph.add_factors(group, values, guarded=True, pool=False)
         return self.graph.group_count - 1
 
-    def pin(self, ids: np.ndarray, size: int, state: int = 0) -> None:
-        self.add(
-            [ids], np.where(np.arange(size) == state, 0, -np.inf).astype(self.graph.dtype)[:, None], (size,)
-        )
+    def pin(self, ids: np.ndarray, size: int, state: int, note: str) -> None:
+        values = np.where(np.arange(size) == state, 0, -np.inf).astype(self.graph.dtype)[:, None]
+        group = FactorGroup(ids[:, None].astype(np.int32), np.zeros(len(ids), int), (size,), 1, [note])
+        self.graph.add_factors(group, values)
 
     def read_out(
         self,
@@ -137,7 +149,7 @@ class Replaced:
     ) -> None:
         """For a user's variables that go. `marginals` gives (values, sequences), from `first` up."""
         own = self.values_of(ids)
-        self.pin(ids, len(own))
+        self.pin(ids, len(own), 0, "held at one state, and read back from the hidden variables")
         self.readouts.append(
             Readout(
                 ids,

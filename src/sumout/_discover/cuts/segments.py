@@ -1,7 +1,6 @@
 """Sum the rows between two cuts in advance, into a table over the pair."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -10,41 +9,50 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, is_known
-from sumout._discover.cuts.replaced import Replaced, Weights, total, window
+from sumout._discover.cuts.replaced import Replaced, Weights, window
+from sumout._graph.factors import Pattern
 
 
 class Segments:
-    """`ranges` has the values of each cut, and `work` counts the entries of a sweep."""
+    """`work` counts the entries of a sweep."""
 
     def __init__(self, replaced: Replaced) -> None:
         self.replaced, own = replaced, replaced.own
-        self.ranges = [
-            range(low, max(high, low + 1) + 1) if replaced.is_hidden(ids) else replaced.values_of(ids)
-            for ids, low, high in zip(own.cuts.T, own.lows.tolist(), own.highs.tolist(), strict=True)
-        ]
         forms = [ids for ids in own.cuts.T if replaced.is_hidden(ids)]
         self.taken = np.concatenate([replaced.counts.ravel(), own.gaps.ravel(), *forms])
-        sizes = list(map(len, self.ranges))
-        self.work = len(own.cuts) * sum(a * b for a, b in zip([1, *sizes], [*sizes, 1], strict=True))
+        # The values of each cut; and those with which it starts the next segment, where the last has the rest.
+        self._ends, self._starts = [replaced.values_of(own.cuts[:, 0])], list[range]()
+        last_row = int(own.positions[0]) + int(np.flatnonzero(replaced.is_read(replaced.counts).any(1)).max(initial=0))
+        for k, ids in enumerate(own.cuts.T[1:]):
+            starts, low, high = self._ends[k], int(own.lows[k + 1]), int(own.highs[k + 1])
+            later = own.cuts[:, k + 1 :]
+            # Past the last row, it does not matter where a segment starts unless a factor reads a later cut.
+            if all(map(replaced.is_hidden, later.T)) and not replaced.is_read(later).any():
+                starts = starts[: max(last_row + 1 - starts.start, 2)]
+                gaps = replaced.values_of(own.gaps[:, k])
+                low, high = min(low, starts[-1] + gaps[0]), min(high, starts[-1] + gaps[-1])
+            self._starts.append(starts)
+            self._ends.append(range(low, max(high, low + 1) + 1) if replaced.is_hidden(ids) else replaced.values_of(ids))
+        sizes = zip([1, *map(len, self._starts)], map(len, self._ends), strict=True)
+        self.work = len(own.cuts) * sum(a * b for a, b in sizes)
 
     def add(self) -> None:
-        replaced, own, ranges = self.replaced, self.replaced.own, self.ranges
-        cuts = [self._variables(ids, values) for ids, values in zip(own.cuts.T, ranges, strict=True)]
+        replaced, own = self.replaced, self.replaced.own
+        cuts = [self._variables(ids, values) for ids, values in zip(own.cuts.T, self._ends, strict=True)]
         # The count at a position is of the cuts before it, so segment `k` has the rows after cut `k - 1`.
-        rows = total(replaced.factors, replaced.counts, own.count + 1, replaced.graph.dtype).table()
-        first, stop = int(own.positions[0]) - 1, int(own.positions[-1]) + 1
-        early, late = ranges[0], ranges[-1]
+        rows, first, stop = replaced.rows(), int(own.positions[0]) - 1, int(own.positions[-1]) + 1
+        early, late = self._ends[0], self._ends[-1]
         before = lax.cumsum(window(rows[0], min(early[0] - 1 - first, 0), early[-1] - first), 0)
         after = lax.cumsum(window(rows[-1], late[0] - first, max(stop, late.stop) - first), 0, reverse=True)
         replaced.add([cuts[0]], before[-len(early) :], (len(early),))
         replaced.add([cuts[-1]], after[: len(late)], (len(late),))
-        for k, (starts, ends) in enumerate(itertools.pairwise(ranges)):
+        for k, (starts, ends) in enumerate(zip(self._starts, self._ends[1:], strict=True)):
             gaps = range(ends[0] - starts[-1], ends[-1] - starts[0] + 1)
-            weights = replaced.gap(k, gaps)
-            table = _table(rows[k + 1], first, weights, starts, ends)
-            group = replaced.add([cuts[k + 1], cuts[k]], table, (len(ends), len(starts)))
+            pair = self._capped(cuts[k], len(self._ends[k]), len(starts)), cuts[k + 1]
+            table = _table(rows[k + 1], first, replaced.gap(k, gaps), starts, ends)
+            group = replaced.add(pair[::-1], table, (len(ends), len(starts)))
             if not replaced.is_hidden(own.gaps[:, k]):
-                values = functools.partial(self._gap, cuts[k : k + 2], ends[0] - starts[0])
+                values = functools.partial(self._gap, pair, ends[0] - starts[0])
                 replaced.read_out(own.gaps[:, k], values, group, _by_gap, gaps[0])
 
     def _variables(self, ids: np.ndarray, values: range) -> np.ndarray:
@@ -52,10 +60,20 @@ class Segments:
         replaced = self.replaced
         if not replaced.is_hidden(ids):
             return ids
-        new = replaced.graph.add_hidden(
-            f"({replaced.forms.graph.variables.name(ids[0])})", len(values), ids.shape
-        )
-        replaced.add([new], replaced.weights(ids, values).table(), (len(values),))
+        name = replaced.forms.graph.variables.name(ids[0])
+        new = replaced.graph.add_hidden(f"({name})", len(values), ids.shape)
+        if replaced.is_read(ids).any():
+            replaced.add([new], replaced.weights(ids, values).table(), (len(values),))
+        return new
+
+    def _capped(self, ids: np.ndarray, size: int, fewer: int) -> np.ndarray:
+        """Variables whose last state stands for all the later ones of these."""
+        if fewer == size:
+            return ids
+        graph, states = self.replaced.graph, np.arange(size)
+        new = graph.add_hidden(f"({graph.variables.name(ids[0])}, up to the last row)", fewer, ids.shape)
+        pattern = Pattern(states * fewer + np.minimum(states, fewer - 1), np.zeros(size, np.int32), 1)
+        self.replaced.add([ids, new], np.zeros((1, 1), graph.dtype), (size, fewer), pattern=pattern, defines=True)
         return new
 
     def _gap(self, cuts: Sequence[np.ndarray], offset: int, states: Sequence[Array]) -> Array:

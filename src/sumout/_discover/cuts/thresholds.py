@@ -1,23 +1,27 @@
 """Discovery in which a comparison of a cut with a row's threshold reads a small variable, and not the cut."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
+from sumout import dtypes
 from sumout._base.arrays import numbered
 from sumout._discover import linear
 from sumout._discover.align import apply
 from sumout._discover.cuts.forms import Forms
 from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import Part, Sum, Value, force, size_of
+from sumout._discover.lazy import Part, Sum, Value, force, reads_variables, size_of
 from sumout._discover.movement import by_column, columns_at
-from sumout._discover.table import Table, filled
+from sumout._discover.rules.cumulative import running_sum
+from sumout._discover.table import Table, filled, plain
 from sumout._ir import axes
 from sumout._ir.elementwise import ADD, AND, NOT, Op, cast_to
-from sumout._ir.program import Step
+from sumout._ir.primitives import ELEMENTWISE
+from sumout._ir.program import Program, Step
 
 # A variable that is compared with fewer thresholds than this at once is read as it is.
 MIN_THRESHOLDS = 8
@@ -25,6 +29,7 @@ MIN_THRESHOLDS = 8
 _TESTS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 COMPARISONS = frozenset(_MIRRORED)
+_DEFERRED = ("reduce_max", "reduce_min", "scatter-add")
 
 
 class Cuts(Protocol):
@@ -38,13 +43,87 @@ class Cuts(Protocol):
     def implied(self, difference: Table) -> Table:
         """A known table of forms, with their states clipped to what the order of the cuts implies."""
 
-    def unless_negative(self, difference: Table, value: Table) -> Table:
-        """The value; or, if a possible state makes the difference negative, one that no factor may read."""
+    def can_be_negative(self, difference: Table) -> bool:
+        """Whether a known table of forms is negative in some possible state."""
+
+
+class _Deferred(NamedTuple):
+    """A step that would tie cuts together, and is not run unless something reads it as it is."""
+
+    step: Step
+    operands: list[Value]
+    result: Callable[[], Value]
 
 
 @dataclass(frozen=True)
 class Thresholding(Interpreter):
     cuts: Cuts = field(kw_only=True)
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
+        return list(map(_resolved, program.walk(inputs, plain, self._deferring)))
+
+    def _deferring(self, step: Step, operands: list[Any]) -> Sequence[Value | _Deferred]:
+        waiting = [x for x in operands if isinstance(x, _Deferred)]
+        if step.name == "select_n" and _is_data(which := operands[0]) and which.values.size == 1:
+            return [linear.select(*operands)]
+        if len(waiting) == 1 and all(x is waiting[0] or _is_data(x) for x in operands):
+            if (found := self._fused(step, operands, waiting[0])) is not None:
+                return [found]
+            is_deferred = step.name in ELEMENTWISE and axes.sorted_search(waiting[0].step) is not None
+        elif waiting or not any(map(reads_variables, operands)) or not all(map(size_of, operands)):
+            is_deferred = False
+        elif (search := axes.sorted_search(step)) is not None:
+            if (found := self._search(search, *operands, step.result_types[0])) is not None:
+                return [found]
+            is_deferred = True  # It may go unused, as one of the two searches in `digitize` does.
+        else:
+            is_deferred = step.name in _DEFERRED
+
+        @functools.cache
+        def results() -> Sequence[Value]:
+            values = list(map(_resolved, operands))
+            with step.at_source():
+                return self.apply(step, values)
+
+        return [_Deferred(step, operands, lambda: results()[0])] if is_deferred else results()
+
+    def _fused(self, step: Step, operands: list[Any], inner: _Deferred) -> Value | None:
+        """A step and the deferred one that it reads, as thresholds on each cut."""
+        if step.name in _TESTS and inner.step.name in ("reduce_min", "reduce_max"):
+            name, bound = (step.name, operands[1]) if operands[0] is inner else (_MIRRORED[step.name], operands[0])
+            return self._bounded(name, inner.step, inner.operands[0], bound, step.result_types[0].shape)
+        if step.name == "cumsum" and inner.step.name == "scatter-add" and not axes.runs_backwards(step):
+            return self._steps(inner.step, *inner.operands)
+        return None
+
+    def _bounded(self, name: str, extreme: Step, value: Value, bound: Table, shape: Any) -> Value | None:
+        """A test of the least or greatest of some whole numbers is one of all of them, or of any."""
+        if self.cuts.forms.probed(value) is None or extreme.result_types[0].shape != shape:
+            return None
+        worked = axes.worked_axes(extreme)
+        kept = axes.other_axes(len(value.shape), worked)
+        order = [kept.index(a) if a in kept else None for a in range(len(value.shape))]
+        bound = linear.rearrange(linear.stretch(bound, shape), order, value.shape)
+        is_any = (extreme.name == "reduce_min") == (name in ("lt", "le"))
+        each = apply(_test(name), force(value), bound)
+        return linear.flags(linear.total(linear.violations(each, is_any), worked), is_any)
+
+    def _steps(self, scatter: Step, base: Value, indices: Value, updates: Value) -> Value | None:
+        """The running sum of a vector with updates added at the cuts, as in `repeat`, steps up at each."""
+        view, count = axes.indexing(scatter), size_of(updates)
+        if len(base.shape) > 1 or size_of(indices) != count or not dtypes.is_numeric(base.dtype):
+            return None
+        places, shape = force(linear.reshape(indices, (count,))), (*base.shape, count)
+        if not self._reads_cuts(places) or places.values.min() < 0 or dtypes.is_bool(base.dtype):
+            return None
+        if view.clamps:
+            places = places.holding(np.minimum(places.values, shape[0] - 1))
+        rows = plain(np.broadcast_to(np.arange(shape[0])[:, None], shape))
+        if (is_past := self._compare("le", linear.stretch(places, shape), rows)) is None:
+            return None
+        added = linear.stretch(linear.reshape(updates, (count,)), shape)
+        steps = linear.select(is_past, filled(0, base.dtype, shape), added)
+        return linear.add(running_sum(linear.number(base), 0), linear.total(linear.number(steps), [1]))
 
     def apply(self, step: Step, values: list[Value]) -> Sequence[Value]:
         found, shapes = None, [kind.shape for kind in step.result_types]
@@ -55,8 +134,6 @@ class Thresholding(Interpreter):
                 found = self._guard(*(linear.stretch(x, shapes[0]) for x in values))
             elif step.name in ("add", "sub"):
                 values = self._without_growth(values)
-            elif (search := axes.sorted_search(step)) is not None:
-                found = self._search(search, *values, step.result_types[0])
         results = super().apply(step, values) if found is None else [found]
         for result in results:
             self.cuts.forms.attach(result)
@@ -76,17 +153,14 @@ class Thresholding(Interpreter):
         return values
 
     def _guard(self, which: Value, *cases: Value) -> Value | None:
-        """Keep a known condition apart from the traced value that it guards, so that it can show an order."""
-        for passes, case in enumerate(cases if len(cases) == 2 and self._reads_cuts(which) else ()):
-            other = cases[1 - passes]
-            if (
-                isinstance(case, Table)
-                and not case.known
-                and isinstance(other, Table)
-                and other.is_all(-np.inf)
-            ):
-                flags = apply(cast_to(np.dtype(bool)), force(which))
-                return linear.guarded(case, linear.violations(flags, negated=not passes))
+        """Keep a guard apart from its value where either is traced, so that the other can show an order."""
+        for passes, case in enumerate(cases if len(cases) == 2 and isinstance(which, Table) else ()):
+            if not (isinstance(other := cases[1 - passes], Table) and other.is_all(-np.inf)):
+                continue
+            is_traced = isinstance(case, Table) and not case.known
+            if (self._reads_cuts(which) and is_traced) or (not which.known and isinstance(case, Sum)):
+                flags = apply(cast_to(np.dtype(bool)), which)
+                return linear.guarded(linear.number(case), linear.violations(flags, negated=not passes))
         return None
 
     def _compare(self, name: str, left: Value, right: Value) -> Table | None:
@@ -100,8 +174,7 @@ class Thresholding(Interpreter):
         forms, test, shape = self.cuts.forms, _TESTS[name], left.shape
         if not _is_data(right):
             difference = self._difference(left, right)
-            op = Op(test, getattr(jnp, test.__name__))
-            return difference and apply(op, self.cuts.implied(difference), filled(0, int, shape))
+            return difference and apply(_test(name), self.cuts.implied(difference), filled(0, int, shape))
         probed = forms.probed(left) if isinstance(left, Sum) else None
         if probed is not None and (found := forms.split(probed, shape)) is not None:
             return self._thresholds(test, found[0], found[1].spread(), force(right).spread())
@@ -149,7 +222,7 @@ class Thresholding(Interpreter):
         shape = (*kind.shape, size)
         lined, places = linear.rearrange(edges, [axis, *others]), np.arange(size)
         steps = self._difference(linear.rows(lined, places), linear.rows(lined, np.maximum(places - 1, 0)))
-        if steps is None:
+        if steps is None or self.cuts.can_be_negative(steps):
             return None
         batch, unshared = range(search.batch_axes), [None] * (len(others) - search.batch_axes)
         flags = self._compare(
@@ -157,10 +230,15 @@ class Thresholding(Interpreter):
             linear.rearrange(edges, [*others, *[None] * extra, axis], shape),
             linear.rearrange(keys, [*batch, *unshared, *range(len(batch), len(keys.shape)), None], shape),
         )
-        if flags is None:
-            return None
-        counts = linear.total(apply(cast_to(kind.dtype), flags), [len(kind.shape)])
-        return self.cuts.unless_negative(steps, force(counts))
+        return flags and linear.total(apply(cast_to(kind.dtype), flags), [len(kind.shape)])
+
+
+def _test(name: str) -> Op:
+    return Op(_TESTS[name], getattr(jnp, _TESTS[name].__name__))
+
+
+def _resolved(value: Value | _Deferred) -> Value:
+    return value.result() if isinstance(value, _Deferred) else value
 
 
 def _is_data(value: Value) -> bool:
