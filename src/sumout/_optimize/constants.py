@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Shape, contract
+from sumout._base.arrays import Shape, contract, is_known
 from sumout._discover import linear
 from sumout._discover.interpret import Interpreter
 from sumout._discover.lazy import force
@@ -180,7 +180,10 @@ def _moved(step: Step, given: Sequence[Constancy], moved: range) -> list[Constan
             ]
         return [force(table).spread() for table in Interpreter().apply(step, list(tables))]
 
-    return [Constancy(*pair) for pair in zip(move("kind"), move("value"), strict=True)]
+    kinds, values = move("kind"), move("value")
+    if not all(map(is_known, [*kinds, *values])):  # A very large result is left to XLA.
+        return None
+    return [Constancy(*pair) for pair in zip(kinds, values, strict=True)]
 
 
 def _sum(constancy: Constancy, shape: Shape, along: axes.Axes) -> Constancy:

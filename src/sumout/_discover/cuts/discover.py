@@ -33,6 +33,8 @@ from sumout._ir.program import Program, Step
 
 # Finding forms takes time that grows with the square of the number of variables that may be cuts.
 _MAX_CUTS = 2048
+# Tables of rows by the cuts' joint states are cheap enough up to this many entries.
+MIN_ENTRIES = 10_000
 
 
 class NoCutsError(Exception):
@@ -40,8 +42,11 @@ class NoCutsError(Exception):
 
 
 def possible_cuts(program: Program, variables: Variables) -> list[int]:
-    """A quick test: the blocks with many states that reach a comparison with many times their elements."""
-    found, room = [], _MAX_CUTS
+    """A quick test: the blocks with many states that reach a comparison with many times their elements.
+
+    There are none if a table of all the comparisons by all their joint states would be small.
+    """
+    found, room, rows = [], _MAX_CUTS, 0
     for which, block in enumerate(variables.blocks):
         count, reached = math.prod(block.shape), {program.inputs[which]}
         for step in program.steps if block.size >= thresholds.MIN_THRESHOLDS and 0 < count <= room else ():
@@ -49,9 +54,10 @@ def possible_cuts(program: Program, variables: Variables) -> list[int]:
                 reached.update(x for x in step.outputs if x is not None)
                 if _compared(step) >= thresholds.MIN_THRESHOLDS * count:
                     found.append(which)
-                    room -= count
+                    room, rows = room - count, max(rows, _compared(step))
                     break
-    return found
+    states = math.prod(variables.blocks[i].size ** math.prod(variables.blocks[i].shape) for i in found)
+    return found if rows * states >= MIN_ENTRIES else []
 
 
 def _compared(step: Step) -> int:
