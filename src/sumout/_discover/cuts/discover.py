@@ -35,6 +35,8 @@ from sumout._ir.program import Program, Step
 _MAX_CUTS = 2048
 # Tables of rows by the cuts' joint states are cheap enough up to this many entries.
 MIN_ENTRIES = 10_000
+# To list an entry of a sweep takes the room of this many table entries.
+_ROOM_OF_ENTRY = 4
 
 
 class NoCutsError(Exception):
@@ -208,6 +210,7 @@ def _clipped(table: Table, states: np.ndarray) -> Table:
 
 def _cheapest(replaced: Replaced) -> Chain | Segments:
     ways = [way for way in (Segments(replaced), Chain(replaced)) if replaced.can_take(way.taken)]
+    ways = [way for way in ways if replaced.graph.variables.fits(_ROOM_OF_ENTRY * way.work)]
     if not ways:
         raise NoCutsError
     return min(ways, key=lambda way: way.work)

@@ -51,7 +51,7 @@ class _Deferred(NamedTuple):
     """A step that would tie cuts together, and is not run unless something reads it as it is."""
 
     step: Step
-    operands: list[Value]
+    operands: list[Any]
     result: Callable[[], Value]
 
 
@@ -69,7 +69,8 @@ class Thresholding(Interpreter):
         if len(waiting) == 1 and all(x is waiting[0] or _is_data(x) for x in operands):
             if (found := self._fused(step, operands, waiting[0])) is not None:
                 return [found]
-            is_deferred = step.name in ELEMENTWISE and axes.sorted_search(waiting[0].step) is not None
+            is_search = axes.sorted_search(waiting[0].step) is not None
+            is_deferred = step.name == "neg" or (is_search and step.name in ELEMENTWISE)
         elif waiting or not any(map(reads_variables, operands)) or not all(map(size_of, operands)):
             is_deferred = False
         elif (search := axes.sorted_search(step)) is not None:
@@ -89,23 +90,30 @@ class Thresholding(Interpreter):
 
     def _fused(self, step: Step, operands: list[Any], inner: _Deferred) -> Value | None:
         """A step and the deferred one that it reads, as thresholds on each cut."""
-        if step.name in _TESTS and inner.step.name in ("reduce_min", "reduce_max"):
-            name, bound = (step.name, operands[1]) if operands[0] is inner else (_MIRRORED[step.name], operands[0])
-            return self._bounded(name, inner.step, inner.operands[0], bound, step.result_types[0].shape)
+        if step.name in _TESTS:
+            is_first = operands[0] is inner
+            name, bound = (step.name, operands[1]) if is_first else (_MIRRORED[step.name], operands[0])
+            test = _test(name)
+            if inner.step.name == "neg":  # PyTensor writes a minimum as a negated maximum.
+                name, inner = _MIRRORED[name], inner.operands[0]
+                test = Op(*(lambda x, y, own=own: own(-x, y) for own in test))
+            if inner.step.name in ("reduce_min", "reduce_max") and inner.step.result_types[0].shape == step.result_types[0].shape:
+                is_any = (inner.step.name == "reduce_min") == (name in ("lt", "le"))
+                return self._bounded(test, is_any, inner, bound)
         if step.name == "cumsum" and inner.step.name == "scatter-add" and not axes.runs_backwards(step):
             return self._steps(inner.step, *inner.operands)
         return None
 
-    def _bounded(self, name: str, extreme: Step, value: Value, bound: Table, shape: Any) -> Value | None:
+    def _bounded(self, test: Op, is_any: bool, extreme: _Deferred, bound: Table) -> Value | None:
         """A test of the least or greatest of some whole numbers is one of all of them, or of any."""
-        if self.cuts.forms.probed(value) is None or extreme.result_types[0].shape != shape:
+        value, worked = _resolved(extreme.operands[0]), axes.worked_axes(extreme.step)
+        if self.cuts.forms.probed(value) is None or dtypes.is_unsigned(value.dtype):
             return None
-        worked = axes.worked_axes(extreme)
+        shape = extreme.step.result_types[0].shape
         kept = axes.other_axes(len(value.shape), worked)
         order = [kept.index(a) if a in kept else None for a in range(len(value.shape))]
         bound = linear.rearrange(linear.stretch(bound, shape), order, value.shape)
-        is_any = (extreme.name == "reduce_min") == (name in ("lt", "le"))
-        each = apply(_test(name), force(value), bound)
+        each = apply(test, force(value), bound)
         return linear.flags(linear.total(linear.violations(each, is_any), worked), is_any)
 
     def _steps(self, scatter: Step, base: Value, indices: Value, updates: Value) -> Value | None:
