@@ -22,11 +22,12 @@ from tests.support.brute import all_states, assert_posterior
 
 LOWERED = {
     "_base.arrays._MIN_DOT_WORK": 0,
-    "_discover.align._CROWDED": 2,
+    "_discover.slots._CROWDED": 2,
     "_discover.align._LARGE": 4,
     "_discover.cancellation._MAX_FORCED_WIDTH": 0,
     "_discover.folds.MAX_IN_TURN": 1,
     "_discover.hidden.MAX_SHARE": 1,
+    "_discover.rules.cancelling.pending.MAX_WRITTEN": 1,
     "_discover.rules.cumulative.MAX_SEPARATE_STEPS": 1,
     "_discover.rules.indexing._MAX_SELECTS": 0,
     "_discover.table.MAX_RUNS": 2,

@@ -6,7 +6,7 @@ They bring infinities and NaN in some states, zeros in data, large parts that ca
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import xlogy
+from jax.scipy.special import xlog1py, xlogy
 
 
 def sparse_data(p, shape):
@@ -141,7 +141,31 @@ def unsigned_index(p):
     )()
 
 
+def cancelling(p):
+    """Totals under functions that cancel, with zeros, infinities and signs that may vary."""
+    x = p.real()
+    axis, edges = p.axis(x), np.array([0.0, 0.4, 1.0, 0.7])
+    count = p.choice([lambda n: n, lambda n: x.shape[axis] - n, lambda n: n - 0.5])((x > 0.37).sum(axis))
+    chance = jnp.where(
+        p.flags(count.shape), edges[p.rng.integers(4, size=count.shape)], lax.logistic(p.theta[0])
+    )
+    factors = p.choice([jnp.exp, jnp.square, lambda x: -jnp.exp(x), lambda x: x + 0.25])(x)
+    term = p.choice(
+        [
+            lambda: xlogy(1.0 * count, chance),
+            lambda: xlog1py(1.0 * count, -chance),
+            lambda: jnp.where(count > 0, count * jnp.log(chance), 0),
+            lambda: jnp.log(chance**count * jnp.exp(jnp.sin(x).sum(axis))),
+            lambda: jnp.log(jnp.prod(factors, axis) * p.choice([1.5, -1.5])),
+            lambda: -((jnp.sqrt(factors.sum(axis)) / 3) ** 2),
+        ]
+    )()
+    p.terms.append(term.sum())
+    return x
+
+
 HAZARDS = [
+    cancelling,
     sparse_product,
     sparse_product,
     guarded_product,

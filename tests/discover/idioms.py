@@ -456,6 +456,12 @@ def loop_as_long_as_a_state(z, t):
 # These couple every variable.
 
 
+@narrow(3)
+def totals_under_functions_that_cancel(z, t):
+    prior = xlogy(one_hot(z, 3).sum(0), jax.nn.softmax(t[3:6])).sum()
+    return prior - jnp.linalg.norm(data(len(z)) - t[z]) ** 2 + jnp.log(jnp.exp(t[6 + z]).prod())
+
+
 @wide
 def function_of_a_count(z, t):
     return jnp.sin(t[0] * z.sum()) + jnp.var(t[z])

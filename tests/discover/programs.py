@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import xlogy
 
 from sumout import Discrete
 
@@ -165,7 +166,34 @@ def cond(p):
     return lax.cond(p.flags((2,)).all(), lambda: x * y, lambda: jnp.sin(x))
 
 
-OPERATIONS = [unary, binary, outer, select, logic, reduce, move, gather, scatter, dot, convolve, scan, cond]
+def cancel(p):
+    x = p.real()
+    axis = p.axis(x)
+    return p.choice(
+        [
+            lambda: jnp.log(2 * jnp.prod(2 + jnp.sin(x), axis)),
+            lambda: jnp.linalg.norm(2 + jnp.sin(x), axis=axis) ** 2,
+            lambda: xlogy(1.0 * (x > 0.37).sum(axis), jax.nn.sigmoid(p.theta[1])),
+        ]
+    )()
+
+
+OPERATIONS = [
+    cancel,
+    unary,
+    binary,
+    outer,
+    select,
+    logic,
+    reduce,
+    move,
+    gather,
+    scatter,
+    dot,
+    convolve,
+    scan,
+    cond,
+]
 
 
 class Density:

@@ -16,6 +16,7 @@ from sumout._discover.lazy import All, Sum, Value, force, reads_variables, size_
 from sumout._discover.linear import number
 from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.rules import control, custom, indexing, products, scans
+from sumout._discover.rules.cancelling.run import run_cancelling
 from sumout._discover.rules.cumulative import running, running_sum
 from sumout._discover.sparsity import with_zeros
 from sumout._discover.table import Table, plain
@@ -54,7 +55,7 @@ class Interpreter:
             return [force(value) for value in self.run(program, inputs)]
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Value]:
-        return program.walk(inputs, plain, self.apply)
+        return run_cancelling(self, program, inputs)
 
     def apply(self, step: Step, values: list[Value]) -> Sequence[Value]:
         if all(math.prod(kind.shape) == 0 for kind in step.result_types):

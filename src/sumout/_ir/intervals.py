@@ -74,7 +74,10 @@ def _apply(step: Step, operands: list[Interval]) -> Sequence[Interval]:
         return operands
     if step.name == "scan":
         return _scan(step, operands)
-    kind = step.result_types[0].dtype if step.outputs else None
+    is_even_power = step.name == "integer_pow" and step.eqn.params["y"] % 2 == 0
+    if is_even_power or (step.name == "mul" and step.inputs[0] == step.inputs[1]):
+        return [_POSITIVE]
+    kind = step.result_types[0].dtype
     if step.name == "convert_element_type" and not dtypes.is_bool(kind):
         (x,) = operands
         return [x if dtypes.is_inexact(kind) else Interval(float(np.floor(x.low)), float(np.ceil(x.high)))]

@@ -1,6 +1,7 @@
 """The body and the derivative of a primitive that carries its own rule, as programs."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +15,17 @@ def body_of(step: Step) -> tuple[Program, Sequence[int]] | None:
     """A program for the step's values, and the positions of the operands that it takes."""
     found = primal_call(step.eqn, step.operand_types)
     return None if found is None else (flatten(found[0]), found[1])
+
+
+def is_xlogy(step: Step) -> bool:
+    """Whether this is JAX's `xlogy` or `xlog1py`, whose rule gives the derivative of its body."""
+    if step.name != "custom_jvp_call":
+        return False
+    source = step.eqn.params["call_jaxpr"].debug_info
+    return (
+        source.func_name in ("xlogy", "xlog1py")
+        and Path(jax.__file__).parent in Path(source.func_filename or "").parents
+    )
 
 
 def linear_system[T](step: Step, operands: Sequence[T]) -> tuple[Program, Sequence[T], Sequence[T]]:

@@ -1,0 +1,1 @@
+"""Totals that pass through functions that cancel, and so are still Sums."""
