@@ -50,3 +50,9 @@ def test_a_slow_model_is_logged_once(monkeypatch, caplog):
         jax.eval_shape(lambda p: log_density(marginal, (2,), {}, {"p": p})[0], 0.5)
     sumout.pymc.marginalize(pymc_selection(2))
     assert caplog.text.count("Sampling will be slow") == 2
+
+
+def test_variables_that_are_left_out_are_shown():
+    with pymc_selection(2) as model:
+        pm.Poisson("next_year", 1 + model["label"])
+    assert "nothing observed depends on them\n  next_year\n" in str(sumout.pymc.explain(model))

@@ -115,4 +115,4 @@ def _in_every_state(summed: SummedTerms, compute: Compute, given: Any) -> dict[s
     tables = [every_state(graph, i, leaf.low) for i, leaf in enumerate(support.leaves)]
     tables += map(plain, jax.tree.leaves(given))
     found = Interpreter(graph, keeps_rules=False).run(flatten(jaxpr), tables)
-    return jax.tree.structure(results).unflatten(map(force, found))
+    return jax.tree.unflatten(jax.tree.structure(results), map(force, found))

@@ -36,8 +36,8 @@ class Cause(enum.Enum):
         "strip, or carry the dependence by continuous variables",
     )
     MANY_TABLES = (
-        "Summing exactly {needs}. No one table is too large, but there are {many}; the widest, of {shape}, "
-        "is over {names}.",
+        "Summing exactly {needs}. No one table is too large, but there are many: as much as {count:,} of the "
+        "widest, which is {shape}, over {names}.",
         "If those terms can be the same at every step or site, compute them once and index the result, so "
         "that they share a table. Otherwise use fewer states, or sum independent parts in separate calls",
     )
@@ -86,12 +86,12 @@ def refuse(
 
     Where the cause is given as one wide table, its variables `ids` may show a closer one.
     """
-    ids, many = np.unique(ids[ids >= 0]), "many"
+    ids = np.unique(ids[ids >= 0])
     if cause is Cause.WIDE_TABLE:
         table, are_few = joint_states(variables.sizes[ids]), len(ids) <= FEW_VARIABLES
         # A table that grows a variable at a time meets the budget while one element's would still fit.
         if variables.fits(table) and (are_few or entries // table > table):
-            cause, many = Cause.MANY_TABLES, f"{entries // table:,}"
+            cause = Cause.MANY_TABLES
         elif are_few:
             cause = Cause.MANY_STATES
     places = tuple(str(line) for line in dict.fromkeys(lines) if line is not None)
@@ -103,7 +103,7 @@ def refuse(
         needs=f"needs {format_bytes(refusal.needed)} or more, and the memory budget is "
         + format_bytes(variables.budget),
         shape=format_shape([variables.blocks[i].size for i in variables.block_of(ids[:64])]),
-        many=many,
+        count=entries // joint_states(variables.sizes[ids]) if cause is Cause.MANY_TABLES else None,
     )
     if advice is None:
         is_in_reach = refusal.needed <= _LARGE_MACHINE

@@ -4,8 +4,8 @@ import html
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,6 +61,12 @@ class Explanation:
             else:
                 parts.append(f"<div>{heading}</div>")
         return f"<div>{''.join(parts)}</div>"
+
+
+def with_left_out(explanation: Explanation, names: Collection[str]) -> Explanation:
+    """With the variables that a front end keeps out of the sum."""
+    rows = _section("Left out of the sum, as nothing observed depends on them", list(names))
+    return replace(explanation, text="\n".join([*rows, explanation.text])) if names else explanation
 
 
 def warn_if_slow(explanation: Explanation) -> None:

@@ -13,7 +13,7 @@ import numpyro
 from sumout._frontend.supports import Supports, read_supports, with_families
 from sumout._frontend.terms import Settings
 from sumout._graph.variables import DEFAULT_BUDGET
-from sumout._marginal.explain import Explanation, warn_if_slow
+from sumout._marginal.explain import Explanation, warn_if_slow, with_left_out
 from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context
 from sumout.numpyro._diagnosis import SummedOut
@@ -63,7 +63,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     call, inputs = survey(Call(marginal.model, args, kwargs))
     summed, held = marginal.summed(call, inputs)
     values = held | {name: own.kind for name, own in inputs.items()}
-    return summed.from_shapes(summed.marginal.explain, {name: values[name] for name in summed.inputs})
+    found = summed.from_shapes(summed.marginal.explain, {name: values[name] for name in summed.inputs})
+    return with_left_out(found, summed.barren)
 
 
 def as_marginal(model: Callable[..., Any], support: Supports | None = None) -> "MarginalModel":

@@ -18,7 +18,7 @@ from scipy.sparse import issparse
 from sumout._frontend.supports import latents_of
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._graph.support import Discrete
-from sumout._marginal.explain import Explanation
+from sumout._marginal.explain import Explanation, with_left_out
 from sumout.pymc._graphs import has_dims, like, shapes_of
 from sumout.pymc._joint import Joint
 from sumout.pymc._ranges import Range, Ranges
@@ -103,7 +103,7 @@ class Summation(SummedTerms):
 
     def explain(self) -> Explanation:
         """Plan the sum, which refuses an intractable one."""
-        return self.from_shapes(self.marginal.explain, self._kinds)
+        return with_left_out(self.from_shapes(self.marginal.explain, self._kinds), self.joint.barren)
 
     # Checks that raise: indices out of range, and asserts.
 
