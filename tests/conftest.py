@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sumout._marginal.cheapest import Planner
+
 jax.config.update("jax_enable_x64", True)
 # The tests compile thousands of small programs and run each once.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -47,4 +49,4 @@ def optimized():
 @pytest.fixture
 def always_hiding(monkeypatch):
     """Use hidden variables wherever they apply, whatever they cost."""
-    monkeypatch.setattr("sumout._marginal.analysis.cheapest", lambda plan: plan(True))
+    monkeypatch.setattr(Planner, "cheapest", Planner.with_hidden)

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 import sumout
+from sumout._marginal.cheapest import Planner
 from tests.discover.hazards import HAZARDS
 from tests.discover.programs import OPERATIONS, SUPPORT, Density
 from tests.support.brute import all_states, assert_posterior
@@ -34,9 +35,10 @@ LOWERED = {
     "_graph.builder._FEW_FACTORS": 0,
     "_marginal.cheapest.CARRY_SIZES": (4,),
     "_optimize.states.reduce.MAX_KEPT": 1,
-    "_marginal.analysis._MIN_MERGED_COMPONENTS": 0,
+    "_optimize.columns._MIN_SEARCHED": 0,
     "_optimize.distinct._MIN_POOLED": 0,
     "_optimize.layout.MIN_TUNED": 2,
+    "_plan.copies._MIN_COMPONENTS": 0,
 }
 STATES = all_states(SUPPORT)
 
@@ -53,7 +55,7 @@ def check(seed, thresholds=LOWERED):
             if seed % 2 and rng.random() < 0.5:
                 stack.enter_context(mock.patch(f"sumout.{name}", lowered))
         if seed % 3 == 0:
-            stack.enter_context(mock.patch("sumout._marginal.analysis.cheapest", lambda plan: plan(True)))
+            stack.enter_context(mock.patch.object(Planner, "cheapest", Planner.with_hidden))
         marginal, want = sumout.marginalize(logp, SUPPORT), logsumexp(scores)
         value, gradient = jax.value_and_grad(marginal)(theta) if seed % 5 == 0 else (marginal(theta), None)
         if not want < np.inf:

@@ -221,7 +221,10 @@ def test_too_many_pairs_of_change_points_are_refused():
     t = np.arange(3000)
 
     def logp(lengths, means):
-        return jnp.sin(lengths * means[0]).sum() + jnp.sin(means[(t[:, None] >= jnp.cumsum(lengths)).sum(1)]).sum()
+        return (
+            jnp.sin(lengths * means[0]).sum()
+            + jnp.sin(means[(t[:, None] >= jnp.cumsum(lengths)).sum(1)]).sum()
+        )
 
     with pytest.raises(IntractableError):
         marginalize(logp, Discrete(3000, 3), memory_budget=2**24).explain(MEANS)

@@ -56,7 +56,7 @@ def _search(
 ) -> tuple[list[np.ndarray] | None, bool]:
     """The codes of each carry's values, and whether those are all that it can reach."""
     guesses = [np.unique(_codes(table.values)) for table in start]
-    cut, most_values = None, getattr(graph, "most_values", None)
+    cut, most_values = None, graph.most_values
     for attempt in range(_MAX_GUESSES):
         try:
             with graph.trying():

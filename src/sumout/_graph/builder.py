@@ -46,13 +46,19 @@ class GraphBuilder:
     With `shortcuts`, rules may skip products with zero and distribute a parameter over a sum. Such a shortcut
     is exact for finite values, and otherwise makes NaN of some states that are not. If it `hides`, they may
     define hidden variables; `could_hide` says whether any rule met a value that might have become one.
+    A loop's carry that becomes one keeps at most `most_values` values.
     """
 
     def __init__(
-        self, variables: Variables, dtype: np.dtype, shortcuts: bool = True, hides: bool = False
+        self,
+        variables: Variables,
+        dtype: np.dtype,
+        shortcuts: bool = True,
+        hides: bool = False,
+        most_values: int | None = None,
     ) -> None:
         self.variables, self.dtype, self.shortcuts = variables, dtype, shortcuts
-        self.hides, self.could_hide = hides, False
+        self.hides, self.could_hide, self.most_values = hides, False, most_values
         self.definitions: dict[int, hidden.Definition] = {}  # by block
         self._defined: dict[object, np.ndarray] = {}
         self._arrays: dict[int, list[str]] = {}  # by block, the user's arrays that it comes from

@@ -1,15 +1,19 @@
 """Discover a factor graph as it is written and, where that is costly, by cuts or with hidden variables."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from sumout._discover.cuts.discover import NoCutsError
-from sumout._discover.discover import Discovered
+from sumout._discover.cuts.discover import NoCutsError, discover_cuts, possible_cuts
+from sumout._discover.discover import Discovered, discover
 from sumout._execute.protocol import Executor
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.readout import Readout
-from sumout._optimize.states.reduce import CutShortError
+from sumout._marginal.summations import Summations
+from sumout._marginal.traced import Traced
+from sumout._optimize.patterns.find import with_patterns
+from sumout._optimize.states.reduce import CutShortError, with_fewer_states
+from sumout._plan.tree import EliminationTree
 from sumout.errors import IntractableError
 
 # Less work than this for each sweep takes less time than a second analysis could win back.
@@ -27,54 +31,82 @@ MIN_COST_FOR_CUTS = 10_000
 class Planned(NamedTuple):
     graph: GraphBuilder
     discovered: Discovered
-    executor: Executor
-    readouts: Sequence[Readout] = ()
+    summations: Summations
+
+    @property
+    def work(self) -> int:
+        return self.summations.first.cost().work
 
     @property
     def cost(self) -> int:
         """The work of a sweep, and the largest array on the way to its tables."""
         sizes = (kind.size for step in self.discovered.program.steps for kind in step.result_types)
-        return self.executor.cost().work + max(sizes, default=0)
+        return self.work + max(sizes, default=0)
 
 
-def cheapest(plan: Callable[[bool], Planned]) -> Planned:
-    """`plan(hides)` discovers and plans. If it raises IntractableError both ways, this raises the first."""
-    try:
-        plain = plan(False)
-    except IntractableError as error:
+@dataclass(frozen=True)
+class Planner:
+    """Each method discovers the density's graph in one way, or raises IntractableError."""
+
+    traced: Traced
+    shortcuts: bool
+    executor_for: Callable[[EliminationTree], Executor]
+
+    def cheapest(self) -> Planned:
+        """If no way fits the budget, this raises the refusal of the density as it is written."""
         try:
-            return plan(True)
-        except IntractableError as other:
-            if error.refusal and other.refusal and 0 < other.refusal.needed < error.refusal.needed / 2:
-                error.add_note(f"sumout also tried variables of its own for partial results. {other}")
-        raise
-    work, tree = plain.executor.cost().work, plain.executor.tree
-    can_split = tree.largest_table >= MIN_TABLE and len(tree.widest) > 2
-    if plain.graph.could_hide and can_split and work >= MIN_WORK:
-        with contextlib.suppress(IntractableError):
-            other = plan(True)
-            return other if MIN_GAIN * other.executor.cost().work <= work else plain
-    return plain
+            plain = self._by_tables_or_cuts()
+        except IntractableError as error:
+            try:
+                return self.with_hidden()
+            except IntractableError as other:
+                if error.refusal and other.refusal and 0 < other.refusal.needed < error.refusal.needed / 2:
+                    error.add_note(f"sumout also tried variables of its own for partial results. {other}")
+            raise
+        tree = plain.summations.first.tree
+        can_split = tree.largest_table >= MIN_TABLE and len(tree.widest) > 2
+        if plain.graph.could_hide and can_split and plain.work >= MIN_WORK:
+            with contextlib.suppress(IntractableError):
+                other = self.with_hidden()
+                return other if MIN_GAIN * other.work <= plain.work else plain
+        return plain
 
+    def _by_tables_or_cuts(self) -> Planned:
+        traced = self.traced
+        if traced.as_written or not (cuts := possible_cuts(traced.program, traced.variables)):
+            return self._by_tables(self._builder())
 
-def with_short_carries(plan: Callable[[int | None], Planned]) -> Planned:
-    """`plan(most_values)` cuts each carry at that many values, and raises CutShortError if it needs more."""
-    for most_values in CARRY_SIZES:
-        with contextlib.suppress(CutShortError):
-            return plan(most_values)
-    return plan(None)
+        def by_cuts() -> Planned:
+            graph, found, readouts = discover_cuts(
+                traced.program, self._builder(), traced.lows, traced.names, cuts
+            )
+            return Planned(graph, found, Summations(found, self.executor_for, readouts))
 
+        try:
+            plain = self._by_tables(self._builder())
+        except IntractableError:
+            with contextlib.suppress(IntractableError, NoCutsError):
+                return by_cuts()
+            raise
+        if plain.cost >= MIN_COST_FOR_CUTS:
+            with contextlib.suppress(IntractableError, NoCutsError):
+                other = by_cuts()
+                return other if MIN_GAIN * other.cost <= plain.cost else plain
+        return plain
 
-def or_by_cuts(by_tables: Callable[[], Planned], by_cuts: Callable[[], Planned]) -> Planned:
-    """The cheaper plan. If there is neither, this raises the first one's IntractableError."""
-    try:
-        plain = by_tables()
-    except IntractableError:
-        with contextlib.suppress(IntractableError, NoCutsError):
-            return by_cuts()
-        raise
-    if plain.cost >= MIN_COST_FOR_CUTS:
-        with contextlib.suppress(IntractableError, NoCutsError):
-            other = by_cuts()
-            return other if MIN_GAIN * other.cost <= plain.cost else plain
-    return plain
+    def with_hidden(self) -> Planned:
+        """Each carry is first cut at a few values, which serves if no possible state needs more."""
+        for most_values in CARRY_SIZES:
+            with contextlib.suppress(CutShortError):
+                return self._by_tables(self._builder(hides=True, most_values=most_values))
+        return self._by_tables(self._builder(hides=True))
+
+    def _by_tables(self, graph: GraphBuilder) -> Planned:
+        traced, graph.postponed = self.traced, []
+        found = discover(traced.program, graph, traced.lows, traced.names, traced.as_written)
+        found = with_fewer_states(found, prunes=not traced.as_written)
+        found = with_patterns(found, graph, together=not traced.as_written)
+        return Planned(graph, found, Summations(found, self.executor_for))
+
+    def _builder(self, hides: bool = False, most_values: int | None = None) -> GraphBuilder:
+        return GraphBuilder(self.traced.variables, self.traced.dtype, self.shortcuts, hides, most_values)

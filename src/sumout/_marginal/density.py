@@ -17,12 +17,13 @@ from sumout._execute.choose import check_choice
 from sumout._execute.xla.sharding import automatic, placed_by_xla
 from sumout._graph.support import Support, read_support
 from sumout._ir.program import Program, flatten
-from sumout._marginal.analysis import Analysis, Traced
+from sumout._marginal.analysis import Analysis
 from sumout._marginal.arguments import Arguments, split_arguments
-from sumout._marginal.explain import Explanation, explain
+from sumout._marginal.explain import Explanation, explain, explain_sums
 from sumout._marginal.partial import add_what_fits
 from sumout._marginal.queries import Query, marginals, met_infinity, states, value
 from sumout._marginal.reuse import Batches, family
+from sumout._marginal.traced import Traced
 from sumout.errors import IntractableError
 
 _CACHED_ANALYSES = 16
@@ -81,8 +82,9 @@ class Density:
 
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
         analysis = self.analysis(args, kwargs)
-        merged = None if self.pointwise else analysis.merged
-        return explain(analysis.whole.executor, merged and merged.executor, len(self.support.leaves))
+        if self.pointwise:
+            return explain(analysis.whole.executor, len(self.support.leaves))
+        return explain_sums(analysis.summations, len(self.support.leaves))
 
     def _shared(self, query: Query, arguments: Arguments) -> tuple[Analysis, Arguments] | None:
         """An analysis that serves other batches of the integer data too, and the arguments for it."""

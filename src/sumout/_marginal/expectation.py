@@ -25,8 +25,8 @@ from sumout._graph.support import Support
 from sumout._ir.closure import detach
 from sumout._ir.compare import same_program
 from sumout._ir.program import flatten, trace
-from sumout._marginal.analysis import Traced
 from sumout._marginal.graphs import Clamped, Graph, neutral, own_columns
+from sumout._marginal.traced import Traced
 from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
 

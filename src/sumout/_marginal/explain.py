@@ -13,7 +13,9 @@ from sumout._base.text import counted, format_bytes, format_shape
 from sumout._execute.protocol import Executor
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
+from sumout._marginal.summations import Summations
 from sumout._plan.tree import EliminationTree
+from sumout.errors import IntractableError
 
 _MAX_ROWS = 20
 # From this many entries for each gradient on, a fit takes a good part of an hour.
@@ -113,13 +115,35 @@ def _slowness(tree: EliminationTree, work: int) -> str | None:
     )
 
 
-def explain(executor: Executor, merged: Executor | None, own_blocks: int) -> Explanation:
-    """`merged` runs one copy of each component, if the value uses that. Later blocks are hidden ones."""
+def explain_sums(summations: Summations, own_blocks: int) -> Explanation:
+    """The plan is that of the value if it does shared work first, or if no other fits the budget."""
+    value = summations.total.executor
+    notes = summations.reduced.notes if value.tree.groups == tuple(summations.reduced.groups) else ()
+    if notes or value.tree.copies is None:
+        return explain(value, own_blocks, value, summations.distinct.groups, notes)
+    try:
+        return explain(summations.whole.executor, own_blocks, value)
+    except IntractableError:
+        return explain(value, own_blocks, value, summations.distinct.groups)
+
+
+def explain(
+    executor: Executor,
+    own_blocks: int,
+    of_value: Executor | None = None,
+    groups: Sequence[FactorGroup] = (),
+    shared: Sequence[str] = (),
+) -> Explanation:
+    """The blocks after the user's own are hidden ones.
+
+    `of_value` is what the value runs on, and `groups` are the factors before the `shared` work was done.
+    """
+    of_value, groups = of_value or executor, groups or executor.tree.groups
     tree, cost = executor.tree, executor.cost()
     variables, own = tree.variables, int(tree.variables.starts[own_blocks])
     factor_entries = sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
     memory, held = (variables.bytes_for(n + factor_entries) for n in (cost.stored, cost.stored_per_device))
-    blocks, work = list(map(_block, variables.blocks)), (merged or executor).cost().work
+    blocks, work = list(map(_block, variables.blocks)), of_value.cost().work
     lines = [
         *_section("Variables", blocks[:own_blocks]),
         *(
@@ -127,15 +151,17 @@ def explain(executor: Executor, merged: Executor | None, own_blocks: int) -> Exp
             if blocks[own_blocks:]
             else ()
         ),
-        *_section("Factors", [_factors(variables, group) for group in tree.groups]),
+        *_section("Factors", [_factors(variables, group) for group in groups]),
+        *(_section("Shared work, for the value and its derivatives", shared) if shared else ()),
         *_section(
             f"Plan, on the {executor.name} executor", [f"{i}. {step}" for i, step in enumerate(cost.steps, 1)]
         ),
         f"Cost: {cost.work:,} table entries for each sweep, about {format_bytes(memory)} of tables",
     ]
-    if merged is not None:
+    if (reduced := of_value.tree).copies is not None and reduced.copies.max() > 1:
+        parts = reduced.copies[reduced.order[reduced.parent < 0]]
         lines.append(
-            f"Copies: {merged.tree.components:,} of {tree.components:,} independent parts differ, so the "
+            f"Copies: {len(parts):,} of {parts.sum():,} independent parts differ, so the "
             f"value and its derivatives take {work:,} entries"
         )
     if cost.devices is not None:
@@ -143,11 +169,11 @@ def explain(executor: Executor, merged: Executor | None, own_blocks: int) -> Exp
             f"On each of {cost.devices} devices: {cost.work_per_device:,} entries, "
             f"at most {format_bytes(held)}"
         )
-    if slow := _slowness(tree, work):
+    if slow := _slowness(reduced, work):
         lines.append(slow)
     return Explanation(
         variables=own,
-        factors=sum(len(group.scopes) for group in tree.groups),
+        factors=sum(len(group.scopes) for group in groups),
         steps=len(cost.steps),
         largest_table=tree.largest_table,
         work=cost.work,

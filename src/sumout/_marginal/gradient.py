@@ -17,7 +17,7 @@ from sumout._base.arrays import usual_promotion
 from sumout._base.batching import all_in_batch
 from sumout._ir import rules
 from sumout._ir.program import Program
-from sumout._marginal.analysis import Summation
+from sumout._marginal.summations import Summation
 from sumout._optimize.limits import limit_gradient
 from sumout.errors import IntractableError
 

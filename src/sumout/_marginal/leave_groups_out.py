@@ -70,7 +70,7 @@ class LeaveGroupsOut:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Of one turn."""
-        return explain(self._chosen(args, kwargs)[1], None, len(self._apart.support.leaves))
+        return explain(self._chosen(args, kwargs)[1], len(self._apart.support.leaves))
 
     def _chosen(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Density, Executor]:
         """Each observation is one table, unless one is too wide, as an event over a whole chain is.

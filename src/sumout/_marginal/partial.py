@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sumout._graph.refusals import Refusal
-from sumout._marginal.analysis import Traced
+from sumout._marginal.traced import Traced
 from sumout.errors import IntractableError, SumoutError
 
 # Each attempt is a whole analysis, and a refusal should be quick.

@@ -18,15 +18,15 @@ from jax import Array, lax
 from sumout import dtypes
 from sumout._base.batching import all_in_batch
 from sumout._base.semiring import finite_or_zero, logsumexp
-from sumout._execute.choose import choose_executor
 from sumout._execute.protocol import Executor
 from sumout._graph.builder import Values
 from sumout._graph.readout import read_states
-from sumout._marginal.analysis import Analysis, Summation
+from sumout._marginal.analysis import Analysis
 from sumout._marginal.expectation import Statistic, mean_of, tilted
 from sumout._marginal.filtering import Filter
 from sumout._marginal.gradient import with_limits
 from sumout._marginal.graphs import Graph
+from sumout._marginal.summations import Summation
 from sumout._marginal.top_k import likeliest
 from sumout._plan.times import Question, with_hidden
 
@@ -43,7 +43,7 @@ class Static:
 
 def value(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
     """The log of the sum over all states."""
-    summation = analysis.merged or analysis.whole
+    summation = analysis.summations.total
     total = with_limits(functools.partial(_log_total, summation), summation)(*parameters)
     return total, total
 
@@ -162,16 +162,13 @@ def leave_one_out(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Arra
 
 def met_infinity(analysis: Analysis, parameters: Sequence[Array]) -> Array:
     """Whether a shortcut of the analysis was not exact at these parameters."""
-    return jnp.asarray(analysis.whole.tables.evaluate(parameters)[0].met_infinity)
+    return jnp.asarray(analysis.values_only.evaluate(parameters)[0].met_infinity)
 
 
 def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Graph, Values]:
     tables, executor = analysis.whole
     values = tables.evaluate(parameters)[0]
-    make = functools.partial(
-        choose_executor, dtype=analysis.dtype, mesh=analysis.mesh, choice=analysis.choice
-    )
-    return Graph(executor.tree, values.tables, analysis.dtype, make), values
+    return Graph(executor.tree, values.tables, analysis.dtype, analysis.executor_for), values
 
 
 def if_posterior[T](analysis: Analysis, values: Values, total: Array, answer: T) -> tuple[Array, T]:

@@ -41,7 +41,7 @@ class Batches:
         Tracing hides copies, so the value shares only from a second batch on, and if the first had none.
         """
         changed = tuple(i for i in arguments.data if arguments.keys[i] != self._first[i])
-        if is_value and (not changed or self._analysis.merged):
+        if is_value and (not changed or self._analysis.summations.total.executor.tree.copies is not None):
             return None
         for positions in [changed] if is_value else [tuple(arguments.data), changed]:
             if positions and all(_keeps_its_values(arguments.leaves[i]) for i in positions):

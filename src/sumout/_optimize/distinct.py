@@ -31,9 +31,11 @@ from sumout._discover.rules import indexing
 from sumout._discover.table import plain
 from sumout._ir import axes, rules
 from sumout._ir.carries import moved_operands
-from sumout._ir.elementwise import op_of
+from sumout._ir.elementwise import is_elementwise, op_of
 from sumout._ir.primitives import ELEMENTWISE, REDUCTIONS
 from sumout._ir.program import Program, Step
+from sumout._optimize.counting import count_terms
+from sumout._optimize.sums import counted_sum
 from sumout.errors import SumoutError
 
 # Smaller arrays are computed whole.
@@ -133,7 +135,7 @@ def _pooled(step: Step, operands: list[Pooled], keeps_rules: bool) -> list[Poole
         return _elementwise(step, operands)
     if moved:
         return _moved(step, operands, moved)
-    if step.name == "custom_jvp_call" and not step.eqn.params.get("num_consts"):
+    if step.name == "custom_jvp_call" and all(x.is_data for x in operands[: step.eqn.params["num_consts"]]):
         body = rules.body_of(step)[0]  # type: ignore[index]
         return _with_rule(step, body, operands) if keeps_rules else _run(body, operands, keeps_rules)
     return None
@@ -153,29 +155,43 @@ def _joint(parts: Sequence[Pooled], shape: Shape) -> tuple[np.ndarray, list[np.n
         return index, [np.arange(count) if own is index else np.zeros(count, int) for own in indices]
     indices = list(np.broadcast_arrays(*indices, np.zeros((1,) * len(shape)))[:-1])
     first, index = numbered([own.ravel() for own in indices])
+    for part, own in zip(parts, indices, strict=True):
+        if not part.is_data and part.count == len(first):  # Its order saves a gather.
+            first, index = first[np.argsort(own.flat[first])], own.ravel()
+            break
     return index.reshape(indices[0].shape), [own.flat[first] for own in indices]
 
 
-def _elementwise(step: Step, operands: Sequence[Pooled]) -> list[Pooled] | None:
-    shape = step.result_types[0].shape
+def _aligned(operands: Sequence[Pooled], shape: Shape) -> list[Pooled] | None:
+    """The operands of an element-wise step, all with one index. None if it would not repeat enough."""
     if not all(_repays(x.count, shape) for x in operands):
         return None
     index, places = _joint(operands, shape)
     if not _repays(len(places[0]), shape):
         return None
-    values = [take(x.distinct.pool, own) for x, own in zip(operands, places, strict=True)]
-    return [Pooled(op_of(step).device(*values), index, shape)]
+    return [
+        Pooled(_read(x.distinct.pool, own), index, shape) for x, own in zip(operands, places, strict=True)
+    ]
+
+
+def _elementwise(step: Step, operands: Sequence[Pooled]) -> list[Pooled] | None:
+    aligned = _aligned(operands, step.result_types[0].shape)
+    return aligned and [replace(aligned[0], pool=op_of(step).device(*(x.pool for x in aligned)))]
+
+
+def _read(pool: Array, places: np.ndarray) -> Array:
+    return pool if np.array_equal(places, np.arange(pool.size)) else take(pool, places)
 
 
 def _moved(step: Step, operands: Sequence[Pooled], moved: range) -> list[Pooled] | None:
-    sources = [operands[i] for i in moved]
+    sources = list(dict.fromkeys(operands[i] for i in moved))
     if not all(x.is_data for i, x in enumerate(operands) if i not in moved) or not _repays(
         sum(x.count for x in sources), max((kind.shape for kind in step.result_types), key=math.prod)
     ):
         return None
-    starts = dict(zip(moved, np.cumsum([0, *(x.count for x in sources)]), strict=False))
+    starts = dict(zip(sources, np.cumsum([0, *(x.count for x in sources)]), strict=False))
     tables = [
-        plain(np.broadcast_to(x.distinct.index + starts[i], x.shape) if i in moved else x.pool)
+        plain(np.broadcast_to(x.distinct.index + starts[x], x.shape) if i in moved else x.pool)
         for i, x in enumerate(operands)
     ]
     if step.name == "gather":
@@ -215,6 +231,13 @@ def _reduced(step: Step, operand: Pooled) -> list[Pooled] | None:
     if len(rows) < _MIN_POOLED:
         return None
     first, index = numbered(rows.T)
+    may_count = holds_counts and dtypes.is_floating(operand.pool.dtype)
+    if may_count and (counted := count_terms(rows.reshape(*shape, -1), len(first) * rows.shape[1])):
+        sums = counted_sum(take(operand.pool, counted.rows), counted.counts)
+        if sums.size == len(rows):
+            return [_whole(sums.reshape(shape))]
+        index = counted.row[:, None] * sums.shape[1] + counted.column
+        return [Pooled(sums.ravel(), index.reshape(shape), shape)]
     if not _repays(len(first), shape):
         return None
     return [Pooled(reduce(take(operand.pool, rows[first])), index.reshape(shape), shape)]
@@ -229,6 +252,11 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
         return None
     if not active or (rule := rules.tangents_if_linear(step, active)) is None:
         return None
+    if is_elementwise(body):  # Then so is the new call, with no gather inside it.
+        shape = step.result_types[0].shape
+        if (aligned := _aligned(operands, shape)) is None:
+            return None
+        operands = [aligned[i] if i in staged and x.shape == shape else x for i, x in enumerate(operands)]
     values = _run(body, operands, keeps_rules=False)
     derivatives = _run(rule, [*operands, *(operands[i] for i in active)], keeps_rules=False)
     if any(x.index is None and not x.is_data for x in [*values, *derivatives]):
@@ -264,7 +292,7 @@ def _fitted(result: Pooled, index: np.ndarray) -> Array | None:
     own, index = np.broadcast_arrays(result.distinct.index, index)  # type: ignore[arg-type]
     places = np.empty(index.max() + 1, int)
     places[index] = own
-    return None if (places[index] != own).any() else jnp.asarray(take(result.distinct.pool, places))
+    return None if (places[index] != own).any() else jnp.asarray(_read(result.distinct.pool, places))
 
 
 @jax.custom_jvp

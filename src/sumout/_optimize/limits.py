@@ -16,10 +16,12 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array, is_known
+from sumout._base.semiring import finite_or_zero
 from sumout._ir import primitives, rules, views
 from sumout._ir.carries import carrying_steps, moved_operands
 from sumout._ir.program import Program, Step, flatten
 from sumout._optimize.overflow import constant, frozen, past_overflow, varies
+from sumout._optimize.sums import COUNTED_SUM, LOG_SUM, log_sum
 
 # An adjoint that overflows is held this far below the largest float, so that times zero it is still zero.
 _HEADROOM = 2.0**-20
@@ -101,7 +103,17 @@ class _Limits:
         self.unresolved: Array | None = None
 
     def run(self, program: Program, inputs: Sequence[_Value]) -> list[_Value]:
-        return program.walk(inputs, _Value, self._apply)
+        moving = set[int | None](program.inputs)
+
+        def apply(step: Step, operands: list[_Value]) -> list[_Value]:
+            if step.name == "stop_gradient" or moving.isdisjoint(step.inputs):
+                results = step.bind(*(x.value for x in operands))
+                return [_Value(x, is_positive=_stays_positive(step, operands)) for x in results]
+            found = zip(step.outputs, step.result_types, strict=True)
+            moving.update(var for var, kind in found if var is not None and dtypes.is_inexact(kind.dtype))
+            return self._apply(step, operands)
+
+        return program.walk(inputs, _Value, apply)
 
     def _give_up(self, operands: Sequence[_Value], where: Array = True) -> None:
         for order in (x.order for x in operands if x.order is not None):
@@ -118,12 +130,12 @@ class _Limits:
             # A branch that is taken at zero alone has the derivative of neither side.
             gap = values[0] - values[1]
             self._flag(jnp.where((values[0] == 0) & (values[1] == 0), gap, 0))
-        if not any(map(varies, values)) or not rules.inexact_results(step) or name == "stop_gradient":
+        if not any(map(varies, values)) or not rules.inexact_results(step):
             return [_Value(x) for x in step.bind(*values)]
         if is_real and name == "custom_jvp_call" and (results := self._custom(step, operands)):
             return results
         if is_real and any(x.order is not None for x in operands):
-            if _is_linear(step):
+            if _is_linear(step) or name == COUNTED_SUM:
                 return self._linear(step, operands)
             if name in _RULES and (result := _RULES[name](self, step, *operands)) is not None:
                 return [result]
@@ -189,6 +201,20 @@ class _Limits:
         finite = lax.is_finite(value)
         return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, constant(value), 0))
 
+    def log_sum(self, step: Step, x: _Value) -> _Value:
+        """A zero term adds its slope to a positive sum. A sum of zeros is a zero, with the slope of them all."""
+        vanishes, value = x.order == 1, log_sum(frozen(x.value, x.order != 0))
+        rests = jnp.where(vanishes, x.rest, -np.inf)
+        is_zero = value == -np.inf
+        scale = constant(jnp.where(is_zero, log_sum(rests), value))
+        gaps = rests - jnp.expand_dims(finite_or_zero(scale), -3)
+        # Past half the range of floats, the marginal that this slope meets may have underflowed.
+        is_far = gaps > np.log(jnp.finfo(value.dtype).max) / 2
+        self._give_up([x], is_far | ((x.order < 1) & (x.rest > -np.inf)))
+        change = (_saturated_exp(gaps) * (x.order - constant(x.order))).sum(-3)
+        order = jnp.where(is_zero & (scale > -np.inf), 1 + change, 0)
+        return _Value(value + jnp.where(is_zero, 0, change), order, scale)
+
     def _custom(self, step: Step, operands: list[_Value]) -> list[_Value] | None:
         """The call's own rule for the results where that is finite, and its body for the others."""
         values, body = [constant(x.value) for x in operands], flatten(views.custom_body(step.eqn))
@@ -216,6 +242,7 @@ _RULES: dict[str, Callable[..., _Value | None]] = {
     "exp": _Limits.exp,
     "abs": _Limits.absolute,
     "reduce_max": _Limits.largest,
+    LOG_SUM: _Limits.log_sum,
 }
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,37 +11,29 @@ from sumout._base.arrays import members, numbered, ragged_arange
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 
-
-class Merged(NamedTuple):
-    """One component of each kind. By variable, how many copies it stands for: 0 if it is left out.
-
-    `columns` has, for each of the `groups`, the columns of the old table that make up its new one.
-    """
-
-    copies: np.ndarray
-    groups: list[FactorGroup]
-    columns: list[np.ndarray]
+# With fewer components than this, looking for copies costs more than it can save.
+_MIN_COMPONENTS = 128
 
 
-def merge(variables: Variables, groups: Sequence[FactorGroup], kinds: Sequence[np.ndarray]) -> Merged | None:
+def merge(variables: Variables, groups: Sequence[FactorGroup]) -> tuple[np.ndarray, list[FactorGroup]] | None:
     """Keep one of each set of equal components; None if that saves less than half of the factors.
 
-    `kinds` labels the columns of each group, and columns with one label have equal values.
+    Gives, by variable, how many copies it stands for, which is 0 if it is left out; and the factors kept.
     """
     count = sum(len(group.scopes) for group in groups)
-    if not count or 2 * sum(int(kind.max(initial=0)) + 1 for kind in kinds) > count:
+    if not count or 2 * sum(group.width for group in groups) > count:
         return None
     component = _components(len(variables), groups)
-    copies = _copies(*_descriptions(variables, groups, kinds, component))[component]
+    if component.max() + 1 < _MIN_COMPONENTS:
+        return None
+    copies = _copies(*_descriptions(variables, groups, component))[component]
     kept = [np.flatnonzero(copies[group.scopes[:, 0]]) for group in groups]
     if 2 * sum(map(len, kept)) > count:
         return None
-    merged = Merged(copies, [], [])
-    for group, kind, factors in zip(groups, kinds, kept, strict=True):
-        first, columns = numbered([kind[group.columns[factors]]])
-        merged.groups.append(replace(group, scopes=group.scopes[factors], columns=columns, width=len(first)))
-        merged.columns.append(group.columns[factors][first])
-    return merged
+    pairs = zip(groups, kept, strict=True)
+    return copies, [
+        replace(group, scopes=group.scopes[own], columns=group.columns[own]) for group, own in pairs
+    ]
 
 
 def _components(count: int, groups: Sequence[FactorGroup]) -> np.ndarray:
@@ -53,14 +44,14 @@ def _components(count: int, groups: Sequence[FactorGroup]) -> np.ndarray:
 
 
 def _descriptions(
-    variables: Variables, groups: Sequence[FactorGroup], kinds: Sequence[np.ndarray], component: np.ndarray
+    variables: Variables, groups: Sequence[FactorGroup], component: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each variable and factor: a number for its role within its component, and that component."""
     rank = np.empty(len(component), int)
     rank[np.argsort(component, kind="stable")] = ragged_arange(np.bincount(component))
     parts = [(numbered([rank, variables.sizes[:-1]]), component)]
-    for group, kind in zip(groups, kinds, strict=True):
-        parts.append((numbered([kind[group.columns], *rank[group.scopes].T]), component[group.scopes[:, 0]]))
+    for group in groups:
+        parts.append((numbered([group.columns, *rank[group.scopes].T]), component[group.scopes[:, 0]]))
     starts = np.cumsum([0, *(len(first) for (first, _), _ in parts)])
     numbers = [start + index for start, ((_, index), _) in zip(starts, parts, strict=False)]
     return np.concatenate(numbers), np.concatenate([owner for _, owner in parts])

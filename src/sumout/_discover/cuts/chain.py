@@ -37,7 +37,9 @@ class Chain:
         gaps = [replaced.gap(k, range(reach + 1)) for k, reach in enumerate(reaches)]
         can_skip = replaced.can_take(replaced.counts)
         self._skips = [max(int(gap.possible.any(1).argmax()) - 1, 0) if can_skip else 0 for gap in gaps]
-        self._gaps = [gap.map(lambda x, skip=skip: x[skip:]) for gap, skip in zip(gaps, self._skips, strict=True)]
+        self._gaps = [
+            gap.map(lambda x, skip=skip: x[skip:]) for gap, skip in zip(gaps, self._skips, strict=True)
+        ]
         # Each cut's value at the chain's first step.
         self._origins = own.positions[0] + np.cumsum([0, *self._skips])
         self._shape = max(len(own.positions) - sum(self._skips), 1), len(own.cuts)
@@ -46,7 +48,9 @@ class Chain:
         self._firsts = np.cumsum(self._ages) - self._ages
         self.segment = np.repeat(np.arange(own.count + 1), self._ages)
         self._jumps = list(self._find_jumps())
-        self.taken = np.concatenate([own.cuts, own.gaps, *([replaced.counts] if any(self._skips) else [])], None)
+        self.taken = np.concatenate(
+            [own.cuts, own.gaps, *([replaced.counts] if any(self._skips) else [])], None
+        )
         self.work = math.prod(self._shape) * (2 * len(self.segment) + sum(len(x.ages) for x in self._jumps))
 
     def _find_jumps(self) -> Iterator[_Jumps]:
@@ -124,7 +128,9 @@ class Chain:
             values, possible = replaced.weights(own.cuts[:, k], positions)
             if rows is not None and skip:
                 start = origin + 1 - int(own.positions[0])
-                values = added(values, _window_sums(window(rows[k + 1], start, start + shape[0] + skip - 1), skip))
+                values = added(
+                    values, _window_sums(window(rows[k + 1], start, start + shape[0] + skip - 1), skip)
+                )
             is_inside = (own.lows[k] <= np.array(positions)) & (np.array(positions) <= own.highs[k])
             cuts.append(Weights(values, possible & is_inside[:, None]))
         tables = [np.zeros((1, *shape), replaced.graph.dtype)]

@@ -101,7 +101,9 @@ class Replaced:
         return not any(np.isin(scopes, ids).any() for scopes in kept)
 
     def is_read(self, ids: np.ndarray) -> np.ndarray:
-        return np.isin(ids, np.concatenate([np.zeros(0, int), *(x.group.scopes.ravel() for x in self.factors)]))
+        return np.isin(
+            ids, np.concatenate([np.zeros(0, int), *(x.group.scopes.ravel() for x in self.factors)])
+        )
 
     def rows(self) -> Array:
         """The factors on the counts, of shape (segments, positions + 1, sequences)."""

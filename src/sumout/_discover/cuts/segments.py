@@ -28,7 +28,6 @@ class _Link(NamedTuple):
     ends: range
     gaps: np.ndarray
 
-
     @property
     def diagonals(self) -> tuple[np.ndarray, np.ndarray]:
         """For each length, the first start that has it, and how many do."""
@@ -55,7 +54,10 @@ class Segments:
             later = own.cuts[:, k + 1 :]
             # Past the last row, it does not matter where a segment starts unless a factor reads a later cut.
             if all(map(replaced.is_hidden, later.T)) and not replaced.is_read(later).any():
-                starts, lengths = starts[: max(last_row + 1 - starts[0], 2)], replaced.values_of(own.gaps[:, k])
+                starts, lengths = (
+                    starts[: max(last_row + 1 - starts[0], 2)],
+                    replaced.values_of(own.gaps[:, k]),
+                )
                 low, high = min(low, starts[-1] + lengths[0]), min(high, starts[-1] + lengths[-1])
             ends = range(low, max(high, low + 1) + 1) if replaced.is_hidden(ids) else replaced.values_of(ids)
             gaps = range(ends[0] - starts[-1], ends[-1] - starts[0] + 1)
@@ -98,7 +100,9 @@ class Segments:
         def part(name: str, ids: np.ndarray, states: np.ndarray, count: int, places: np.ndarray) -> tuple:
             """The variables for heads or tails, their number of states, and the state of each pair."""
             chosen, which = numbered([states, levels])
-            new = replaced.graph.add_hidden(f"({name} of a segment among {replaced.name()})", len(chosen), ids.shape)
+            new = replaced.graph.add_hidden(
+                f"({name} of a segment among {replaced.name()})", len(chosen), ids.shape
+            )
             numbers = np.arange(len(chosen))
             pattern = Pattern(states[chosen] * len(chosen) + numbers, numbers, len(chosen))
             values = take(sums.T, levels[chosen] * 2 * size + places[chosen]).T
@@ -106,12 +110,16 @@ class Segments:
             return new, len(chosen), which
 
         heads, height, head = part("head", begins, starts, len(like.starts), starts)
-        tails, width, tail = part("tail", finishes, ends - (size - len(like.ends)), len(like.ends), size + ends)
+        tails, width, tail = part(
+            "tail", finishes, ends - (size - len(like.ends)), len(like.ends), size + ends
+        )
         entries, gaps = head * width + tail, range(like.gaps[0], like.gaps[-1] + 1)
         order = np.argsort(entries)
         weights = concatenate([replaced.gap(x.k, gaps).table() for x in links], 1)
         pattern = Pattern(entries[order], classes[order], len(like.gaps))
-        group = replaced.add([heads, tails], take(weights.T, like.gaps - gaps[0]).T, (height, width), pattern=pattern)
+        group = replaced.add(
+            [heads, tails], take(weights.T, like.gaps - gaps[0]).T, (height, width), pattern=pattern
+        )
 
         def marginals(i: int, of_classes: Array) -> Array:
             own = of_classes.reshape(len(like.gaps), len(links), -1)[:, i]
@@ -140,7 +148,9 @@ class Segments:
         graph, states = self.replaced.graph, np.arange(size)
         new = graph.add_hidden(f"({graph.variables.name(ids[0])}, up to the last row)", fewer, ids.shape)
         pattern = Pattern(states * fewer + np.minimum(states, fewer - 1), np.zeros(size, np.int32), 1)
-        self.replaced.add([ids, new], np.zeros((1, 1), graph.dtype), (size, fewer), pattern=pattern, defines=True)
+        self.replaced.add(
+            [ids, new], np.zeros((1, 1), graph.dtype), (size, fewer), pattern=pattern, defines=True
+        )
         return new
 
     def _gap(self, cuts: Sequence[np.ndarray], offset: int, states: Sequence[Array]) -> Array:

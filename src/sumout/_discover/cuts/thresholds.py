@@ -97,7 +97,10 @@ class Thresholding(Interpreter):
             if inner.step.name == "neg":  # PyTensor writes a minimum as a negated maximum.
                 name, inner = _MIRRORED[name], inner.operands[0]
                 test = Op(*(lambda x, y, own=own: own(-x, y) for own in test))
-            if inner.step.name in ("reduce_min", "reduce_max") and inner.step.result_types[0].shape == step.result_types[0].shape:
+            if (
+                inner.step.name in ("reduce_min", "reduce_max")
+                and inner.step.result_types[0].shape == step.result_types[0].shape
+            ):
                 is_any = (inner.step.name == "reduce_min") == (name in ("lt", "le"))
                 return self._bounded(test, is_any, inner, bound)
         if step.name == "cumsum" and inner.step.name == "scatter-add" and not axes.runs_backwards(step):

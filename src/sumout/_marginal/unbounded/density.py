@@ -15,7 +15,7 @@ from sumout._graph.support import Support, Unbounded
 from sumout._marginal import queries
 from sumout._marginal.arguments import split_arguments
 from sumout._marginal.density import Density
-from sumout._marginal.explain import Explanation, explain
+from sumout._marginal.explain import Explanation, explain_sums
 from sumout._marginal.unbounded.sums import Cache, Sums, within
 from sumout._marginal.unbounded.tails import Windows
 from sumout._marginal.unbounded.windows import Search, first_windows
@@ -109,10 +109,7 @@ class UnboundedDensity:
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
         sums, parameters = self.sums(args, kwargs)
         windows = self._windows_at(sums, parameters)[0]
-        analysis = sums.analysis(windows)
-        found = explain(
-            analysis.whole.executor, analysis.merged and analysis.merged.executor, len(self.support.leaves)
-        )
+        found = explain_sums(sums.analysis(windows).summations, len(self.support.leaves))
         ranges = ", ".join(
             f"{name} {x[0]} to {x[-1]}" for name, x in zip(self.search.names, windows, strict=True)
         )

@@ -24,9 +24,10 @@ from sumout._base.arrays import usual_promotion
 from sumout._base.batching import all_in_batch
 from sumout._graph.support import Discrete, Support
 from sumout._marginal import queries
-from sumout._marginal.analysis import Analysis, Traced
+from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density, run_query
 from sumout._marginal.gradient import deferring_limits
+from sumout._marginal.traced import Traced
 from sumout._marginal.unbounded.tails import Leaves, Tails, Windows, measure, no_tilts, tilted
 from sumout._marginal.unbounded.windows import Probe, Reading, Search, is_short
 from sumout.errors import IntractableError, RangeWarning
@@ -100,7 +101,7 @@ class Sums:
                 if np.isnan(tails.total) and analysis.takes_shortcuts:
                     with contextlib.suppress(IntractableError):
                         tails = jax.device_get(self._measure(analysis.without_shortcuts, parameters)[0])
-            return Reading(tails, lambda: analysis.whole.executor.cost().work)
+            return Reading(tails, lambda: analysis.summations.total.executor.cost().work)
 
         return probe
 

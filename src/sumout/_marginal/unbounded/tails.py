@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sumout import dtypes
 from sumout._base.arrays import sum_into, take
 from sumout._graph.factors import FactorGroup
 from sumout._graph.support import Unbounded
 from sumout._ir.program import trace
 from sumout._marginal import queries
-from sumout._marginal.analysis import Analysis, Traced
+from sumout._marginal.analysis import Analysis
+from sumout._marginal.traced import Traced
 
 type Windows = tuple[range, ...]  # the values that are summed over, for each unbounded array
 type Leaves = Mapping[int, Unbounded]  # by the position of each array among all the arrays of variables
@@ -50,7 +50,7 @@ def _open_ends(traced: Traced, leaves: Leaves) -> np.ndarray:
 def tilted(traced: Traced, leaves: Leaves) -> Traced:
     """The density with each unbounded array's tilt as one more input."""
     program, lows, count = traced.program, traced.lows, len(traced.program.inputs)
-    dtype = dtypes.for_sums(*(program.types[var].dtype for var in program.outputs))
+    dtype = traced.dtype
 
     def log_density(*inputs: Array) -> list[Array]:
         (total,) = program(*inputs[:count])
@@ -114,18 +114,18 @@ def _steepest_slopes(
     first, second and last states. Elements with an unbounded or hidden neighbour, whose own ends would
     mislead it, are left to the profile.
     """
-    tree = analysis.whole.executor.tree
-    variables, sides = tree.variables, np.flatnonzero(ends.any(0))
+    graph = analysis.summations.distinct
+    variables, sides = graph.variables, np.flatnonzero(ends.any(0))
     block = variables.block_of(np.arange(len(variables)))
     is_read = np.isin(block, arrays) & (variables.sizes[:-1] > 2)
     is_wide = np.isin(block, arrays) | (block >= len(analysis.traced.lows))
-    for group in tree.groups:
+    for group in graph.groups:
         is_read[group.scopes[is_wide[group.scopes].sum(1) > 1]] = False
     slopes = jnp.full(ends.shape, -np.inf, analysis.dtype)
     if not is_read.any() or not len(sides):
         return slopes
     rank, count, rises = np.cumsum(is_read) - 1, int(is_read.sum()), jnp.zeros((), analysis.dtype)
-    for group, table in zip(tree.groups, analysis.values_only.evaluate(inputs)[0].tables, strict=True):
+    for group, table in zip(graph.groups, graph.tables.evaluate(inputs)[0].tables, strict=True):
         for axis in np.flatnonzero(is_read[group.scopes].any(0)):
             factors = np.flatnonzero(is_read[group.scopes[:, axis]])
             rise = _rise(group, table, axis, sides)
