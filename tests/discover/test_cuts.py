@@ -1,4 +1,4 @@
-"""Several change points, summed over by their segments: against brute force, and against recursions at full size."""
+"""Several change points, summed over by their segments: against brute force, and full-size recursions."""
 
 import jax
 import jax.numpy as jnp

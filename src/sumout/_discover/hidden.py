@@ -178,7 +178,7 @@ def _source(slot: Slot, shape: Shape) -> Table:
     """The slot's state as a table of its variables' inputs. A variable that has no definition is its own."""
     graph, variables = slot.graph, slot.variables
     inputs, blocks = graph.inputs_of(slot.ids), variables.block_of(slot.ids)
-    kinds, maps = np.zeros(slot.ids.shape, int), [np.zeros(())]
+    kinds, maps = np.zeros(slot.ids.shape, int), list[np.ndarray]([np.zeros(())])
     for block in np.unique(blocks[slot.ids >= 0]).tolist():
         where = blocks == block
         if (definition := graph.definitions.get(block)) is None:
@@ -201,10 +201,9 @@ def _source(slot: Slot, shape: Shape) -> Table:
 
 def _fitted(states: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     """A map over inputs of these sizes, in which states past an input's last repeat it."""
-    states = states.reshape(states.shape + (1,) * (len(sizes) - states.ndim))
-    return states[
-        np.ix_(*(np.arange(size).clip(max=n - 1) for size, n in zip(sizes, states.shape, strict=True)))
-    ]
+    shape: Shape = states.shape + (1,) * (len(sizes) - states.ndim)
+    clipped = (np.arange(size).clip(max=n - 1) for size, n in zip(sizes, shape, strict=True))
+    return states.reshape(shape)[np.ix_(*clipped)]
 
 
 def without_lone_variables(tables: Sequence[Table]) -> list[Table]:

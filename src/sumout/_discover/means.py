@@ -41,10 +41,10 @@ def means(values: Sequence[Value], graph: GraphBuilder, marginals: Marginals) ->
         ]
         scopes = [list(_scopes(table)) for table, _, _ in terms]
         extra, found = marginals([rows for own in scopes for rows, _, _ in own])
-        total, found = jnp.zeros((), graph.dtype), iter(found)
+        total, in_turn = jnp.zeros((), graph.dtype), iter(found)
         for (table, elements, weight), own in zip(terms, scopes, strict=True):
             mean = _mean(
-                table, _laid_out(table, [(next(found), *x[1:]) for x in own], graph.dtype), weight is None
+                table, _laid_out(table, [(next(in_turn), *x[1:]) for x in own], graph.dtype), weight is None
             )
             total += (mean if weight is None else weight * take(mean.ravel(), elements)).sum()
         return total, extra

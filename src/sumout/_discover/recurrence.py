@@ -76,7 +76,10 @@ def _search(
         ):
             return None, False
         growth = min(_GROWTH, length / steps - 1) if attempt > 1 else 0
-        guesses = [_widened(*own, x.dtype, growth) for *own, x in zip(reached, guesses, start, strict=True)]
+        guesses = [
+            _widened(own, guess, x.dtype, growth)
+            for own, guess, x in zip(reached, guesses, start, strict=True)
+        ]
         if most_values is not None and min(map(len, kept)) > 1:
             cut = kept
             if max(map(len, guesses)) > most_values:

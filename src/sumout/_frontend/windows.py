@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class _Check:
             found.append(own if own and fits else self.summed.latents[name].window)
         return tuple(found)
 
-    def _readings(self, windows: Windows, budget: int) -> Iterator[Reading]:
+    def _readings(self, windows: Windows, budget: int) -> Generator[Reading]:
         with self.summed.precision():
             for probe in self._draws:
                 yield probe(windows, budget)
@@ -88,7 +88,7 @@ class _Check:
                 if stops and is_short(np.where(is_free, own.lost, 0)).any():
                     return reading
                 found = own if found is None else jax.tree.map(np.fmax, found, own)
-        return reading._replace(tails=found)
+        return reading._replace(tails=found or reading.tails)
 
     def warn_of_given(self, windows: Windows, lost: np.ndarray) -> None:
         """If a given support cuts off probability, judging by the draw where it seems to cut most."""

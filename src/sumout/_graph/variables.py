@@ -43,11 +43,11 @@ class Variables:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def block_of(self, ids: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, ids, side="right") - 1
+    def block_of(self, ids: np.ndarray | int) -> np.ndarray:
+        return np.searchsorted(self.starts, np.asarray(ids), side="right") - 1
 
     def name(self, variable: int) -> str:
-        which = int(self.block_of(np.asarray(variable)))
+        which = int(self.block_of(variable))
         block = self.blocks[which]
         position = np.unravel_index(variable - self.starts[which], block.shape)
         return block.name + (f"[{', '.join(map(str, position))}]" if block.shape else "")

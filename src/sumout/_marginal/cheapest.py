@@ -67,8 +67,8 @@ class Planner:
         can_split = tree.largest_table >= MIN_TABLE and len(tree.widest) > 2
         if plain.graph.could_hide and can_split and plain.work >= MIN_WORK:
             with contextlib.suppress(IntractableError):
-                other = self.with_hidden()
-                return other if MIN_GAIN * other.work <= plain.work else plain
+                hidden = self.with_hidden()
+                return hidden if MIN_GAIN * hidden.work <= plain.work else plain
         return plain
 
     def _by_tables_or_cuts(self) -> Planned:

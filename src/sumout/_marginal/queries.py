@@ -171,13 +171,13 @@ def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Graph, Va
     return Graph(executor.tree, values.tables, analysis.dtype, analysis.executor_for), values
 
 
-def if_posterior[T](analysis: Analysis, values: Values, total: Array, answer: T) -> tuple[Array, T]:
+def if_posterior[T](analysis: Analysis, values: Values, total: Array | float, answer: T) -> tuple[Array, T]:
     """From the tables' log total, or one that is off by a finite number: the answer, or else NaN."""
     total = _with_constant(analysis.whole.executor, values, total)
     return total, jax.tree.map(lambda x: jnp.where(jnp.isfinite(total), x, np.nan), answer)
 
 
-def _with_constant(executor: Executor, values: Values, total: Array) -> Array:
+def _with_constant(executor: Executor, values: Values, total: Array | float) -> Array:
     """The tables' log total plus the constant; NaN if an otherwise possible state has a guarded NaN."""
     total, flags = total + values.constant, []
     if values.constant_marked is not None:

@@ -46,7 +46,7 @@ def count_terms(entries: np.ndarray, gathered: int) -> Counted | None:
         return None
     kinds = np.sort(kind.reshape(-1, shape[-1]), 1)
     (rows, row), (columns, column) = distinct_rows(terms[:, first]), distinct_rows(kinds)
-    if product_cost(*rows.shape, len(columns)) > gathered:
+    if product_cost(len(rows), rows.shape[1], len(columns)) > gathered:
         return None
     owners = np.repeat(np.arange(len(columns)), shape[-1])
     return Counted(rows, count_matrix(columns.ravel(), owners), row, column)

@@ -202,7 +202,7 @@ class _Limits:
         return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, constant(value), 0))
 
     def log_sum(self, step: Step, x: _Value) -> _Value:
-        """A zero term adds its slope to a positive sum. A sum of zeros is a zero, with the slope of them all."""
+        """A zero term adds its slope to a positive sum. A sum of zeros is a zero, with all their slopes."""
         vanishes, value = x.order == 1, log_sum(frozen(x.value, x.order != 0))
         rests = jnp.where(vanishes, x.rest, -np.inf)
         is_zero = value == -np.inf

@@ -22,7 +22,7 @@ def counted_sum(values: Array, counts: np.ndarray) -> Array:
 
 
 def log_sum(values: Array) -> Array:
-    """The log of the sum of exponentials along the last axis but two, with no derivative where that is zero."""
+    """The log of the sum of exponentials along axis -3, with no derivative where that sum is zero."""
     return _log_sum_p.bind(values)
 
 

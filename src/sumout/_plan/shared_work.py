@@ -152,12 +152,14 @@ def _terms(shape: Shape, alike: _Alike) -> tuple[list[np.ndarray], Pattern | Non
     """For each factor, its entry in each term of each stored sum, or -1; and the pattern of those sums."""
     if all(form.pattern is None for form in alike.forms):
         states = np.indices(shape, sparse=True)
-        return [np.broadcast_to(_entries(states, *x), shape) for x in zip(alike.forms, alike.axes)], None
+        pairs = zip(alike.forms, alike.axes, strict=True)
+        return [np.broadcast_to(_entries(states, *x), shape) for x in pairs], None
     _, sparsest, its_axes = _sparsest(alike)
     others = [axis for axis in range(len(shape)) if axis not in its_axes]
     listed = sparsest.pattern.entries if sparsest.pattern else np.arange(math.prod(sparsest.shape))
     row, *free = (x.ravel() for x in np.indices((len(listed), *(shape[axis] for axis in others))))
-    by_axis = dict(zip([*its_axes, *others], [*np.unravel_index(listed[row], sparsest.shape), *free]))
+    fixed = np.unravel_index(listed[row], sparsest.shape)
+    by_axis = dict(zip([*its_axes, *others], [*fixed, *free], strict=True))
     states = tuple(by_axis[axis] for axis in range(len(shape)))
     entries = np.stack([_entries(states, *x) for x in zip(alike.forms, alike.axes, strict=True)], 1)
     cells = np.ravel_multi_index(states[1:], shape[1:])

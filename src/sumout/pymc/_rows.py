@@ -61,7 +61,9 @@ def _linked_rows(summed: Summation, names: Sequence[str], rows: int, parameters:
 
     with summed.precision():
         states = [jax.ShapeDtypeStruct(x.shape, dtypes.default_int()) for x in support.leaves]
-        graph = GraphBuilder(support.variables(summed.joint.settings.memory_budget), dtypes.default_float())
+        graph = GraphBuilder(
+            support.variables(int(min(summed.joint.settings.memory_budget, 2**62))), dtypes.default_float()
+        )
         lows, program = [x.low for x in support.leaves], trace(logp, [*states, *parameters])
         groups = discover(program, graph, lows, ["a batch"] * len(parameters)).groups
     edges = [np.stack([x.scopes[:, :-1].ravel(), x.scopes[:, 1:].ravel()]) for x in groups]

@@ -3,13 +3,14 @@
 A cut's own factors weigh the transitions that pass it. If a gap's factors do more than order the cuts, the
 state also has the segment's age, up to that from which they no longer change. Rows keep their factors.
 
-A least gap would need an age for each of its rows. If the rows read nothing else, those that a segment must have
-go with the cut that starts it, and the segment's others move up to take their place.
+A least gap would need an age for each of its rows. If the rows read nothing else, those that a segment must
+have go with the cut that starts it, and the segment's others move up to take their place.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -38,7 +39,7 @@ class Chain:
         can_skip = replaced.can_take(replaced.counts)
         self._skips = [max(int(gap.possible.any(1).argmax()) - 1, 0) if can_skip else 0 for gap in gaps]
         self._gaps = [
-            gap.map(lambda x, skip=skip: x[skip:]) for gap, skip in zip(gaps, self._skips, strict=True)
+            gap.map(itemgetter(slice(skip, None))) for gap, skip in zip(gaps, self._skips, strict=True)
         ]
         # Each cut's value at the chain's first step.
         self._origins = own.positions[0] + np.cumsum([0, *self._skips])
@@ -46,7 +47,7 @@ class Chain:
         inner = [_ages(gap, replaced.is_hidden(own.gaps[:, k])) for k, gap in enumerate(self._gaps)]
         self._ages = np.array([1, *inner, 1])
         self._firsts = np.cumsum(self._ages) - self._ages
-        self.segment = np.repeat(np.arange(own.count + 1), self._ages)
+        self.segment = np.repeat(np.arange(own.length + 1), self._ages)
         self._jumps = list(self._find_jumps())
         self.taken = np.concatenate(
             [own.cuts, own.gaps, *([replaced.counts] if any(self._skips) else [])], None
@@ -54,10 +55,10 @@ class Chain:
         self.work = math.prod(self._shape) * (2 * len(self.segment) + sum(len(x.ages) for x in self._jumps))
 
     def _find_jumps(self) -> Iterator[_Jumps]:
-        for old in range(self.replaced.own.count):
+        for old in range(self.replaced.own.length):
             ages = np.arange(1, self._ages[old] + 1)
             ages = ages[self._gaps[old - 1].possible[ages].any(1)] if old else ages
-            for new in range(old + 1, self.replaced.own.count + 1) if len(ages) else ():
+            for new in range(old + 1, self.replaced.own.length + 1) if len(ages) else ():
                 yield _Jumps(old, new, ages)
                 if new <= len(self._gaps) and not self._gaps[new - 1].possible[0].any():
                     break
@@ -141,7 +142,7 @@ class Chain:
                 passed = passed + cuts[new - 1] + self._gaps[new - 2].map(lambda x: x[:1])
             found = passed.map(lambda x: x[None])
             if old:
-                found += self._gaps[old - 1].map(lambda x, ages=ages: take(x.T, ages).T[:, None])
+                found += self._gaps[old - 1].rows(ages).map(lambda x: x[:, None])
             tables.append(broadcast(found.table(), (len(ages), *shape)))
         return concatenate(tables, 0)
 

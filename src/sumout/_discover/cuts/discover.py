@@ -146,11 +146,12 @@ class _Counting(GraphBuilder):
         self._counts = []
         for own in self._sequences:
             positions, count = own.positions, len(own.cuts)
-            if not self.variables.fits((own.count + 1) ** 2 * count * len(positions)):
+            if not self.variables.fits((own.length + 1) ** 2 * count * len(positions)):
                 raise NoCutsError
-            self._counts.append(self.add_hidden("cuts so far", own.count + 1, (len(positions) + 1, count)))
-            place = np.arange(own.count), own.count, self._counts[-1][0, :, None], count, *positions[[0, -1]]
-            self._places[own.cuts] = np.stack(np.broadcast_arrays(*place), -1)
+            self._counts.append(self.add_hidden("cuts so far", own.length + 1, (len(positions) + 1, count)))
+            ranks, firsts = np.arange(own.length), self._counts[-1][0, :, None]
+            place = np.broadcast_arrays(ranks, own.length, firsts, count, positions[0], positions[-1])
+            self._places[own.cuts] = np.stack(place, -1)
 
     def _states(self, bounds: Bounds) -> np.ndarray:
         states = np.stack([0 * self._lows, self.variables.sizes - 1])
@@ -227,7 +228,7 @@ def _remaining(
         if isinstance(way, Chain):
             counts = way.replaced.counts[: len(way.variables)]
             number[counts] = way.variables
-            with_ages[counts] = i if len(way.segment) > way.replaced.own.count + 1 else -1
+            with_ages[counts] = i if len(way.segment) > way.replaced.own.length + 1 else -1
     for whole in factors:
         rows = np.flatnonzero(~is_taken[whole.group.scopes[:, 0]])
         kinds, which = unique_rows(with_ages[whole.group.scopes[rows]])

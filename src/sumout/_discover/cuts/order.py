@@ -26,7 +26,8 @@ class Sequences(NamedTuple):
     highs: np.ndarray
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
+        """K, the number of cuts in each sequence."""
         return self.cuts.shape[1]
 
     @property
@@ -56,9 +57,10 @@ def sequences(
     found = []
     for alike in kinds.values():
         ranges = np.array([_tightened(cuts, links, bounds) for cuts, links in alike])
-        cuts, gaps = np.array([cuts for cuts, _ in alike]), [[x.gap for x in links] for _, links in alike]
+        ids = np.array([cuts for cuts, _ in alike])
+        gaps = np.array([[x.gap for x in links] for _, links in alike], int)
         signs = tuple(link.sign for link in alike[0][1])
-        found.append(Sequences(cuts, np.array(gaps, int), signs, ranges[:, 0].min(0), ranges[:, 1].max(0)))
+        found.append(Sequences(ids, gaps, signs, ranges[:, 0].min(0), ranges[:, 1].max(0)))
     given = [x for own in found for x in (*own.cuts.ravel().tolist(), *own.gaps.ravel().tolist())]
     return found if len(given) == len(set(given)) else []
 
@@ -75,7 +77,7 @@ def implied_bounds(forms: Forms, found: Sequence[Sequences], bounds: Bounds) -> 
             steps = np.array(
                 [sorted(sign * x for x in bounds[gap]) for gap, sign in zip(gaps, own.signs, strict=True)]
             )
-            for i, j in itertools.combinations(range(own.count), 2):
+            for i, j in itertools.combinations(range(own.length), 2):
                 first, last = sorted([cuts[i], cuts[j]])
                 if j > i + 1 and (variable := forms.variable.get(((first, -1), (last, 1)))) is not None:
                     least, most = steps[i:j].sum(0)

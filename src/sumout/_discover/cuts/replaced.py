@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, Shape, cut, is_known, pad, sum_into
+from sumout._base.arrays import Array, Shape, cut, is_known, pad, sum_into, take
 from sumout._discover.cuts.forms import Forms
 from sumout._discover.cuts.order import Sequences
 from sumout._graph.builder import GraphBuilder
@@ -32,6 +32,9 @@ class Weights(NamedTuple):
 
     def map(self, function: Callable[[Array], Array]) -> "Weights":
         return Weights(*map(function, self))
+
+    def rows(self, index: np.ndarray) -> "Weights":
+        return self.map(lambda x: take(x.T, index).T)
 
     def table(self) -> Array:
         """The log values. A NaN counts for nothing where the state is known to be impossible."""
@@ -107,7 +110,7 @@ class Replaced:
 
     def rows(self) -> Array:
         """The factors on the counts, of shape (segments, positions + 1, sequences)."""
-        return total(self.factors, self.counts, self.own.count + 1, self.graph.dtype).table()
+        return total(self.factors, self.counts, self.own.length + 1, self.graph.dtype).table()
 
     def values_of(self, ids: np.ndarray) -> range:
         low = self.forms.lows[int(ids[0])]

@@ -21,7 +21,7 @@ from sumout._graph.factors import Pattern
 
 
 class _Link(NamedTuple):
-    """The segments from cut `k` to the next: where they may start and end, and the lengths that they may have."""
+    """The segments from cut `k` to the next: where they may start and end, and their possible lengths."""
 
     k: int
     starts: range

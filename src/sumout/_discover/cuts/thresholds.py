@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +74,8 @@ class Thresholding(Interpreter):
         elif waiting or not any(map(reads_variables, operands)) or not all(map(size_of, operands)):
             is_deferred = False
         elif (search := axes.sorted_search(step)) is not None:
-            if (found := self._search(search, *operands, step.result_types[0])) is not None:
+            edges, keys = operands
+            if (found := self._search(search, edges, keys, step.result_types[0])) is not None:
                 return [found]
             is_deferred = True  # It may go unused, as one of the two searches in `digitize` does.
         else:
@@ -137,7 +138,8 @@ class Thresholding(Interpreter):
         return linear.add(running_sum(linear.number(base), 0), linear.total(linear.number(steps), [1]))
 
     def apply(self, step: Step, values: list[Value]) -> Sequence[Value]:
-        found, shapes = None, [kind.shape for kind in step.result_types]
+        found: Value | None = None
+        shapes = [kind.shape for kind in step.result_types]
         if all(map(size_of, values)):
             if step.name in COMPARISONS:
                 found = self._compare(step.name, *(linear.stretch(x, shapes[0]) for x in values))
@@ -151,7 +153,7 @@ class Thresholding(Interpreter):
         # Merged with a traced term, what a known table rules out could no longer show an order.
         return [_lazy(x) if self._reads_cuts(x) and (x.values == -np.inf).any() else x for x in results]
 
-    def _reads_cuts(self, value: Value) -> bool:
+    def _reads_cuts(self, value: Value) -> TypeGuard[Table]:
         """Whether it is a known table, each element of which reads at most one possible cut."""
         if not (isinstance(value, Table) and value.known and len(value.slots) == 1):
             return False
@@ -165,7 +167,9 @@ class Thresholding(Interpreter):
 
     def _guard(self, which: Value, *cases: Value) -> Value | None:
         """Keep a guard apart from its value where either is traced, so that the other can show an order."""
-        for passes, case in enumerate(cases if len(cases) == 2 and isinstance(which, Table) else ()):
+        if len(cases) != 2 or not isinstance(which, Table):
+            return None
+        for passes, case in enumerate(cases):
             if not (isinstance(other := cases[1 - passes], Table) and other.is_all(-np.inf)):
                 continue
             is_traced = isinstance(case, Table) and not case.known

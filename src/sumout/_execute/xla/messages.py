@@ -83,7 +83,9 @@ def _log(values: Array) -> Array:
     exponent = (bits - np.sqrt(0.5).view(np.int64)) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
     s = (mantissa - 1) / (mantissa + 1)
-    series = functools.reduce(lambda total, n: total * (s * s) + 2 / n, range(19, 0, -2), 2 / 21)
+    series: Array | float = 2 / 21
+    for n in range(19, 0, -2):
+        series = series * (s * s) + 2 / n
     return jnp.where(values > 0, exponent.astype(np.int32) * np.log(2) + s * series, -np.inf)
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.tree_util import Partial
 
-from sumout._base.arrays import index_dtype, usual_promotion
+from sumout._base.arrays import Array, index_dtype, usual_promotion
 from sumout._base.semiring import finite_or_zero, logsumexp, safe_log
 from sumout._base.text import counted
 from sumout._execute.protocol import Cost

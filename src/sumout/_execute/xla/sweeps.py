@@ -163,7 +163,9 @@ def _log_total_jvp(schedule: Schedule, primals: Any, tangents: Any) -> tuple[Arr
     return total, derivative(total, marginals, tangents[0])
 
 
-def derivative(total: Array, marginals: Factors, tangents: Factors) -> Array:
+def derivative(
+    total: Array, marginals: Sequence[Sequence[Array]], tangents: Sequence[Sequence[Any]]
+) -> Array:
     """The tangent of log Z: zero where Z is zero, and NaN where it is infinite or NaN."""
     pairs = zip(itertools.chain(*marginals), itertools.chain(*tangents), strict=True)
     terms = ((p * t).sum() for p, t in pairs if not isinstance(t, SymbolicZero))

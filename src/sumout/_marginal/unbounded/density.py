@@ -42,7 +42,7 @@ class UnboundedDensity:
         self.leaves = {i: leaf for i, leaf in enumerate(declared) if isinstance(leaf, Unbounded)}
         self.windows = first_windows(list(self.leaves.values()))
         first = within(Support(tree, declared, []), self.leaves, self.windows)
-        self.density = Density(logp, tree.unflatten(first.leaves), budget, mesh, executor=executor)
+        self.density = Density(logp, jax.tree.unflatten(tree, first.leaves), budget, mesh, executor=executor)
         self.support, self.budget = self.density.support, self.density.budget
         self.search = Search(
             list(self.leaves.values()), [self.support.names[i] for i in self.leaves], self.budget

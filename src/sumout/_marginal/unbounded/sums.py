@@ -17,10 +17,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from sumout._base.arrays import usual_promotion
+from sumout._base.arrays import Array, usual_promotion
 from sumout._base.batching import all_in_batch
 from sumout._graph.support import Discrete, Support
 from sumout._marginal import queries
@@ -136,7 +136,9 @@ class Sums:
                         windows, queries.value, [varied.get(i, x) for i, x in enumerate(parameters)]
                     )[0]
 
-                return jax.jvp(of_active, *([{i: own[i] for i in active}] for own in (parameters, tangents)))
+                return jax.jvp(
+                    of_active, [{i: parameters[i] for i in active}], [{i: tangents[i] for i in active}]
+                )
             products = ((x * tangents[i]).real.sum() for i, x in zip(active, gradient, strict=True))
             return total, sum((x.astype(total.dtype) for x in products), jnp.zeros_like(total))
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from sumout._base.arrays import sum_into, take
+from sumout._base.arrays import Array, sum_into, take
 from sumout._graph.factors import FactorGroup
 from sumout._graph.support import Unbounded
 from sumout._ir.program import trace
@@ -65,7 +65,7 @@ def tilted(traced: Traced, leaves: Leaves) -> Traced:
     )
 
 
-def no_tilts(analysis: Analysis, leaves: Leaves) -> list[np.ndarray]:
+def no_tilts(analysis: Analysis, leaves: Leaves) -> list[Array]:
     return [np.zeros(analysis.traced.variables.blocks[i].size, analysis.dtype) for i in leaves]
 
 
@@ -126,7 +126,7 @@ def _steepest_slopes(
         return slopes
     rank, count, rises = np.cumsum(is_read) - 1, int(is_read.sum()), jnp.zeros((), analysis.dtype)
     for group, table in zip(graph.groups, graph.tables.evaluate(inputs)[0].tables, strict=True):
-        for axis in np.flatnonzero(is_read[group.scopes].any(0)):
+        for axis in np.flatnonzero(is_read[group.scopes].any(0)).tolist():
             factors = np.flatnonzero(is_read[group.scopes[:, axis]])
             rise = _rise(group, table, axis, sides)
             rises = rises + sum_into(

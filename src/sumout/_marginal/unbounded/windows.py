@@ -176,7 +176,7 @@ class Search:
                     not is_short(tails.lost).any(),
                     self.widened(wider, 4, is_short(tails.lost)),
                 )
-                for i in np.flatnonzero(~self.is_free):
+                for i in np.flatnonzero(~self.is_free).tolist():
                     profile, start = tails.profiles[i], windows[i].start - wider[i].start
                     outside[i] = profile[:start].sum() + profile[start + len(windows[i]) :].sum()
                 if is_enough:

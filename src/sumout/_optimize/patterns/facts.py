@@ -155,6 +155,8 @@ def reduced(name: str, terms: Facts, counts: np.ndarray) -> Facts:
         low, high = reducer.reduce(terms.low, 1), reducer.reduce(terms.high, 1)
     if dtypes.is_floating(dtype):
         usable = terms.pinned.all(1)
+    elif name == "reduce_sum":
+        usable = (sizes * counts).sum(1) < _limits(dtype)[1] / 2
     else:
-        usable = (sizes * counts).sum(1) < _limits(dtype)[1] / 2 if name == "reduce_sum" else np.True_
+        usable = np.ones((), bool)
     return _where(usable, Facts(low, high, terms.exact.all(1)), result)

@@ -53,7 +53,7 @@ class _Table(NamedTuple):
 
     @property
     def unmarked(self) -> np.ndarray:
-        return np.True_ if self.marked is None else ~self.marked.facts.high
+        return np.ones((), bool) if self.marked is None else ~self.marked.facts.high
 
 
 def _describe(tables: TableProgram, which: int, group: FactorGroup, shortcuts: bool = False) -> _Table:
@@ -206,7 +206,7 @@ def _pays(group: FactorGroup, pattern: Pattern) -> bool:
     """A sweep visits the possible entries; or takes each run of equal ones, along an axis, at once."""
     spread, work = pattern.spread(group.shape), len(pattern.entries)
     for axis, size in enumerate(group.shape):
-        work = min(work, spread.size // size + np.count_nonzero(np.diff(spread, axis=axis)))
+        work = min(work, spread.size // size + int(np.count_nonzero(np.diff(spread, axis=axis))))
     return _MIN_SAVING * work <= spread.size
 
 

@@ -244,7 +244,7 @@ def take_rows(values: Array, index: np.ndarray) -> Array:
     start, (stride,) = affine_form(index) or (0, [-1])
     if stride in (0, 1):
         return broadcast(cut(values, 0, start, index[-1] + 1), (len(index), *values.shape[1:]))
-    rows = index.astype(index_dtype(len(values)))
+    rows: np.ndarray = index.astype(index_dtype(len(values)))
     return values.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

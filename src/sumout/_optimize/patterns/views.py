@@ -170,9 +170,9 @@ def pieces(step: Step, view: View) -> tuple[list[Piece], bool] | None:
         for i, own in enumerate(members(owner, len(kinds))):
             if len(own):
                 rows, columns = (own, slice(None)) if by_rows else (slice(None), own)
-                corner, box = boxes[i] if i < len(boxes) else ((), ())
+                start, box = boxes[i] if i < len(boxes) else ((), ())
                 inside = [
-                    Offsets(x.rows[rows] - n, x.columns[columns]) for x, n in zip(at, corner, strict=False)
+                    Offsets(x.rows[rows] - n, x.columns[columns]) for x, n in zip(at, start, strict=False)
                 ]
                 found.append(Piece(own, i, View(view.rows[rows], view.columns[columns]).at(inside, box)))
         return found, by_rows

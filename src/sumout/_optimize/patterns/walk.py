@@ -92,8 +92,8 @@ class Walk:
     def _offsets(self, var: Any, view: View) -> Offsets | None:
         """The integers at a view, if they are known. Discovery leaves the sums of large indices undone."""
         var, view = self._origin(var, view)
-        if is_known(value := self.program.constants.get(var)):
-            return views.read(value, view)
+        if is_known(self.program.constants.get(var)):
+            return views.read(self.program.constants[var], view)
         if var not in self._steps or (step := self._steps[var][0]).name not in (
             "add",
             "convert_element_type",

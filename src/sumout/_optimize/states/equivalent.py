@@ -30,7 +30,7 @@ def classes_of_states(
                 slices = np.moveaxis(entries, axis, 0).reshape(entries.shape[axis], -1)
                 first, number = numbered(np.column_stack([labels[block][possible[block]], slices]).T)
                 labels[block][possible[block]] = np.argsort(np.argsort(first))[number]
-                changed |= len(first) > count
+                changed |= len(first) > int(count)
         return changed
 
     def where_possible(use: Use) -> np.ndarray:

@@ -124,8 +124,8 @@ def log_of(
         if step.name == "reduce_prod":
             return _Logged(linear.total(logs[0], axes.worked_axes(step)), sign)
         if step.name in ("sqrt", "square", "integer_pow"):
-            power = {"sqrt": 0.5, "square": 2}.get(step.name) or step.eqn.params["y"]
-            return _Logged(_times(logs[0], filled(power, kind.dtype, kind.shape), doubts), sign)
+            exponent = {"sqrt": 0.5, "square": 2}.get(step.name) or step.eqn.params["y"]
+            return _Logged(_times(logs[0], filled(exponent, kind.dtype, kind.shape), doubts), sign)
         return _Logged(number(interpreter.apply(step, list(logs))[0]), sign)
 
     log, sign = folded(root, run)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from sumout._base.arrays import Array
 from sumout._discover.lazy import Sum, Value, size_of
@@ -36,7 +36,7 @@ def is_large(width: float, size: int) -> bool:
     return width > 0 and size > 0 and width + math.log(size) > math.log(MAX_WRITTEN)
 
 
-def is_wide_sum(value: Value | Pending) -> bool:
+def is_wide_sum(value: Value | Pending) -> TypeGuard[Sum]:
     return isinstance(value, Sum) and value.forced is None and is_large(value.width, size_of(value))
 
 
