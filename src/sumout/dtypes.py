@@ -29,7 +29,15 @@ _KINDS: Any = (
 def as_float(x: Any) -> jax.Array:
     """`x` as a real floating array. A floating dtype is kept; integers and bools get the default float.
 
-    Python scalars and other weakly typed values stay weak. Complex values raise `TypeError`.
+    Python scalars and other weakly typed values stay weak.
+
+    Raises:
+        TypeError: If `x` is complex, or no number.
+
+    Examples:
+        >>> import sumout
+        >>> sumout.dtypes.as_float([1, 2]).tolist()
+        [1.0, 2.0]
     """
     array = _read(x, lifting=True)
     if is_floating(array.dtype):
@@ -41,7 +49,16 @@ def as_float(x: Any) -> jax.Array:
 
 
 def as_complex(x: Any) -> jax.Array:
-    """`x` as a complex array of the same precision, or `complex64` for floats narrower than 32 bits."""
+    """`x` as a complex array of the same precision, or `complex64` for floats narrower than 32 bits.
+
+    Raises:
+        TypeError: If `x` is no number.
+
+    Examples:
+        >>> import numpy as np, sumout
+        >>> sumout.dtypes.as_complex(np.float32(2)).dtype
+        dtype('complex64')
+    """
     array = _read(x, lifting=True)
     if is_complex(array.dtype):
         return _on_device(x, array)
@@ -62,6 +79,15 @@ def convert(value: Any, dtype: DTypeLike | None = None, hint: DTypeLike | None =
         dtype: The result's dtype, whatever that loses. It overrides `hint`.
         hint: The result's dtype if it can hold the kind of `value`, in the order bool, unsigned, signed,
             floating, complex. An integer hint is also passed over if known values do not fit it.
+
+    Raises:
+        TypeError: For strings, objects and structured arrays.
+        OverflowError: If integers do not fit JAX's integer dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp, sumout
+        >>> sumout.dtypes.convert([1], hint=jnp.float16).dtype
+        dtype('float16')
     """
     target = hint if dtype is None else dtype
     array = _read(value, lifting=target is not None and is_inexact(_canonical(target)))
@@ -73,7 +99,16 @@ def convert(value: Any, dtype: DTypeLike | None = None, hint: DTypeLike | None =
 
 
 def require_integer(x: Any) -> jax.Array:
-    """`x` as an array of indices or labels. Anything but integers raises `TypeError`, bools included."""
+    """`x` as an array of indices or labels.
+
+    Raises:
+        TypeError: For anything but integers, bools included.
+
+    Examples:
+        >>> import sumout
+        >>> sumout.dtypes.require_integer([2, 0]).tolist()
+        [2, 0]
+    """
     array = _read(x)
     if array.size == 0 and not jax.tree.leaves(x):  # NumPy calls an empty list floating.
         return _cast(array, default_int())
@@ -86,7 +121,16 @@ def require_integer(x: Any) -> jax.Array:
 
 
 def map_inexact(f: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `f` to the floating and complex leaves of `tree`; return the other leaves as they are."""
+    """Apply `f` to the floating and complex leaves of `tree`; return the other leaves as they are.
+
+    Raises:
+        TypeError: If `f` cannot be called.
+
+    Examples:
+        >>> import sumout
+        >>> sumout.dtypes.map_inexact(lambda x: x / 2, {"step": 4, "x": 4.0})
+        {'step': 4, 'x': 2.0}
+    """
     if not callable(f):
         raise TypeError(f"map_inexact(f, tree) needs a callable first, but got {type(f).__name__}.")
     return jax.tree.map(lambda leaf: f(leaf) if _holds_inexact(leaf) else leaf, tree)

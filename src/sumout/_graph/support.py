@@ -33,7 +33,22 @@ def as_shape(shape: Any, what: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True, init=False)
 class Discrete:
-    """An array of `shape` in which each element is a variable with the values `low` to `low + size - 1`."""
+    """An array of `shape` in which each element is a variable with the values `low` to `low + size - 1`.
+
+    Args:
+        size: how many values each variable has.
+        shape: of the array; by default a scalar.
+        low: the least value.
+
+    Raises:
+        TypeError: if an argument is not made of concrete integers.
+        ValueError: if `size` is below 1, or a size in `shape` is negative.
+
+    Examples:
+        >>> import sumout
+        >>> sumout.Discrete(6, 10, low=1)  # ten dice
+        Discrete(size=6, shape=(10,), low=1)
+    """
 
     size: int
     shape: tuple[int, ...]
@@ -57,16 +72,17 @@ class Unbounded:
         shape: of the array.
         low: the least value, or None if there is none.
         high: the greatest value, if there is one.
-        guess: the range to try first. It changes the speed, and not the answer.
+        guess: the range to try first.
 
     Raises:
         ValueError: if there is no value between `low` and `high`, or `guess` goes beyond them.
 
-    >>> import jax.scipy.stats as stats, sumout
-    >>> logp = lambda n, rate: stats.poisson.logpmf(n, rate) + stats.binom.logpmf(3, n, 0.01)
-    >>> m = sumout.marginalize(logp, sumout.Unbounded())
-    >>> int(m.mode(450.0))
-    448
+    Examples:
+        >>> import jax.scipy.stats as stats, sumout
+        >>> logp = lambda n, rate: stats.poisson.logpmf(n, rate) + stats.binom.logpmf(3, n, 0.01)
+        >>> m = sumout.marginalize(logp, sumout.Unbounded())
+        >>> int(m.mode(450.0))
+        448
     """
 
     shape: tuple[int, ...]

@@ -26,10 +26,21 @@ _SECONDS_PER_ENTRY = 1e-9
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it, or show it in a notebook.
+    """What was found in a model, and the plan to sum it. Print it, or show it in a notebook.
 
-    `work` counts the table entries of one sweep, and `memory` is in bytes. `variables` counts the model's
-    own, and `hidden` those that sumout added. `slow` has a warning with the cost if sampling will be slow.
+    Attributes:
+        variables: how many discrete variables the model has, element by element.
+        factors: how many terms read them.
+        steps: how many steps the plan has.
+        largest_table: in entries.
+        work: the table entries of one sweep.
+        memory: the bytes of its tables.
+        work_per_device: the part of `work` that each device of a mesh has.
+        memory_per_device: likewise for `memory`.
+        text: the report.
+        executor: "native" or "xla".
+        hidden: how many variables sumout added.
+        slow: a warning with the cost, if sampling will be slow.
     """
 
     variables: int

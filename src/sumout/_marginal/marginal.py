@@ -30,24 +30,42 @@ def marginalize(
 ) -> "Marginal":
     """The log of the sum of `exp(logp(z, *args, **kwargs))` over every `z` in the support.
 
+    Nothing is traced until the result is first called.
+
     Args:
         logp: a JAX function that returns a scalar. Its first argument holds the discrete variables.
         support: a `Discrete` or an `Unbounded`, or any pytree of them, shaped like that argument.
-        memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        memory_budget: in bytes, by default 4 GiB. A model whose tables need more is refused.
         mesh: devices over which to spread independent rows, sites or sequences.
         executor: "native" or "xla", to force either. By default the native one runs on a CPU without a mesh.
 
     Returns:
-        A `Marginal`: a function of the other arguments, with methods for the posterior of `z`.
+        A function of the other arguments, with methods for the posterior of `z`.
+
+    Raises:
+        TypeError: if `logp` is no function, or `support` has other leaves.
+
+    Examples:
+        >>> import sumout
+        >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 100))
+        >>> round(float(m(0.0)), 2)  # 100 log 2
+        69.31
     """
     return Marginal(logp, support, memory_budget=memory_budget, mesh=mesh, executor=executor)
 
 
 class Marginal:
-    """A log density with its discrete variables summed out. Every method takes its other arguments.
+    """A log density with its discrete variables summed out, as `marginalize` returns it.
 
-    Floating arguments are parameters. Concrete integer and boolean arguments are data, as is whatever the
-    density closes over; it is analysed once for each set of data and of parameter shapes.
+    Every method takes the density's other arguments, as `*args` and `**kwargs`. Floating arguments are
+    parameters. Concrete integer and boolean arguments are data, as is whatever the density closes over; it is
+    analysed once for each set of data and of parameter shapes. Each method can raise these errors.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget.
+        TracedStructureError: if a value that decides which variables meet is traced.
+        FloatingPointError: if a posterior is asked for and the density is NaN or infinite in a possible
+            state. Under `jit` nothing can raise that, and the result is as if no state were possible.
     """
 
     def __init__(
@@ -81,34 +99,93 @@ class Marginal:
         return answer
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Array:
-        """The log of the sum over all states; minus infinity if none is possible."""
+        """The log of the sum over all states.
+
+        Returns:
+            A scalar that JAX can differentiate; minus infinity if no state is possible.
+
+        Examples:
+            >>> import jax, sumout
+            >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+            >>> round(float(jax.grad(m)(0.0)), 3)  # the posterior mean of z.sum()
+            2.0
+        """
         return self._density.ask(queries.value, args, kwargs)[1]
 
     def marginals(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Like `z`, with a last axis of each variable's posterior probabilities, from `low` up."""
+        """Each variable's posterior probabilities.
+
+        Returns:
+            Like `z`, with a last axis over the values from `low` up: `(*shape, size)` for each array.
+
+        Raises:
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
+
+        Examples:
+            >>> import numpy as np, sumout
+            >>> m = sumout.marginalize(lambda z, w: (w * z).sum(), sumout.Discrete(2, 2))
+            >>> np.round(m.marginals(np.log([3.0, 1.0])).tolist(), 2).tolist()
+            [[0.25, 0.75], [0.5, 0.5]]
+        """
         return self._posterior(*self._density.ask(queries.marginals, args, kwargs))
 
     def mode(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The jointly most probable `z`."""
+        """The jointly most probable `z`.
+
+        Returns:
+            Integers in the structure and the shapes of `z`. Of tied states, any one.
+
+        Raises:
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then `low - 1`.
+
+        Examples:
+            >>> import numpy as np, sumout
+            >>> m = sumout.marginalize(lambda z, w: (w * z).sum(), sumout.Discrete(3, 2))
+            >>> m.mode(np.array([2.0, -1.0])).tolist()
+            [2, 0]
+        """
         return self._posterior(*self._density.ask(queries.states, args, kwargs, None))
 
     def sample(self, key: Array, /, *args: Any, sample_shape: int | Sequence[int] = (), **kwargs: Any) -> Any:
-        """Exact joint draws of `z` from its posterior, with leading axes of `sample_shape`."""
+        """Exact joint draws of `z` from its posterior.
+
+        Args:
+            key: a JAX random key.
+            sample_shape: the leading axes of independent draws.
+
+        Returns:
+            Like `z`, with integers of `(*sample_shape, *shape)` for each array.
+
+        Raises:
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then `low - 1`.
+
+        Examples:
+            >>> import jax, sumout
+            >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+            >>> m.sample(jax.random.key(0), 0.5, sample_shape=1000).shape
+            (1000, 4)
+        """
         shape = as_shape(sample_shape, "`sample_shape`")
         keys = jax.random.split(dtypes.require_key(key), math.prod(shape))
         total, draws = self._density.ask(queries.states, args, kwargs, keys)
         return self._posterior(total, [z.reshape((*shape, *z.shape[1:])) for z in draws])
 
     def support(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The support, with a `Discrete` for each `Unbounded`: the values that its posterior needs here.
+        """The values that are summed over at these arguments.
 
-        Programs that are compiled afterwards start from these ranges. Raises IntractableError if there are
-        none within the memory budget.
+        Programs that are compiled afterwards start from these ranges.
 
-        >>> import jax.scipy.stats as stats, sumout
-        >>> m = sumout.marginalize(lambda n, rate: stats.poisson.logpmf(n, rate), sumout.Unbounded())
-        >>> m.support(300.0).size > 400
-        True
+        Returns:
+            The support, with a `Discrete` for each `Unbounded`: the values that its posterior needs here.
+
+        Raises:
+            IntractableError: if no range within the memory budget holds the posterior.
+
+        Examples:
+            >>> import jax.scipy.stats as stats, sumout
+            >>> m = sumout.marginalize(lambda n, rate: stats.poisson.logpmf(n, rate), sumout.Unbounded())
+            >>> m.support(300.0).size > 400
+            True
         """
         if isinstance(self._density, UnboundedDensity):
             return self._density.support_at(args, kwargs)
@@ -120,7 +197,6 @@ class Marginal:
         Args:
             f: a JAX function of `z` that gives any pytree of arrays. Each element must read a few variables,
                 or add up terms that do. Its value in an impossible state does not matter.
-            *args, **kwargs: the log density's other arguments.
 
         Returns:
             Floating arrays in the structure and the shapes of `f(z)`.
@@ -129,25 +205,30 @@ class Marginal:
             IntractableError: if an element reads too many variables at once.
             ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
 
-        >>> import sumout
-        >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
-        >>> float(m.expectation(lambda z: (z[1:] != z[:-1]).sum(), 0.0))
-        1.5
+        Examples:
+            >>> import sumout
+            >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+            >>> round(float(m.expectation(lambda z: (z[1:] != z[:-1]).sum(), 0.0)), 3)
+            1.5
         """
         statistic, closed_over, tree = trace_statistic(f, self._density.support)
         found = self._density.ask(queries.expectation, args, kwargs, statistic, closed_over)
         return tree.unflatten(self._checked(*found))
 
     def entropy(self, /, *args: Any, **kwargs: Any) -> Array:
-        """The entropy of the joint posterior of `z`, in nats, as a scalar.
+        """The entropy of the joint posterior of `z`.
 
-        The arguments are the log density's others. Raises ImpossibleModelError if no state is possible; under
-        `jit` the result is then NaN.
+        Returns:
+            A scalar, in nats.
 
-        >>> import sumout
-        >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
-        >>> round(float(m.entropy(0.0)), 3)  # 4 log 2
-        2.773
+        Raises:
+            ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
+
+        Examples:
+            >>> import sumout
+            >>> m = sumout.marginalize(lambda z, w: w * z.sum(), sumout.Discrete(2, 4))
+            >>> round(float(m.entropy(0.0)), 3)  # 4 log 2
+            2.773
         """
         return self._checked(*self._density.ask(queries.entropy, args, kwargs))
 
@@ -156,7 +237,6 @@ class Marginal:
 
         Args:
             k: a concrete, positive integer.
-            *args, **kwargs: the log density's other arguments.
 
         Returns:
             The states, like `z` with a leading axis of `k`, and their log posterior probabilities, of `(k,)`.
@@ -166,10 +246,11 @@ class Marginal:
             IntractableError: if so many states would exceed the memory budget.
             ImpossibleModelError: if no state is possible. Under `jit` the probabilities are then NaN.
 
-        >>> import jax.numpy as jnp, sumout
-        >>> m = sumout.marginalize(lambda z, w: (w * z).sum(), sumout.Discrete(2, 2))
-        >>> m.top_k(3, jnp.array([2.0, -1.0]))[0].tolist()
-        [[1, 0], [1, 1], [0, 0]]
+        Examples:
+            >>> import numpy as np, sumout
+            >>> m = sumout.marginalize(lambda z, w: (w * z).sum(), sumout.Discrete(2, 2))
+            >>> m.top_k(3, np.array([2.0, -1.0]))[0].tolist()
+            [[1, 0], [1, 1], [0, 0]]
         """
         if (count := whole_number(k, "`k`, the number of states,")) < 1:
             raise ValueError(f"`k`, the number of states, must be at least 1, not {count}.")
@@ -183,22 +264,23 @@ class Marginal:
             axis: the axis of time in each array of `z`; if negative, counted from its end. An array that has
                 no such axis, such as a label that all steps share, is there from the first step on, and its
                 own result is given all the terms.
-            *args, **kwargs: the log density's other arguments.
 
         Returns:
             Like `z`, with a last axis of each variable's probabilities, from `low` up.
 
         Raises:
             ValueError: if no array has the axis.
+            SumoutError: if the support has an `Unbounded`.
             IntractableError: if terms join so many distant steps that the memory budget is exceeded.
             ImpossibleModelError: if no state is possible. Under `jit` the result is then NaN.
 
-        >>> import jax.numpy as jnp, sumout
-        >>> def logp(z, w):
-        ...     return jnp.where(z[0] == z[1], 0, -jnp.inf) + w * z[1]
-        >>> m = sumout.marginalize(logp, sumout.Discrete(2, 2))
-        >>> [round(float(p), 2) for p in m.filtered(0, 1.0)[:, 1]]
-        [0.5, 0.73]
+        Examples:
+            >>> import jax.numpy as jnp, sumout
+            >>> def logp(z, w):
+            ...     return jnp.where(z[0] == z[1], 0, -jnp.inf) + w * z[1]
+            >>> m = sumout.marginalize(logp, sumout.Discrete(2, 2))
+            >>> [round(float(p), 2) for p in m.filtered(0, 1.0)[:, 1]]
+            [0.5, 0.73]
         """
         axis, shapes = whole_number(axis, "`axis`"), [leaf.shape for leaf in self._density.support.leaves]
         if not any(-len(shape) <= axis < len(shape) for shape in shapes):
@@ -211,5 +293,16 @@ class Marginal:
         return self._posterior(*self._density.ask(queries.filtered, args, kwargs, queries.Static(axis)))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """The factors that were found, their source lines, the plan and its cost. Print it."""
+        """The factors that were found, their source lines, the plan and its cost.
+
+        Returns:
+            A report to print, with the counts as attributes.
+
+        Examples:
+            >>> import sumout
+            >>> m = sumout.marginalize(lambda z, w: w * (z[1:] == z[:-1]).sum(), sumout.Discrete(3, 100))
+            >>> report = m.explain(0.5)
+            >>> report.variables, report.factors, report.largest_table
+            (100, 99, 9)
+        """
         return self._density.explain(args, kwargs)

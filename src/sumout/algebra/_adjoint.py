@@ -139,6 +139,17 @@ def forward_backward(
     Returns:
         Two lazy results: a term, and a mapping from term to adjoint. An adjoint has its term's names, the
         root's and the batch variables. It is not normalised.
+
+    Raises:
+        ValueError: If the operations are no semiring.
+        MissingRuleError: If a term has no adjoint rule in it.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, forward_backward, ops
+        >>> x = Tensor([0.0, 2.0, 3.0], "i")
+        >>> value, adjoints = forward_backward(ops.add, ops.mul, x.reduce(ops.mul))
+        >>> float(value.evaluate()), adjoints[x].evaluate("i").tolist()
+        (0.0, [6.0, 0.0, 0.0])
     """
     return _differentiate(sum_op, prod_op, expr, targets, batch_vars, ())
 
@@ -146,12 +157,32 @@ def forward_backward(
 def adjoint(
     sum_op: Op, prod_op: Op, expr: Term, *, batch_vars: Names = (), targets: Iterable[Term] | None = None
 ) -> Mapping[Term, Term]:
-    """The second result of `forward_backward`."""
+    """The second result of `forward_backward`, whose arguments and errors these are.
+
+    Returns:
+        A mapping from term to adjoint.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, adjoint, ops
+        >>> x = Tensor([0.0, 2.0, 3.0], "i")
+        >>> adjoint(ops.add, ops.mul, x.reduce(ops.mul))[x].evaluate("i").tolist()
+        [6.0, 0.0, 0.0]
+    """
     return _differentiate(sum_op, prod_op, expr, targets, batch_vars, ())[1]
 
 
 class AdjointTape:
-    """A context that records, in `terms`, the terms built inside it."""
+    """A context that records, in `terms`, the terms built inside it.
+
+    Examples:
+        >>> from sumout.algebra import AdjointTape, Tensor, ops
+        >>> with AdjointTape() as tape:
+        ...     x, unused = Tensor([2.0, 3.0], "i"), Tensor(5.0)
+        ...     root = x.reduce(ops.mul)
+        >>> adjoints = tape.adjoint(ops.add, ops.mul, root)
+        >>> adjoints[x].evaluate("i").tolist(), float(adjoints[unused].evaluate())
+        ([3.0, 2.0], 0.0)
+    """
 
     def __init__(self) -> None:
         self.terms: list[Term] = []

@@ -56,7 +56,19 @@ def _parts(name: str, parts: Iterable[Any]) -> list[Term]:
 
 
 def cat(name: str, parts: Iterable[Term]) -> Term:
-    """Join terms end to end along `name`, which each must have. Other axes broadcast."""
+    """Join terms end to end along `name`, which each of the `parts` must have. Other axes broadcast.
+
+    Returns:
+        A term whose size along `name` is the sum of theirs.
+
+    Raises:
+        AxisError: If a part lacks `name`, or another name has two sizes.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, cat
+        >>> cat("t", [Tensor([1.0], "t"), Tensor([2.0, 3.0], "t")]).evaluate("t").tolist()
+        [1.0, 2.0, 3.0]
+    """
     terms = _parts(name, parts)
     for part in terms:
         require_known([name], part.sizes, "concatenate along", part.brief)
@@ -64,7 +76,19 @@ def cat(name: str, parts: Iterable[Term]) -> Term:
 
 
 def stack(name: str, parts: Iterable[Term]) -> Term:
-    """Lay terms along a new axis `name`. Other axes broadcast."""
+    """Lay the `parts` along a new axis `name`. Other axes broadcast.
+
+    Returns:
+        A term with all their names, and one position along `name` for each part.
+
+    Raises:
+        AxisError: If a part has `name`, or another name has two sizes.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, stack
+        >>> stack("k", [Tensor([1.0, 2.0], "i"), Tensor(0.0)]).evaluate("k", "i").tolist()
+        [[1.0, 2.0], [0.0, 0.0]]
+    """
     terms = _parts(name, parts)
     for part in terms:
         if name in part.sizes:
@@ -138,7 +162,24 @@ class OthersInSegment(Term):
 def scatter(op: Op, source: Term, name: str, index_tensor: Term, size: int) -> Term:
     """Accumulate `source` into a new axis: `result[name=j]` is `op` over the entries whose index is `j`.
 
-    All the axes of `index_tensor` vanish. A position that gets no entry holds the unit of `op`.
+    Args:
+        op: Combines the entries. A position that gets none holds its unit.
+        source: The entries.
+        name: The new axis.
+        index_tensor: A term of integers from 0 to `size - 1`.
+        size: The size of the new axis.
+
+    Returns:
+        A term with `name`, and the names of `source` that `index_tensor` lacks.
+
+    Raises:
+        AxisError: If an index is out of range, or `name` is one of the names that stay.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, ops, scatter
+        >>> source, index = Tensor([1.0, 2.0, 4.0], "i"), Tensor([0, 2, 0], "i")
+        >>> scatter(ops.add, source, "j", index, 3).evaluate("j").tolist()
+        [5.0, 0.0, 2.0]
     """
     require_op(op)
     as_names([name])

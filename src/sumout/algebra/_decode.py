@@ -41,7 +41,24 @@ _SELECTIVE = (ops.max, ops.min, ops.or_)
 def argmax(sum_op: Op, prod_op: Op, expr: Term) -> States:
     """States of all the summed variables that reach the value of `expr` together.
 
-    `expr` sums with `ops.max`, `ops.min` or `ops.or_`.
+    Args:
+        sum_op: The sum that `expr` was built with: `ops.max`, `ops.min` or `ops.or_`.
+        prod_op: The semiring's product.
+        expr: The root.
+
+    Returns:
+        A mapping from each summed name to a term of integers, along its plates, steps and the root's names.
+
+    Raises:
+        ValueError: For any other sum.
+        ImpossibleModelError: If no state is possible. Under `jit` the states are then -1.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, argmax, ops
+        >>> scores = Tensor([[1.0, 5.0], [3.0, 2.0]], ("a", "b"))
+        >>> best = argmax(ops.max, ops.add, scores.reduce(ops.max))
+        >>> int(best["a"].evaluate()), int(best["b"].evaluate())
+        (0, 1)
     """
     ring = ring_with_weights(sum_op, prod_op, expr := as_term(expr))
     if sum_op not in _SELECTIVE:
@@ -55,7 +72,28 @@ def argmax(sum_op: Op, prod_op: Op, expr: Term) -> States:
 def sample(sum_op: Op, prod_op: Op, expr: Term, key: Array, sample_sizes: Sizes | None = None) -> States:
     """Joint draws of all the summed variables, in (logaddexp, add) or (add, mul).
 
-    `sample_sizes` gives the name and size of each axis of independent draws.
+    Args:
+        sum_op: The sum that `expr` was built with.
+        prod_op: The semiring's product.
+        expr: The root.
+        key: A JAX random key.
+        sample_sizes: The name and size of each axis of independent draws.
+
+    Returns:
+        States like those of `argmax`, which also have the names in `sample_sizes`.
+
+    Raises:
+        ValueError: In any other semiring.
+        AxisError: If `expr` has a name of `sample_sizes`.
+        ImpossibleModelError: If no state is possible. Under `jit` the states are then -1.
+
+    Examples:
+        >>> import jax
+        >>> from sumout.algebra import Tensor, ops, sample
+        >>> total = Tensor([0.0, 2.0, 0.0], "z").reduce(ops.add)
+        >>> draws = sample(ops.add, ops.mul, total, jax.random.key(0), {"draw": 3})
+        >>> draws["z"].evaluate("draw").tolist()
+        [1, 1, 1]
     """
     ring = ring_with_weights(sum_op, prod_op, expr := as_term(expr))
     if sum_op in _SELECTIVE:

@@ -36,6 +36,25 @@ def marginals(
     For a factor in (logaddexp, add) or (add, mul) that is the posterior probability of its variables. With
     a maximum or minimum it is the best weight through the entry over the best of all. A term made with
     other operations, such as a normaliser, counts as data.
+
+    Args:
+        sum_op: The sum that `expr` was built with.
+        prod_op: The semiring's product.
+        expr: The root.
+        targets: The terms to give shares for, if not all.
+
+    Returns:
+        A mapping from each term to its shares, which have its names and the root's.
+
+    Raises:
+        ValueError: If the operations are not one of the six built-in semirings.
+        ImpossibleModelError: If no state is possible. Under `jit` the shares are then NaN.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, marginals, ops
+        >>> weights = Tensor([1.0, 3.0], "z")
+        >>> marginals(ops.add, ops.mul, weights.reduce(ops.add))[weights].evaluate("z").tolist()
+        [0.25, 0.75]
     """
     ring = ring_with_weights(sum_op, prod_op, expr := as_term(expr))
     expression = Expression(ring, expr, foreign_as_data=True)

@@ -238,6 +238,16 @@ def markov_product(sum_op: Op, prod_op: Op, trans: Term, time: str, step: Mappin
     Returns:
         A term without `time`. The names before a step now stand for the first state, and those after it
         for the last. Summing over them, with any initial factor multiplied in, costs K² a step for K states.
+
+    Raises:
+        AxisError: If a name is unknown or has two roles, or the names of one state differ in size.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sumout.algebra import Tensor, markov_product, ops
+        >>> trans = Tensor(np.tile([[1.0, 1.0], [1.0, 0.0]], (5, 1, 1)), ("t", "a", "b"))
+        >>> markov_product(ops.add, ops.mul, trans, "t", {"a": "b"}).evaluate("a", "b").tolist()
+        [[8.0, 5.0], [5.0, 3.0]]
     """
     trans = as_term(trans)
     ring = ring_of(sum_op, prod_op, [trans])

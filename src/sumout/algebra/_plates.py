@@ -37,6 +37,19 @@ def sum_product(
         eliminate: The names to remove: plates by the product, the others by the sum.
         plates: The names that index copies. A variable lies in the plates that all its factors have.
         memory_budget: Bytes for any one table. A model that needs more raises `IntractableError`.
+
+    Returns:
+        A term with the factors' names, less those in `eliminate`.
+
+    Raises:
+        AxisError: If a name is unknown, or has two sizes.
+        IntractableError: If a table would exceed the memory budget.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, ops, sum_product
+        >>> prior, data = Tensor([0.5, 0.5], "z"), Tensor([[1.0, 2.0], [3.0, 4.0]], ("z", "i"))
+        >>> float(sum_product(ops.add, ops.mul, [prior, data], {"z", "i"}, {"i"}).evaluate())
+        7.0
     """
     terms, eliminate, plates = as_terms(factors, "factors"), as_names(eliminate), as_names(plates)
     ring, sizes = ring_of(sum_op, prod_op, terms), joint_sizes(terms)

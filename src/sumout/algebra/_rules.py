@@ -36,6 +36,21 @@ def register_rule(kind: type[Term] | Op) -> Callable[[Rule], Rule]:
     The sweep sums the result over those of `term`'s names that the operand lacks. `adjoint` may have
     further names, which the results must keep. For a semiring that it does not cover, the rule returns
     `NotImplemented`.
+
+    Raises:
+        TypeError: If `kind` is neither.
+
+    Examples:
+        >>> from sumout.algebra import Tensor, Term, adjoint, ops, register_rule
+        >>> class Twice(Term):
+        ...     def compute(self, values):
+        ...         return 2 * values
+        >>> @register_rule(Twice)
+        ... def rule(sum_op, prod_op, term, adjoint):
+        ...     return [2 * adjoint] if sum_op is ops.add else NotImplemented
+        >>> x = Tensor([1.0, 5.0], "i")
+        >>> adjoint(ops.add, ops.mul, Twice([x], x.sizes).reduce(ops.add))[x].evaluate("i").tolist()
+        [2.0, 2.0]
     """
     if not (isinstance(kind, Op) or (isinstance(kind, type) and issubclass(kind, Term))):
         raise TypeError(f"A rule is registered for a subclass of Term or for an Op, but got {kind!r}.")

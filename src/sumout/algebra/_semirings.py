@@ -63,6 +63,19 @@ def register_semiring(sum_op: Op, prod_op: Op, *, zero: float | None = None) -> 
         sum_op: The sum.
         prod_op: The product, whose unit is the semiring's one.
         zero: The semiring's zero, if it is not the unit of `sum_op`.
+
+    Raises:
+        ValueError: If a law fails, or the pair is registered with another zero.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np
+        >>> from sumout.algebra import Op, Tensor, register_semiring, sum_product
+        >>> widest = Op("widest", jnp.maximum, -np.inf)
+        >>> narrowest = Op("narrowest", jnp.minimum, np.inf)
+        >>> register_semiring(widest, narrowest)
+        >>> pipes = [Tensor([5.0, 2.0], "via"), Tensor([3.0, 9.0], "via")]
+        >>> float(sum_product(widest, narrowest, pipes, "via").evaluate())
+        3.0
     """
     zero = require_op(sum_op).unit if zero is None else zero
     semiring = Semiring(sum_op.monoid, require_op(prod_op).monoid, zero)

@@ -125,7 +125,17 @@ class Term:
         return math.prod(self.sizes.values())
 
     def evaluate(self, *names: str, memory_budget: float = DEFAULT_BUDGET) -> jax.Array:
-        """The array, with its axes in the order of `names`, which must be all of the term's."""
+        """The array, with its axes in the order of `names`.
+
+        Raises:
+            AxisError: Unless `names` has each of the term's once.
+            IntractableError: If a table would take more bytes than `memory_budget`.
+
+        Examples:
+            >>> from sumout.algebra import Tensor
+            >>> (Tensor([1.0, 2.0], "i") * Tensor([1.0, 10.0], "j")).evaluate("j", "i").tolist()
+            [[1.0, 2.0], [10.0, 20.0]]
+        """
         require_known(as_names(names), self.sizes, "evaluate along", self.brief)
         if len(set(names)) != len(names) or len(names) != len(self.names):
             raise AxisError(
@@ -136,15 +146,40 @@ class Term:
         return values if isinstance(values, jax.Array) else jnp.asarray(values)
 
     def reduce(self, op: "Op", names: Names | None = None) -> "Term":
-        """Combine the entries along `names`, or along all axes. A sum eliminates; a product is a plate."""
+        """Combine the entries along `names`, or along all axes. A sum eliminates; a product is a plate.
+
+        Raises:
+            AxisError: If a name is unknown.
+
+        Examples:
+            >>> from sumout.algebra import Tensor, ops
+            >>> Tensor([[1.0, 5.0], [3.0, 2.0]], ("i", "j")).reduce(ops.max, "j").evaluate("i").tolist()
+            [5.0, 3.0]
+        """
         return BUILDERS["reduce"](self, op, self.names if names is None else names)
 
     def __call__(self, /, **indices: Any) -> "Term":
-        """Replace axes, all at once, each by a name, an integer, a slice or a term of integers."""
+        """Replace axes, all at once, each by a name, an integer, a slice or a term of integers.
+
+        Raises:
+            AxisError: If a name is unknown, or an index is out of range.
+
+        Examples:
+            >>> from sumout.algebra import Tensor
+            >>> Tensor([[1.0, 5.0], [3.0, 2.0]], ("i", "j"))(i="k", j=0).evaluate("k").tolist()
+            [1.0, 3.0]
+        """
         return BUILDERS["substitute"](self, indices)
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> "Term":
-        """Apply an element-wise JAX function, such as `jnp.exp`."""
+        """Apply an element-wise JAX function, such as `jnp.exp`.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> from sumout.algebra import Tensor
+            >>> Tensor([4.0, 9.0], "i").map(jnp.sqrt).evaluate("i").tolist()
+            [2.0, 3.0]
+        """
         return BUILDERS["map"](function, self)
 
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
@@ -218,7 +253,22 @@ class Term:
 
 
 class Op:
-    """An associative and commutative operation. `function` combines two JAX arrays that broadcast."""
+    """An associative and commutative operation.
+
+    Args:
+        name: Stands for it in printouts and errors.
+        function: Combines two JAX arrays that broadcast.
+        unit: The value that changes nothing.
+
+    Raises:
+        TypeError: If `function` cannot be called.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from sumout.algebra import Op, Tensor
+        >>> float(Tensor([3.0, 4.0], "i").reduce(Op("length", jnp.hypot, 0.0)).evaluate().round(3))
+        5.0
+    """
 
     def __init__(self, name: str, function: Callable[[Array, Array], Array], unit: float) -> None:
         if not callable(function):
@@ -275,7 +325,22 @@ def _unflatten(names: tuple[str, ...], leaves: Sequence[Any]) -> "Tensor":
 
 
 class Tensor(Term):
-    """An array with one name for each axis. `label` stands for it in printouts and errors."""
+    """An array with one name for each axis.
+
+    Args:
+        data: An array, a list or a scalar.
+        names: A name, or a tuple of them in the order of the axes.
+        label: Stands for it in printouts and errors.
+
+    Raises:
+        AxisError: Unless each axis has a name of its own.
+
+    Examples:
+        >>> import numpy as np
+        >>> from sumout.algebra import Tensor
+        >>> Tensor(np.zeros((2, 3)), ("state", "symbol"), label="emit")
+        emit(state=2, symbol=3)
+    """
 
     def __init__(self, data: Any, names: Names = (), *, label: str | None = None) -> None:
         if isinstance(names, set | frozenset) and len(names) > 1:

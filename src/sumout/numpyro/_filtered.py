@@ -26,9 +26,8 @@ def filtered(
     of the sites that it reads. A `factor` counts at its step if it is in the scan, and is otherwise part of
     the prior, which counts whole. Observations may feed later terms, as in an autoregression.
 
-    Args:
-        model, samples, *args, support, progress_bar, **kwargs: as for `marginals`, whose `var_names` applies
-            too. A site outside the scan, such as a label of all steps, is given every observation.
+    The arguments are those of `marginals`, whose `var_names` applies too. A site outside the scan, such as a
+    label of all steps, is given every observation.
 
     Returns:
         For each site, probabilities of shape `(*draws, steps, ..., values)`.
@@ -37,8 +36,8 @@ def filtered(
         ValueError: if none of the sites is in a scan.
         SumoutError: if one event of an observed site spans several steps.
 
-    Example:
-        >>> import numpy as np, numpyro, numpyro.distributions as dist
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
         >>> from numpyro.contrib.control_flow import scan
         >>> def model(seen):
         ...     def step(before, value):
@@ -46,7 +45,8 @@ def filtered(
         ...         numpyro.sample("seen", dist.Bernoulli(0.5 * z), obs=value)
         ...         return z, None
         ...     scan(step, 0, seen)
-        >>> [round(float(p), 2) for p in filtered(model, {}, np.array([0, 1]), progress_bar=False)["z"][:, 1]]
+        >>> found = sumout.numpyro.filtered(model, {}, np.array([0, 1]), progress_bar=False)
+        >>> [round(float(p), 2) for p in found["z"][:, 1]]
         [0.33, 1.0]
     """
     names = own_keyword(model, kwargs, "var_names")

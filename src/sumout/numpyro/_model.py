@@ -42,9 +42,26 @@ def marginalize(
         model: a NumPyro model. It is not changed.
         var_names: the sites to sum out; by default every discrete site that is not observed.
         support: the values to sum over, such as `{"n": range(50)}`, in place of a site's own.
-        memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        memory_budget: in bytes, by default 4 GiB.
         mesh: devices over which to spread independent rows, sites or sequences.
         executor: "native" or "xla", to force either.
+
+    Returns:
+        A model for `MCMC`, `SVI` and `log_density`, in which one `factor` stands for every term that read a
+        summed site. The other functions of this module take it too, and then follow its options.
+
+    Raises:
+        IntractableError: when that model is run, if the sum needs more than the memory budget.
+        ValueError: likewise, if `var_names` or `support` names no discrete latent site.
+
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> def model(seen):
+        ...     z = numpyro.sample("z", dist.Bernoulli(0.5))
+        ...     numpyro.sample("seen", dist.Bernoulli(0.1 + 0.4 * z), obs=seen)
+        >>> marginal = sumout.numpyro.marginalize(model)
+        >>> round(float(np.exp(numpyro.infer.util.log_density(marginal, (1,), {}, {})[0])), 3)
+        0.3
     """
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
@@ -58,7 +75,26 @@ def marginalize(
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """The factors found in a model, or in the result of `marginalize`, and the plan to sum them. Print it."""
+    """The factors found in a model, their source lines, the plan and its cost.
+
+    Args:
+        model: the original model, or what `marginalize` made of it, whose options then apply.
+        *args: the model's arguments, with `**kwargs`.
+
+    Returns:
+        A report to print or to show in a notebook, with the counts as attributes.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget.
+
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> def model(seen):
+        ...     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([2]))
+        ...     numpyro.sample("seen", dist.Bernoulli(0.5 * z), obs=seen)
+        >>> sumout.numpyro.explain(model, np.array([1, 0])).variables
+        2
+    """
     marginal = as_marginal(model)
     call, inputs = survey(Call(marginal.model, args, kwargs))
     summed, held = marginal.summed(call, inputs)

@@ -42,9 +42,32 @@ def sample(
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
-    """Run NumPyro's NUTS on the marginal model, and then `recover`, whose other arguments these are.
+    """Run NumPyro's NUTS on the marginal model, and then `recover`. Divergences give a warning.
 
-    Each site's draws have the leading axes chain and draw. Divergences raise a warning.
+    Args:
+        model: the original model, or what `marginalize` made of it, whose options then apply.
+        key: a JAX random key.
+        *args: the model's arguments, with `**kwargs`.
+        num_warmup: the steps of adaptation in each chain.
+        num_samples: the draws of each chain.
+        num_chains: they run side by side if JAX has that many devices, and otherwise in turn.
+        support: as for `marginalize`.
+        progress_bar: whether to show one.
+
+    Returns:
+        The draws of each latent and deterministic site, of shape `(num_chains, num_samples, ...)`.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget, or a count's posterior has no end.
+
+    Examples:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> def model(y):
+        ...     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([3]))
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("shift", dist.Normal()) * z), obs=y)
+        >>> options = dict(num_warmup=100, num_samples=100, num_chains=1, progress_bar=False)
+        >>> sumout.numpyro.sample(model, jax.random.key(0), np.array([0.1, 2.3, 1.9]), **options)["z"].shape
+        (1, 100, 3)
     """
     for_sampler, for_states = jax.random.split(dtypes.require_key(key))
     marginal = as_marginal(model, support)
@@ -98,16 +121,32 @@ def recover(
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
-    """`samples`, with exact joint draws of the discrete sites, and the deterministics that read them.
+    """Exact joint draws of the discrete sites, one for each draw of the others.
 
     Args:
         model: the original model, or what `marginalize` made of it, whose options then apply.
         key: a JAX random key.
         samples: draws of the other latent sites, with any leading axes, such as chain and draw.
-        *args, **kwargs: the model's arguments.
+        *args: the model's arguments, with `**kwargs`.
         support: as for `marginalize`.
         num_samples: how many draws to make, if `samples` is empty or is one point without a leading axis.
         progress_bar: whether to show one.
+
+    Returns:
+        `samples`, with the discrete sites and the deterministics that read them, on the same leading axes.
+
+    Raises:
+        ValueError: if `samples` lacks a site that the sum reads, or its shapes do not fit the model.
+        ImpossibleModelError: if no state is possible at some draw.
+
+    Examples:
+        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> def model(seen):
+        ...     z = numpyro.sample("z", dist.Bernoulli(0.5))
+        ...     numpyro.sample("seen", dist.Bernoulli(numpyro.sample("p", dist.Beta(1, 1)) * z), obs=seen)
+        >>> samples = {"p": np.array([0.4, 0.6])}
+        >>> sumout.numpyro.recover(model, jax.random.key(0), samples, 1, progress_bar=False)["z"].tolist()
+        [1, 1]
     """
     key, shape = dtypes.require_key(key), None if num_samples is None else (operator.index(num_samples),)
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape, needed=())
@@ -122,7 +161,21 @@ def mode(
     progress_bar: bool = True,
     **kwargs: Any,
 ) -> dict[str, Array]:
-    """As `recover`, but with the jointly most probable values of the discrete sites at each draw."""
+    """The jointly most probable values of the discrete sites at each draw. The arguments are `recover`'s.
+
+    Returns:
+        `samples`, with the discrete sites and the deterministics that read them, on the same leading axes.
+
+    Raises:
+        ImpossibleModelError: if no state is possible at some draw.
+
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> def model():
+        ...     numpyro.sample("z", dist.Bernoulli(numpyro.sample("p", dist.Beta(1, 1))))
+        >>> sumout.numpyro.mode(model, {"p": np.array([0.4, 0.6])}, progress_bar=False)["z"].tolist()
+        [0, 1]
+    """
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
     return draws.with_states(draws.at_each().mode(), jax.random.key(0))
 
@@ -137,23 +190,26 @@ def marginals(
 ) -> dict[str, Array]:
     """For each discrete site, each element's exact probabilities at each draw; the arguments are `recover`'s.
 
-    The last axis runs over the site's values from the least that any element can take. The mean over the
-    draws is the posterior probability.
-
     Unless the model takes that keyword itself, `var_names` names the sites to give. They may include
-    deterministic sites with whole values, such as a sum or a count of discrete sites. The last axis of
-    such a site runs over the values that it takes in any state, in rising order.
+    deterministic sites with whole values, such as a sum or a count of discrete sites.
+
+    Returns:
+        For each site, probabilities of shape `(*draws, ..., values)`. Their mean over the draws is the
+        posterior probability. The last axis runs over the site's values from the least that any element can
+        take; for a deterministic site, over the values that it takes in any state, in rising order.
 
     Raises:
         ValueError: if a deterministic site has other values, or reads no discrete site.
         IntractableError: if one couples too many of them.
+        ImpossibleModelError: if no state is possible at some draw.
 
-    Example:
-        >>> import numpyro
+    Examples:
+        >>> import numpyro, numpyro.distributions as dist, sumout.numpyro
         >>> def model():
-        ...     z = numpyro.sample("z", numpyro.distributions.Bernoulli(0.5).expand([2]))
+        ...     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([2]))
         ...     numpyro.deterministic("total", z.sum())
-        >>> marginals(model, {}, var_names="total", progress_bar=False)["total"].round(2).tolist()
+        >>> found = sumout.numpyro.marginals(model, {}, var_names="total", progress_bar=False)
+        >>> found["total"].round(2).tolist()
         [0.25, 0.5, 0.25]
     """
     names = own_keyword(model, kwargs, "var_names")
@@ -174,30 +230,33 @@ def log_likelihood(
 ) -> dict[str, Array]:
     """For each observed site, log p(y_i | the other observations, the draw), for `arviz.loo`.
 
-    `var_names` are the observed sites, by default all. The other arguments are `recover`'s. An observation
-    that the model shows to feed another term is refused.
+    `var_names` are the observed sites, by default all. The other arguments are `recover`'s.
 
     Unless the model takes that keyword itself, `by` leaves out whole groups. It is the name of a plate, an
-    array with a label for each row or each observation, or a dict of those by site. The result then has one
-    entry, named by its sites joined with "+", whose last axis runs over the plate or the sorted labels.
+    array with a label for each row or each observation, or a dict of those by site.
 
     Likewise `given_past=True` gives each observation only those of earlier steps of the `scan`, which it may
     also read, as in an autoregression; `filtered` says how terms get their steps. With `by`, a group has the
     joint score of its observations at each step, added up. So `by=np.arange(steps)` scores whole steps.
 
+    Returns:
+        For each site, scores of shape `(*draws, *batch_shape)`. With `by` there is one entry, named by its
+        sites joined with "+", of `(*draws, groups)`. Its last axis runs over the plate or the sorted labels.
+
     Raises:
-        SumoutError: if an observation feeds another term, unless it is given the past.
+        SumoutError: if the model shows that an observation feeds another term, unless it is given the past.
         ValueError: if `by` does not fit a site, or `given_past` finds no scan.
 
-    Example:
-        >>> import numpyro
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
         >>> def model(seen):
         ...     with numpyro.plate("site", 2):
-        ...         z = numpyro.sample("z", numpyro.distributions.Bernoulli(0.5))
+        ...         z = numpyro.sample("z", dist.Bernoulli(0.5))
         ...         with numpyro.plate("visit", 3):
-        ...             numpyro.sample("seen", numpyro.distributions.Bernoulli(0.5 * z), obs=seen)
+        ...             numpyro.sample("seen", dist.Bernoulli(0.5 * z), obs=seen)
         >>> seen = np.array([[1, 0], [0, 0], [1, 0]])
-        >>> np.exp(log_likelihood(model, {}, seen, by="site", progress_bar=False)["seen"]).round(4).tolist()
+        >>> scores = sumout.numpyro.log_likelihood(model, {}, seen, by="site", progress_bar=False)
+        >>> np.exp(scores["seen"]).round(4).tolist()
         [0.0625, 0.5625]
     """
     by, given_past = own_keyword(model, kwargs, "by"), own_keyword(model, kwargs, "given_past")

@@ -40,12 +40,14 @@ def filtered(
         ValueError: if none of the variables has the dim.
         SumoutError: if nothing is observed step by step, as where one event spans all the steps.
 
-    Example:
+    Examples:
+        >>> import pymc as pm, xarray as xr, sumout.pymc
         >>> with pm.Model(coords={"year": [2001, 2002]}) as model:
         ...     z = pm.Bernoulli("z", 0.1 + 0.8 * pm.Bernoulli("good", 0.5), dims="year")
         ...     seen = pm.Bernoulli("seen", z * pm.Beta("p", 1, 1), observed=[0, 1], dims="year")
         >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]])})
-        >>> filtered(trace, model, dim="year", progressbar=False)["z"].values[0, 0, :, 1].round(2)
+        >>> found = sumout.pymc.filtered(trace, model, dim="year", progressbar=False)
+        >>> found["z"].values[0, 0, :, 1].round(2)
         array([0.33, 1.  ])
     """
     require_dim(model := as_model(model), dim, "dim")

@@ -34,12 +34,29 @@ def marginalize(
     """A model of the remaining variables, whose density is the exact sum over the discrete ones.
 
     Args:
-        model: it is left as it was. The two models share their data, so `pm.set_data` on either sets both.
+        model: by default the one of the enclosing `with` block. It is left as it was. The two models share
+            their data, so `pm.set_data` on either sets both.
         var_names: the variables to sum out; by default every discrete one that is not observed.
-        support: the values to sum over, such as `{"n": range(50)}`, for a variable without bounds.
-        memory_budget: in bytes. A model whose tables need more raises `IntractableError`.
+        support: the values to sum over, such as `{"n": range(50)}`, in place of a variable's own.
+        memory_budget: in bytes, by default 4 GiB.
         mesh: devices over which to spread independent rows, sites or sequences.
         executor: "native" or "xla", to force either.
+
+    Returns:
+        A `pm.Model` in which one Potential stands for every term that read a summed variable.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget.
+        TracedStructureError: if a shape depends on a discrete variable, other than by a slice.
+        SumoutError: if a transform's bounds do, or the rows of a minibatch share one.
+
+    Examples:
+        >>> import pymc as pm, sumout.pymc
+        >>> with pm.Model() as model:
+        ...     z = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=2)
+        ...     seen = pm.Bernoulli("seen", 0.5 * z, observed=[1, 0])
+        >>> sumout.pymc.marginalize(model).free_RVs
+        [p]
     """
     model = as_model(model)
     joint = read_joint(
@@ -58,9 +75,22 @@ def explain(
     mesh: Mesh | None = None,
     executor: str | None = None,
 ) -> Explanation:
-    """The factors found in a model, their source lines, the plan and its cost. Print it.
+    """The factors found in a model, their source lines, the plan and its cost.
 
     The arguments are those of `marginalize`. If the model is a result of that, its own sum is explained.
+
+    Returns:
+        A report to print or to show in a notebook, with the counts as attributes.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget.
+
+    Examples:
+        >>> import pymc as pm, sumout.pymc
+        >>> with pm.Model() as model:
+        ...     seen = pm.Bernoulli("seen", 0.5 * pm.Bernoulli("z", 0.5, shape=2), observed=[1, 0])
+        >>> sumout.pymc.explain(model).variables
+        2
     """
     model = as_model(model)
     if var_names is None and (node := next(filter(None, map(sum_in, model.potentials)), None)):

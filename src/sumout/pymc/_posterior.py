@@ -50,14 +50,29 @@ def recover(
     var_names: Names | None = None,
     **options: Unpack[Options],
 ) -> xr.DataTree:
-    """A copy of the trace with exact joint draws of the discrete variables, and their Deterministics.
+    """Exact joint draws of the discrete variables, one for each draw of the others.
 
     Args:
         trace: draws of the other variables, as `pm.sample` returns them for the marginal model.
-        model: the original model.
+        model: the original model; by default the one of the enclosing `with` block.
         random_seed: an integer or a NumPy `Generator`.
         var_names: the variables to draw. By default those that the trace lacks, or all if it lacks none.
         **options: `progressbar`; and `support`, `memory_budget`, `mesh` and `executor`, as for `marginalize`.
+
+    Returns:
+        A copy of the trace, with those variables and their Deterministics, of the dims `(chain, draw, ...)`.
+
+    Raises:
+        ValueError: if the trace does not fit the model, or the model is the marginal one.
+        ImpossibleModelError: if no state is possible at some draw.
+
+    Examples:
+        >>> import pymc as pm, xarray as xr, sumout.pymc
+        >>> with pm.Model() as model:
+        ...     seen = pm.Bernoulli("seen", pm.Beta("p", 1, 1) * pm.Bernoulli("z", 0.5), observed=1)
+        >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.4, 0.6]])})
+        >>> sumout.pymc.recover(trace, model, progressbar=False)["z"].values
+        array([[1, 1]])
     """
     posterior = _posterior(trace, model, var_names, needed=(), **options)
     return with_group(trace, "posterior", posterior.drawn(random_seed))
@@ -70,21 +85,26 @@ def marginals(
     var_names: Names | None = None,
     **options: Unpack[Options],
 ) -> xr.Dataset:
-    """Each element's exact probabilities at each draw, along a last dimension such as `z_state`.
+    """Each element's exact probabilities at each draw.
 
-    Their mean over `chain` and `draw` is the posterior probability. The arguments are those of `recover`,
-    but `var_names` may also name Deterministics with whole values, such as a stack, a sum or a count of
-    discrete variables. The variables to sum out are then the default ones.
+    The arguments are those of `recover`, but `var_names` may also name Deterministics with whole values, such
+    as a stack, a sum or a count of discrete variables. The variables to sum out are then the default ones.
+
+    Returns:
+        For each variable, probabilities with the dims `(chain, draw, ..., z_state)`, where the last has the
+        variable's name and values. Their mean over `chain` and `draw` is the posterior probability.
 
     Raises:
         ValueError: if a Deterministic has other values, or reads no discrete variable.
         IntractableError: if one couples too many of them.
+        ImpossibleModelError: if no state is possible at some draw.
 
-    Example:
+    Examples:
+        >>> import pymc as pm, xarray as xr, sumout.pymc
         >>> with pm.Model() as model:
         ...     total = pm.Deterministic("total", pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=2).sum())
         >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]])})
-        >>> marginals(trace, model, var_names="total", progressbar=False)["total"].values.round(2)
+        >>> sumout.pymc.marginals(trace, model, var_names="total", progressbar=False)["total"].values.round(2)
         array([[[0.25, 0.5 , 0.25]]])
     """
     posterior, shown = with_deterministics(trace, model, var_names, **options)
@@ -98,7 +118,22 @@ def mode(
     var_names: Names | None = None,
     **options: Unpack[Options],
 ) -> xr.Dataset:
-    """The jointly most probable discrete variables at each draw. The arguments are those of `recover`."""
+    """The jointly most probable discrete variables at each draw. The arguments are those of `recover`.
+
+    Returns:
+        For each variable, its values with the dims `(chain, draw, ...)`.
+
+    Raises:
+        ImpossibleModelError: if no state is possible at some draw.
+
+    Examples:
+        >>> import pymc as pm, xarray as xr, sumout.pymc
+        >>> with pm.Model() as model:
+        ...     z = pm.Bernoulli("z", pm.Beta("p", 1, 1))
+        >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.4, 0.6]])})
+        >>> sumout.pymc.mode(trace, model, progressbar=False)["z"].values
+        array([[0, 1]])
+    """
     return _posterior(trace, model, var_names, **options).mode()
 
 
@@ -112,30 +147,38 @@ def log_likelihood(
     given_past: str | None = None,
     **options: Unpack[Options],
 ) -> xr.DataTree:
-    """A copy of the trace with log p(y_i | the others, the draw) as `log_likelihood`, for `arviz.loo`.
+    """log p(y_i | the other observations, the draw), with the discrete variables summed out, for `arviz.loo`.
 
-    `var_names` are the observed variables, by default all. `summed_out` is the `var_names` of `recover`,
-    whose other arguments these are. An observation that the model shows to feed another term is refused.
+    Args:
+        trace: draws of the other variables.
+        model: the original model.
+        var_names: the observed variables to score; by default all.
+        summed_out: the `var_names` of `recover`.
+        by: leaves out whole groups. It is a dim, a `pm.Data` or an array with a label for each row or each
+            observation, or a dict of those by observed variable.
+        given_past: a dim. Each observation is then given only those of earlier steps along it, which it may
+            also read, as in an autoregression; `filtered` says how terms get their steps. With `by`, a group
+            has the joint score of its observations at each step, added up. So `by` that same dim scores whole
+            steps.
+        **options: as for `recover`.
 
-    `by` leaves out whole groups. It is a dim, a `pm.Data` or an array with a label for each row or each
-    observation, or a dict of those by observed variable. The result then has one variable, named by the
-    observed ones joined with "+", with the dims `(chain, draw, group)`. The last is named after `by`, if that
-    has a name.
-
-    `given_past` is a dim. Each observation is then given only those of earlier steps along it, which it may
-    also read, as in an autoregression; `filtered` says how terms get their steps. With `by`, a group has the
-    joint score of its observations at each step, added up. So `by` that same dim scores whole steps.
+    Returns:
+        A copy of the trace with the group `log_likelihood`, where each observed variable has the dims
+        `(chain, draw, ...)`. With `by` it has one variable, named by the observed ones joined with "+", with
+        the dims `(chain, draw, group)`. The last is named after `by`, if that has a name.
 
     Raises:
-        SumoutError: if an observation feeds another term, unless it is given the past.
+        SumoutError: if the model shows that an observation feeds another term, unless it is given the past.
         ValueError: if `by` does not fit an observed variable, or nothing lies along `given_past`.
 
-    Example:
+    Examples:
+        >>> import numpy as np, pymc as pm, xarray as xr, sumout.pymc
         >>> with pm.Model(coords={"site": ["a", "b"], "visit": range(3)}) as model:
         ...     chance = pm.Beta("p", 1, 1) * pm.Bernoulli("z", 0.5, dims="site")[:, None]
         ...     seen = pm.Bernoulli("seen", chance, observed=[[1, 0, 1], [0, 0, 0]], dims=("site", "visit"))
         >>> trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]])})
-        >>> np.exp(log_likelihood(trace, model, by="site", progressbar=False)["seen"].values).round(4)
+        >>> scored = sumout.pymc.log_likelihood(trace, model, by="site", progressbar=False)
+        >>> np.exp(scored["seen"].values).round(4)
         array([[[0.0625, 0.5625]]])
     """
     model = as_model(model)

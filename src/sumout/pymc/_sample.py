@@ -59,7 +59,9 @@ def sample(
     executor: str | None = None,
     **options: Any,
 ) -> xr.DataTree:
-    """Draw from the posterior of a model with discrete variables. The result is like that of `pm.sample`.
+    """Draw from the posterior of a model with discrete variables, as `pm.sample` does.
+
+    The discrete variables are summed out, NUTS runs on the rest, and they are drawn again given each draw.
 
     Args:
         draws: for each chain.
@@ -70,9 +72,25 @@ def sample(
         model: by default the one of the enclosing `with` block.
         var_names: the variables to keep in the trace; by default all.
         summed_out: the variables to sum out; by default every discrete one. `pm.sample` steps any others.
-        support, memory_budget, mesh, executor: as for `marginalize`.
+        support: as for `marginalize`, like `memory_budget`, `mesh` and `executor`.
         **options: those of `pm.sample`. Each does what it does there, or is refused before sampling starts.
             Where they need more than nutpie on the JAX density, `pm.sample` runs on the marginal model.
+
+    Returns:
+        A trace like that of `pm.sample`. Each variable of its `posterior` has the dims `(chain, draw, ...)`.
+
+    Raises:
+        IntractableError: if the sum needs more than the memory budget, or a count's posterior has no end.
+        SamplingError: PyMC's, if the density or its gradient is not finite at the start.
+
+    Examples:
+        >>> import pymc as pm, sumout.pymc
+        >>> with pm.Model():
+        ...     z = pm.Bernoulli("z", 0.5, shape=3)
+        ...     y = pm.Normal("y", pm.Normal("shift") * z, observed=[0.1, 2.3, 1.9])
+        ...     trace = sumout.pymc.sample(100, tune=100, chains=2, random_seed=0, quiet=True)
+        >>> trace.posterior["z"].shape
+        (2, 100, 3)
     """
     model = as_model(model)
     tune, chains = _TUNE if tune is None else tune, _CHAINS if chains is None else chains

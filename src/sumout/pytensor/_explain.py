@@ -31,7 +31,21 @@ class Explanation:
 
 
 def explain(function: Any) -> Explanation:
-    """Print how a function made with `mode="SUMOUT"` runs, and return the same as data."""
+    """Print how a function made with `mode="SUMOUT"` runs, and return the same as data.
+
+    Returns:
+        A report with `static_inputs` (variables), `host_ops` (Ops) and `stages` (text).
+
+    Raises:
+        TypeError: If the function has another mode.
+
+    Examples:
+        >>> import pytensor, pytensor.tensor as pt, sumout.pytensor
+        >>> n = pt.lscalar("n")
+        >>> report = sumout.pytensor.explain(pytensor.function([n], pt.arange(n), mode="SUMOUT"))
+        Static inputs: n
+        ...
+    """
     program = getattr(getattr(function, "vm", None), "program", None)
     if not isinstance(program, StagedFunction):
         raise TypeError("explain needs the result of pytensor.function(..., mode='SUMOUT').")

@@ -20,6 +20,21 @@ def register_op[F: Callable[..., Any]](cls: type[Op], *, static: Sequence[int] =
 
     It returns an array, or a tuple if the Op has several outputs. The inputs at the positions in `static`
     arrive as NumPy arrays, so they may decide shapes. A `ScalarOp` is given whole arrays.
+
+    Raises:
+        TypeError: If `cls` is no class of Op, or is a RandomVariable.
+        ValueError: If a `ScalarOp` is given `static`.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np, pytensor, pytensor.tensor as pt, sumout.pytensor
+        >>> class Flip(pytensor.graph.Op):
+        ...     itypes = otypes = [pt.dvector]
+        ...     def perform(self, node, inputs, outputs):
+        ...         outputs[0][0] = np.flip(inputs[0])
+        >>> flip = sumout.pytensor.register_op(Flip)(lambda op, x: jnp.flip(x))
+        >>> x = pt.dvector("x")
+        >>> pytensor.function([x], Flip()(x), mode="SUMOUT")([1.0, 2.0]).tolist()
+        [2.0, 1.0]
     """
     _require_subclass(cls, Op, "register_op")
     if issubclass(cls, RandomVariable):
@@ -55,6 +70,21 @@ def register_random[F: Callable[..., Any]](
 
     `size` is the batch shape as a tuple, and every parameter's batch axes broadcast to it. The result's
     shape is `size` followed by the shape of one draw. `static` counts among the parameters.
+
+    Raises:
+        TypeError: If `cls` is no class of RandomVariable.
+
+    Examples:
+        >>> import jax, numpy as np, pytensor, pytensor.tensor as pt, sumout.pytensor
+        >>> class Sign(pt.random.op.RandomVariable):
+        ...     name, signature, dtype = "sign", "()->()", "floatX"
+        >>> @sumout.pytensor.register_random(Sign)
+        ... def sign(op, key, size, scale):
+        ...     return scale * jax.random.rademacher(key, size)
+        >>> rng = pytensor.shared(np.random.default_rng(0))
+        >>> _, signs = Sign()(3.0, size=2, rng=rng, return_next_rng=True)
+        >>> abs(pytensor.function([], signs, mode="SUMOUT")()).tolist()
+        [3.0, 3.0]
     """
     _require_subclass(cls, RandomVariable, "register_random")
 

@@ -34,16 +34,25 @@ from sumout.pytensor._values import (
 def jaxify(inputs: Sequence[Variable], outputs: Variable | Sequence[Variable]) -> Callable[..., Any]:
     """A pure function of `inputs`, for `jax.jit`, `jax.grad` and `jax.vmap`.
 
+    A failed assert or an index out of bounds raises PyTensor's error where the values are concrete.
+    Under a transformation it makes every floating output NaN, and an output of another dtype raises
+    when it is computed. PyMC's parameter checks give minus infinity, as in its own compiled
+    densities. A graph with float64 inputs or outputs switches on `jax_enable_x64`.
+
     Args:
         inputs: The function's arguments. A generator is passed as a JAX key. An input that decides a
             shape must be concrete; the function's `static_argnums` lists their positions.
         outputs: A variable, or a sequence of them to be returned as a list. Shared variables that are
             not among the inputs are read now.
 
-    A failed assert or an index out of bounds raises PyTensor's error where the values are concrete.
-    Under a transformation it makes every floating output NaN, and an output of another dtype raises
-    when it is computed. PyMC's parameter checks give minus infinity, as in its own compiled
-    densities. A graph with float64 inputs or outputs switches on `jax_enable_x64`.
+    Raises:
+        TracedStructureError: When the function is called, if an input that decides a shape is traced.
+
+    Examples:
+        >>> import jax, numpy as np, pytensor.tensor as pt, sumout.pytensor
+        >>> x = pt.dvector("x")
+        >>> jax.grad(sumout.pytensor.jaxify([x], (x**2).sum()))(np.array([1.0, 3.0])).tolist()
+        [2.0, 6.0]
     """
     return trace_graph(inputs, outputs)
 

@@ -69,6 +69,10 @@ def check_transforms(
 
     Raises:
         AssertionError: Lists every check that failed, with the output, difference and source line.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np, sumout.testing
+        >>> sumout.testing.check_transforms(jnp.tanh, np.array([0.5, 2.0]), reference=np.tanh)
     """
     __tracebackhide__ = True
     guards.require_traceable(fun, "The function")

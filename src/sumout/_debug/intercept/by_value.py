@@ -34,6 +34,20 @@ def find_by_value[**P, R](fun: Callable[P, R], queries: Any) -> Callable[P, R]:
         fun: Any function that uses JAX.
         queries: A number or a tuple of numbers. A number is rounded to each floating result's precision,
             and must equal an integer result exactly. `inf` finds both infinities, `-inf` the negative one.
+
+    Returns:
+        A function with the arguments and the result of `fun`.
+
+    Raises:
+        FoundValue: From that function, with the primitive, its line and the element.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np, sumout
+        >>> try:
+        ...     sumout.find_by_value(lambda x: jnp.exp(-1 / x), np.inf)(np.array([2.0, 0.0]))
+        ... except sumout.FoundValue as found:
+        ...     print(found.primitive, found.element)
+        div (1,)
     """
     guards.require_traceable(fun, "The function")
     checked = _checked_queries(queries)

@@ -32,6 +32,21 @@ def callback_transform[**P, R](
         callback: Returns the primitive's result, or a sequence of them if `primitive.multiple_results`.
             `primitive.bind(*values, **params)` changes nothing. Its own JAX calls are not intercepted.
         strip_calls: Inline `jit` and `checkpoint` calls.
+
+    Returns:
+        A function with the arguments of `fun`, and results of the same shapes and dtypes.
+
+    Raises:
+        TypeError: If `fun` or `callback` is no function.
+
+    Examples:
+        >>> import jax.numpy as jnp, sumout
+        >>> def show(primitive, values, params):
+        ...     print(primitive.name)
+        ...     return primitive.bind(*values, **params)
+        >>> result = sumout.callback_transform(lambda x: jnp.sin(jnp.exp(x)), show)(1.0)
+        exp
+        sin
     """
     guards.require_traceable(fun, "The function")
     guards.require_function(callback, "The callback")
@@ -47,6 +62,17 @@ def rewrite[**P, R](fun: Callable[P, R], rules: Mapping[Any, Callable[..., Any]]
         fun: Any function that uses JAX.
         rules: Maps a primitive (`lax.sin_p`) or its name (`"sin"`) to `rule(*values, **params)`. A rule for
             a call or a loop gets it with its bodies already rewritten.
+
+    Returns:
+        A function with the arguments of `fun`, and results of the same shapes and dtypes.
+
+    Raises:
+        TypeError: If `fun` or a rule is no function.
+
+    Examples:
+        >>> import sumout
+        >>> float(sumout.rewrite(lambda x: x * 5.0, {"mul": lambda a, b, **_: a + b})(3.0))
+        8.0
     """
     guards.require_traceable(fun, "The function")
     table = _checked_rules(rules)

@@ -33,6 +33,21 @@ def find_nan[**P](fun: Callable[P, Any]) -> Callable[P, NanOrigin | None]:
 
     NaNs that are masked, sliced away or left in an untaken branch are passed over, element by element.
     If several origins reach the output, the earliest is given. For a gradient, wrap `jax.grad(f)`.
+
+    Args:
+        fun: Any function that uses JAX. The wrapper needs values, so it cannot be under `jit` or `vmap`.
+
+    Returns:
+        A function with the arguments of `fun`, which gives a `NanOrigin` or None.
+
+    Raises:
+        TypeError: If `fun` is no function.
+
+    Examples:
+        >>> import jax.numpy as jnp, sumout
+        >>> origin = sumout.find_nan(lambda x: jnp.sqrt(x).sum())(jnp.array([4.0, -1.0]))
+        >>> origin.primitive, origin.element
+        ('sqrt', (1,))
     """
     guards.require_traceable(fun, "The function")
 

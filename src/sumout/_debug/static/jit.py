@@ -34,6 +34,19 @@ def jit(fun: Any = ..., *, cache_size: int = 128) -> Any:
     Args:
         fun: A pure function. Inference may trace it several times for a new kind of call.
         cache_size: How many compiled programs to keep. The least recently used is dropped first.
+
+    Returns:
+        The compiled function. Its `static_leaves(*args, **kwargs)` names the leaves that are static in a
+        call, and `clear_cache()` drops its programs.
+
+    Raises:
+        ValueError: If `cache_size` is not a positive integer.
+
+    Examples:
+        >>> import jax.numpy as jnp, sumout
+        >>> first = sumout.jit(lambda x, n: x[:n].sum())
+        >>> float(first(jnp.arange(6.0), 3)), first.static_leaves(jnp.arange(6.0), 3)
+        (3.0, ['n'])
     """
     if isinstance(cache_size, bool) or not isinstance(cache_size, int) or cache_size < 1:
         raise ValueError(f"cache_size must be a positive integer, but got {cache_size!r}.")
