@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12,\
 BIN := .venv/bin
 CPP := $(wildcard src/sumout/_execute/native/cpp/* src/sumout/pymc/_sampling/*.cc)
 
-.PHONY: demo test fuzz test-oldest sanitize lint bench
+.PHONY: demo test fuzz test-oldest sanitize lint docs plots bench
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples
@@ -35,6 +35,13 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
+
+# Rewrites the outputs and the plots that these pages show.
+plots: .venv/has-dev
+	MPLBACKEND=agg $(BIN)/python docs/rerun.py docs/tutorial.md docs/gallery.md
 
 # pymc-extras declares an older PyMC than ours, but the parts that are measured run on this one.
 bench: .venv/has-dev .venv/has-bench
