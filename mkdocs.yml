@@ -8,7 +8,7 @@ exclude_docs: |
 theme:
   name: material
   font: false  # nothing is fetched from another host
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.integrate]
 
 validation:
   omitted_files: warn
@@ -28,6 +28,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             members_order: source

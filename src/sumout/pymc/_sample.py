@@ -65,8 +65,8 @@ def sample(
 
     Args:
         draws: for each chain.
-        tune: the steps of adaptation before them.
-        chains: they run in threads.
+        tune: the steps of adaptation before them; by default 1,000.
+        chains: by default 4. They run in threads.
         random_seed: an integer or a NumPy `Generator`.
         progressbar: whether to show progress, or one of PyMC's styles, such as `"combined"`.
         model: by default the one of the enclosing `with` block.
