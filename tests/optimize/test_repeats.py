@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._ir.program import trace
-from sumout._optimize.repeats import without_repeats
+from sumout._ir.repeats import without_repeats
 
 
 def test_only_equal_steps_are_merged():

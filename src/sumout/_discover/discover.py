@@ -22,6 +22,7 @@ from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._ir.program import Program, trace
+from sumout._ir.repeats import without_repeats
 
 
 class Observed(NamedTuple):
@@ -92,7 +93,7 @@ def discover(
 
     staged = trace(stage, [program.types[var] for var in program.inputs[len(lows) :]])
     variables, groups, structure = built
-    return Discovered(variables, groups, coupled, alone, staged, structure)
+    return Discovered(variables, groups, coupled, alone, without_repeats(staged), structure)
 
 
 def every_state(graph: GraphBuilder, which: int, low: int) -> Table:

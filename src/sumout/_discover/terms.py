@@ -16,6 +16,7 @@ from sumout._discover.cancellation import Cancellation
 from sumout._discover.lazy import Demand, Sum, Use, combined, force, in_order
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
+from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled
 from sumout._graph.builder import GraphBuilder
 from sumout._ir.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
@@ -55,12 +56,21 @@ def _pulled(
 ) -> list[tuple[Number, Demand]]:
     """The demands on what a node is made of; or, if it is better forced, on its table."""
     is_shortcut = node.fails_at is not None
-    if not node.parts or (is_shortcut and not graph.shortcuts) or cancellation.forces(node, demand):
+    cannot_split = not node.parts or (is_shortcut and not graph.shortcuts)
+    if cannot_split or cancellation.forces(node, demand) or _is_read_anyway(node, demand):
         return [(force(node), demand)]
     if is_shortcut:
         graph.note_shortcut(node.fails_at, describe(node.origin))
     demand = cancellation.centred(node, demand)
     return [(part.value, part.pull(demand)) for part in node.parts]
+
+
+def _is_read_anyway(node: Sum, demand: Demand) -> bool:
+    """Whether it has a table, all of whose variables the mask reads. Apart, each term would read them too."""
+    if node.forced is None or demand.mask is None or not demand.mask.slots:
+        return False
+    together = common_layout([demand.mask, pick_flat(node.forced, demand.elements)])
+    return len(together.slots) == len(demand.mask.slots)
 
 
 def _merged(demands: Sequence[Demand]) -> Iterator[Demand]:

@@ -10,8 +10,8 @@ import numpy as np
 from sumout._base.text import counted, format_shape
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
+from sumout._ir.repeats import without_repeats
 from sumout._optimize.derived import Derived, with_derived
-from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import TableProgram
 from sumout._plan.copies import merge
 from sumout._plan.replacement import Replacement, form_of, without

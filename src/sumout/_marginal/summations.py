@@ -13,7 +13,6 @@ from sumout._execute.readout import reading_out
 from sumout._graph.readout import Readout
 from sumout._marginal.reductions import Reduced, reduce_graph
 from sumout._optimize.columns import with_distinct_columns
-from sumout._optimize.repeats import without_repeats
 from sumout._optimize.tables import TableProgram
 from sumout._plan.tree import EliminationTree, elimination_tree
 from sumout.errors import IntractableError
@@ -36,7 +35,7 @@ class Summations:
         executor_for: Callable[[EliminationTree], Executor],
         readouts: Sequence[Readout] = (),
     ) -> None:
-        tables = TableProgram(without_repeats(found.program), found.structure)
+        tables = TableProgram(found.program, found.structure)
         self._graph, self._executor_for = Reduced(found.variables, found.groups, tables), executor_for
         self._observed, self.readouts = len(found.coupled), readouts
         self.first = self._first()

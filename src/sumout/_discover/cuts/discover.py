@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, along, is_known, members, shrink, unique_rows
-from sumout._discover.cuts import thresholds
 from sumout._discover.cuts.chain import Chain
 from sumout._discover.cuts.forms import Forms, compact
 from sumout._discover.cuts.order import Bounds, cut_bounds, implied_bounds, sequences
 from sumout._discover.cuts.replaced import Factors, Replaced
 from sumout._discover.cuts.segments import Segments
-from sumout._discover.cuts.thresholds import Thresholding
+from sumout._discover.cuts.thresholds import MIN_THRESHOLDS, Thresholding
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.rebind import stand_in
 from sumout._discover.table import Slot, Table
@@ -33,6 +32,8 @@ from sumout._ir.program import Program, Step
 
 # Finding forms takes time that grows with the square of the number of variables that may be cuts.
 _MAX_CUTS = 2048
+# A comparison with fewer elements than this for each variable that reaches it is not of cuts.
+_MIN_ROWS_FOR_EACH = 2
 # Tables of rows by the cuts' joint states are cheap enough up to this many entries.
 MIN_ENTRIES = 10_000
 # To list an entry of a sweep takes the room of this many table entries.
@@ -49,15 +50,17 @@ def possible_cuts(program: Program, variables: Variables) -> list[int]:
     There are none if a table of all the comparisons by all their joint states would be small.
     """
     found, room, rows = [], _MAX_CUTS, 0
-    for which, block in enumerate(variables.blocks):
-        count, reached = math.prod(block.shape), {program.inputs[which]}
-        for step in program.steps if block.size >= thresholds.MIN_THRESHOLDS and 0 < count <= room else ():
-            if reached.intersection(step.inputs):
-                reached.update(x for x in step.outputs if x is not None)
-                if _compared(step) >= thresholds.MIN_THRESHOLDS * count:
-                    found.append(which)
-                    room, rows = room - count, max(rows, _compared(step))
-                    break
+    reads = {program.inputs[i]: {i} for i, x in enumerate(variables.blocks) if x.size >= MIN_THRESHOLDS}
+    counts = [math.prod(block.shape) for block in variables.blocks]
+    for step in program.steps if reads else ():
+        if not (blocks := set[int]().union(*(reads.get(var, ()) for var in step.inputs))):  # type: ignore[arg-type]
+            continue
+        reads.update((var, blocks) for var in step.outputs if var is not None)
+        # Where each element reads variables of its own, these are states, as in a chain that a loop builds.
+        if (compared := _compared(step)) >= _MIN_ROWS_FOR_EACH * sum(counts[i] for i in blocks):
+            for i in sorted(blocks.difference(found)):
+                if 0 < counts[i] <= room and compared >= MIN_THRESHOLDS * counts[i]:
+                    found, room, rows = sorted([*found, i]), room - counts[i], max(rows, compared)
     states = math.prod(variables.blocks[i].size ** math.prod(variables.blocks[i].shape) for i in found)
     return found if rows * states >= MIN_ENTRIES else []
 

@@ -15,6 +15,7 @@ from sumout._discover.discover import Discovered
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._ir.program import trace
+from sumout._ir.repeats import without_repeats
 from sumout._optimize.patterns import nodes
 from sumout._optimize.patterns.joining import Join, joined
 from sumout._optimize.patterns.nodes import Request, Rows, Work
@@ -56,30 +57,12 @@ class _Table(NamedTuple):
         return np.ones((), bool) if self.marked is None else ~self.marked.facts.high
 
 
-def _describe(tables: TableProgram, which: int, group: FactorGroup, shortcuts: bool = False) -> _Table:
-    walk, outputs = (
-        Walk(tables.program, assumes=lambda name: shortcuts),
-        tables.structure.unflatten(tables.program.outputs),
-    )
-    table, marked = outputs[0].tables[which], outputs[0].marked[which]
+def _describe(walk: Walk, tables: TableProgram, which: int, group: FactorGroup) -> _Table:
+    outputs = tables.structure.unflatten(tables.program.outputs)[0]
+    table, marked = outputs.tables[which], outputs.marked[which]
     view = View(np.arange(math.prod(group.stored_shape)) * group.width, np.arange(group.width))
     values, marks = walk.rows(table, view), None if marked is None else walk.rows(marked, view)
     return _Table(values, marks, walk.assumed, walk.largest.get(table, 0))
-
-
-def impossible_entries(
-    groups: Sequence[FactorGroup], tables: TableProgram, wanted: Sequence[int], or_nan: bool = False
-) -> list[np.ndarray]:
-    """For each wanted group, Booleans of its `stored_shape`: always minus infinity, in every column.
-
-    With `or_nan`, also the entries that can otherwise only be NaN, as `log(0 * p)` is at an infinite `p`.
-    """
-    found = [np.zeros(groups[i].stored_shape, bool) for i in wanted]
-    for i, entries in zip(wanted, found, strict=True):
-        if entries.size <= MAX_ROWS:
-            x = _describe(tables, i, groups[i])
-            entries.flat = x.impossible if or_nan else x.impossible & x.values.facts.exact & x.unmarked
-    return found
 
 
 class _Choice(NamedTuple):
@@ -108,7 +91,8 @@ def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True)
     groups, tables, fits = found.groups, TableProgram(found.program, found.structure), found.variables.fits
     # An observation is left out in turn, and then its impossible entries count.
     free = [i for i in range(len(found.coupled), len(groups)) if _can_describe(groups[i])]
-    described = {i: _describe(tables, i, groups[i]) for i in free if graph.postponed or _is_large(groups[i])}
+    walk, large = Walk(found.program), [i for i in free if graph.postponed or _is_large(groups[i])]
+    described = {i: _describe(walk, tables, i, groups[i]) for i in large}
     rulers = [(groups[i], x.impossible & x.unmarked) for i, x in described.items() if together]
     rulers, choices = [(group, entries) for group, entries in rulers if entries.any()], {}
     for i, table in described.items():
@@ -117,11 +101,11 @@ def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True)
             choices[i] = choice
     if choices or graph.postponed:
         # A small group, such as a chain's first step, may read a few entries of a large array.
-        largest, outputs = Walk(found.program).largest, found.structure.unflatten(found.program.outputs)[0]
+        largest, outputs = walk.largest, found.structure.unflatten(found.program.outputs)[0]
         for i in set(free) - set(choices):
             size, made = math.prod(groups[i].shape) * groups[i].width, largest.get(outputs.tables[i], 0)
             if made >= max(_MIN_WORK, _MIN_SAVING * size):
-                table = described.get(i) or _describe(tables, i, groups[i])
+                table = described.get(i) or _describe(walk, tables, i, groups[i])
                 choice = _cheapest(tables, i, groups[i], table, [], graph.shortcuts)
                 if choice and fits(choice.largest) and _MIN_SAVING * choice.largest <= made:
                     choices[i] = choice
@@ -164,7 +148,8 @@ def _cheapest(
         and table.impossible.any()
         and _MIN_SAVING * choice.largest > table.largest >= _MIN_SHORTCUT
     ):
-        other = _choice(_describe(tables, which, group, shortcuts=True), by_others, shortcuts=True)
+        assuming = Walk(tables.program, assumes=lambda name: True)
+        other = _choice(_describe(assuming, tables, which, group), by_others, shortcuts=True)
         if other and _MIN_SAVING * other.largest < choice.largest:
             return other
     return choice
@@ -248,4 +233,4 @@ def _rewritten(
         structure.append(tree)
         return leaves
 
-    return TableProgram(trace(evaluate, tables.kinds), structure[0])
+    return TableProgram(without_repeats(trace(evaluate, tables.kinds)), structure[0])

@@ -13,6 +13,7 @@ from sumout._discover.discover import Discovered
 from sumout._graph.factors import FactorGroup
 from sumout._graph.hidden import Ties
 from sumout._ir.program import trace
+from sumout._ir.repeats import without_repeats
 from sumout._optimize.patterns import nodes
 from sumout._optimize.patterns.nodes import Rows, Work
 from sumout._optimize.patterns.views import View
@@ -179,4 +180,5 @@ def _program(found: Discovered, walk: Walk, pieces: Sequence[_Piece], ties: int)
         structure.append(tree)
         return leaves
 
-    return trace(evaluate, [found.program.types[var] for var in found.program.inputs]), structure[0]
+    program = trace(evaluate, [found.program.types[var] for var in found.program.inputs])
+    return without_repeats(program), structure[0]
