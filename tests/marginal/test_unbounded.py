@@ -112,6 +112,19 @@ def test_a_tail_that_falls_slowly():
     np.testing.assert_allclose(m(4.0), np.log(special.zeta(4)), atol=1e-9)
 
 
+@pytest.mark.parametrize(("step", "rate"), [(10, 20.0), (7, 3.0), (25, 8.0)])
+def test_values_with_gaps(step, rate):
+    def logp(n, rate):
+        return jnp.where(n % step == 0, poisson.logpmf(n // step, rate), -jnp.inf)
+
+    np.testing.assert_allclose(sumout.marginalize(logp, sumout.Unbounded())(rate), 0, atol=1e-9)
+
+
+def test_a_mean_that_lies_far_out_in_the_tail():
+    m = sumout.marginalize(poisson.logpmf, sumout.Unbounded())
+    np.testing.assert_allclose(m.expectation(lambda n: 4.0**n, 40.0), np.exp(120), rtol=1e-9)
+
+
 def test_counts_whose_rate_reads_counts():
     y, k = np.array([20.0, 41.0, 70.0]), np.arange(400)
 

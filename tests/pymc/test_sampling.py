@@ -110,14 +110,14 @@ def test_sample_gives_the_log_likelihood_that_idata_kwargs_ask_for(model):
     np.testing.assert_allclose(trace.log_likelihood["y"], expected)
 
 
-def test_sample_leaves_unbounded_variables_to_pymc():
+def test_sample_sums_an_unbounded_variable_or_leaves_it_to_pymc():
     with pm.Model(), pytensor.config.change_flags(mode="FAST_COMPILE"):
         z = pm.Bernoulli("z", 0.5)
         pm.Normal("y", pm.Poisson("n", 3) + 100 * z, 1, observed=104)
-        with pytest.raises(sumout.errors.SumoutError, match="summed_out"):
-            sumout.pymc.sample(**BRIEF)
-        posterior = sumout.pymc.sample(**BRIEF, summed_out="z", compile_kwargs={"mode": PYTHON}).posterior
-    assert (posterior["z"] == 1).all() and abs(posterior["n"].mean() - 4) < 2
+        summed = sumout.pymc.sample(**BRIEF).posterior  # Narrow ranges end in the valley before n = 104.
+        left = sumout.pymc.sample(**BRIEF, summed_out="z", compile_kwargs={"mode": PYTHON}).posterior
+    for posterior in (summed, left):
+        assert (posterior["z"] == 1).all() and abs(posterior["n"].mean() - 4) < 2
 
 
 def test_an_interrupt_during_recovery_keeps_the_sampled_draws(model, monkeypatch):

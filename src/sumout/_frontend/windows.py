@@ -184,7 +184,7 @@ def sample_within_windows[T](
     if summed.unbounded is None:
         return run({}, False)[0], {}
     search, widenings, error = summed.unbounded.search, 0, None
-    is_trial = bool(search.is_free.any())
+    is_trial = may_narrow = bool(search.is_free.any())
     check = _Check(summed, start() if is_trial else None)
     windows = _first_windows(check) if is_trial else check.windows({})
     while True:
@@ -201,7 +201,7 @@ def sample_within_windows[T](
                 check.warn_of_given(windows, tails.lost)
                 return result, check.named(windows)
             roomy = search.widened(search.tightened(windows, tails.profiles), _MARGIN)
-            windows, is_trial = roomy if _fits(check, roomy, search.budget) else windows, False
+            windows, is_trial = roomy if may_narrow and _holds(check, roomy) else windows, False
             continue
         is_pressed, budget, widenings = lost.max() > 1, search.budget, widenings + 1
         if widenings > _PATIENCE:
@@ -218,6 +218,7 @@ def sample_within_windows[T](
                 )
             raise error
         if not is_trial:
+            may_narrow = False  # or a later trial could lead back to these windows
             name = search.names[int(np.argmax(lost.max(1)))]
             logging.getLogger("sumout").warning(
                 f"Some draws need a wider range for `{name}`. Sampling again."
@@ -232,6 +233,15 @@ def _fits(check: _Check, windows: Windows, budget: int) -> bool:
     except IntractableError:
         return False
     return True
+
+
+def _holds(check: _Check, windows: Windows) -> bool:
+    """Whether they fit, and pass the check. An end in a valley of the posterior does not."""
+    search = check.density.search
+    with contextlib.suppress(IntractableError):
+        lost = check.worst(windows, search.budget, stops=True).tails.lost
+        return not is_short(np.where(search.is_free, lost, 0)).any()
+    return False
 
 
 def _first_windows(check: _Check) -> Windows:

@@ -18,12 +18,23 @@ from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation, explain_sums
 from sumout._marginal.unbounded.sums import Cache, Sums, within
 from sumout._marginal.unbounded.tails import Windows
-from sumout._marginal.unbounded.windows import Search, first_windows
-from sumout.errors import RangeWarning
+from sumout._marginal.unbounded.windows import TOLERANCE, Search, first_windows
+from sumout.errors import IntractableError, RangeWarning
 
 
 def has_unbounded(support: Any) -> bool:
     return any(isinstance(leaf, Unbounded) for leaf in jax.tree.leaves(support))
+
+
+def _values(arrays: Sequence[Any]) -> list[Any] | None:
+    """None if any has none yet, as under `jit`."""
+    known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in arrays]
+    return None if any(x is None for x in known) else known
+
+
+def _agree(old: np.ndarray, new: np.ndarray) -> bool:
+    tolerance = max(TOLERANCE / 2, 256 * float(np.finfo(old.dtype).eps))
+    return np.allclose(old, new, tolerance, tolerance, equal_nan=True)
 
 
 class UnboundedDensity:
@@ -76,14 +87,15 @@ class UnboundedDensity:
             if not is_checked:
                 sums.warn_if_short(windows, parameters)
             total, found = sums.answer(windows, query, parameters, inputs)
+            if query is queries.expectation and is_checked:
+                found = self._settled(found, windows, lambda x: sums.answer(x, query, parameters, inputs)[1])
             return total, self._from_low(found, windows) if query is queries.marginals else found
 
         return placed_by_xla(run, parameters)
 
     def _windows_at(self, sums: Sums, parameters: Sequence[Array]) -> tuple[Windows, bool]:
         """With whether the parameters have values, so that the windows could be fitted to them."""
-        known = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in parameters]
-        if any(x is None for x in known):
+        if (known := _values(parameters)) is None:
             return self.windows, False
         probe = sums.probe_at(known)
         windows, reading = self.search.covering(self.windows, probe)
@@ -93,6 +105,23 @@ class UnboundedDensity:
         ):
             warnings.warn(message, RangeWarning, stacklevel=2)
         return windows, True
+
+    def _settled(self, means: Any, windows: Windows, within: Callable[[Windows], Any]) -> Any:
+        """A statistic may grow as fast as the probability falls, so widen until its means hold still."""
+        while (old := _values(means)) is not None and (wider := self.search.widened(windows, 1.5)) != windows:
+            try:
+                new = _values(found := within(wider))
+            except IntractableError:
+                new = None
+            if new is None or any(
+                (np.isfinite(x) & ~np.isfinite(y)).any() for x, y in zip(old, new, strict=True)
+            ):
+                self.search.warn(windows, np.broadcast_to(self.search.is_free, (len(windows), 2)))
+                break
+            means, windows = found, wider
+            if all(map(_agree, old, new)):
+                break
+        return means
 
     def _from_low(self, probabilities: list[Array], windows: Windows) -> list[Array]:
         """With zeros for the values below a window, where there is a least."""

@@ -6,6 +6,9 @@ each value. It comes from the gradient's own backward sweep, and as all elements
 stay equal.
 """
 
+import contextlib
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,6 +31,7 @@ type Leaves = Mapping[int, Unbounded]  # by the position of each array among all
 
 # An end's probability is that of this many values, so that a variable may take, say, only even ones.
 REACH = 4
+_FADED = 1e-20
 
 
 class Tails(NamedTuple):
@@ -56,7 +60,10 @@ def tilted(traced: Traced, leaves: Leaves) -> Traced:
         (total,) = program(*inputs[:count])
         with jax.named_scope("the check of the range"):
             tilts = zip(leaves, inputs[count:], strict=True)
-            return [sum((tilt[inputs[i] - lows[i]].sum() for i, tilt in tilts), jnp.asarray(total, dtype))]
+            tilt = functools.reduce(operator.add, (x[inputs[i] - lows[i]].sum() for i, x in tilts))
+        # A factor that takes in a tilt keeps the user's line.
+        with program.steps[-1].at_source() if program.steps else contextlib.nullcontext():
+            return [tilt + jnp.asarray(total, dtype)]
 
     kinds = [program.types[var] for var in program.inputs]
     kinds += [jax.ShapeDtypeStruct((traced.variables.blocks[i].size,), dtype) for i in leaves]
@@ -94,14 +101,27 @@ def beyond(profiles: Sequence[Array], slopes: Array | float = -np.inf) -> Array:
 
     It falls no faster than `slopes`, which are in log probability for each step outwards.
     """
-
-    def last(x: Array) -> Array:
-        return jnp.pad(x[-2 * REACH :], (max(2 * REACH - len(x), 0), 0))
-
-    ends = jnp.stack([last(x) for profile in profiles for x in (profile[::-1], profile)])
-    inner, outer = jnp.moveaxis(ends.reshape(-1, 2, 2, REACH).sum(-1), -1, 0)
+    size = max(map(len, profiles))
+    inwards = jnp.stack([jnp.pad(x, (0, size - len(x))) for own in profiles for x in (own, own[::-1])])
+    depth, reach = np.arange(size), _reach(inwards)
+    outer, inner = (jnp.where(depth // reach == i, inwards, 0).sum(1).reshape(-1, 2) for i in (0, 1))
     ratio = jnp.maximum(jnp.where(outer > 0, outer / inner, 0), jnp.exp(REACH * slopes))
     return jnp.where(ratio < 1, outer * ratio / (1 - ratio), np.inf)
+
+
+def _reach(inwards: Array) -> Array:
+    """How many values make up each end, of `(ends, 1)`: enough to span two of the gaps in a profile."""
+    size = inwards.shape[1]
+
+    def first(flags: Array, start: Array | int) -> Array:
+        depth = np.arange(size, dtype=np.int32)
+        return jnp.where(flags & (depth >= start), depth, size).min(1, keepdims=True)
+
+    outermost = first(inwards > 0, 0)
+    following = first(inwards > 0, first(inwards == 0, outermost))
+    # A profile that has faded out is zero by underflow.
+    has_gaps = (following < size) & (first(inwards > _FADED, 0) == outermost)
+    return jnp.where(has_gaps, jnp.maximum(2 * (following - outermost), REACH), REACH)
 
 
 def _steepest_slopes(
