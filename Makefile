@@ -47,6 +47,7 @@ plots: .venv/has-dev
 bench: .venv/has-dev .venv/has-bench
 	$(BIN)/python -m pip install --quiet --no-deps --constraint constraints.txt pymc-extras
 	$(BIN)/python benchmarks/core.py
+	$(BIN)/python benchmarks/structured.py
 
 $(BIN)/python:
 	$(if $(PYTHON),,$(error sumout needs Python 3.12 or newer: run make PYTHON=/path/to/python))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from core_models import MODELS
+from core_models import LARGE, MODELS
 from timing import least_seconds, print_table, timed
 
 jax.config.update("jax_enable_x64", True)
@@ -66,6 +66,17 @@ def plot(results):
     figure.savefig(Path(__file__).parents[1] / "docs" / "benchmarks.png", dpi=100)
 
 
+def print_large(wanted):
+    rows = {}
+    for name, model in LARGE.items():
+        if not wanted or any(part in name for part in wanted):
+            theta, engines = model()
+            ours, by_hand = measure(theta, {engine: engines[engine] for engine in ENGINES[:2]}).values()
+            rows[name] = [ours.milliseconds, by_hand.milliseconds, ours.first_seconds, by_hand.first_seconds]
+    if rows:
+        print_table("A million variables", ["gradient, ms", "by hand", "first call, s", "by hand"], rows)
+
+
 def main(wanted):
     results, growth = {}, {}
     for name, model in MODELS.items():
@@ -80,6 +91,7 @@ def main(wanted):
         rows = {name: [own[e][i] if e in own else None for e in ENGINES] for name, own in results.items()}
         print_table(title, ENGINES, rows)
     print_table("Cost of ten times the data", ["time", "first call", "memory", "time by hand"], growth)
+    print_large(wanted)
     if not wanted:
         plot(results)
 

@@ -223,3 +223,9 @@ MODELS = {
     "Capture-recapture, 10,000 animals": lambda times: capture_recapture(10_000 * times),
     "Tree, 4 states, 20,000 nodes": lambda times: tree(20_000 * times),
 }
+
+# Only sumout and the code by hand run these.
+LARGE = {
+    "Chain, 3 states, 1,000,000 steps": lambda: chains(3, 1, 1_000_000),
+    "Tree, 4 states, 1,000,000 nodes": lambda: tree(1_000_000),
+}

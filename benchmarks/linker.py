@@ -98,10 +98,9 @@ SAMPLERS = [
 ]
 
 
-def print_claim(claim, ratios, worst, target):
+def print_claim(claim, ratios, worst):
     name = worst(ratios, key=ratios.get)
-    bound = "at most" if worst is max else "at least"
-    print(f"- {claim}: {ratios[name]:.2f} ({name}), against a target of {bound} {target}")
+    print(f"- {claim}: {ratios[name]:.2f} ({name})")
 
 
 def time_graphs():
@@ -115,8 +114,8 @@ def time_graphs():
         rows[name] = [*(1e6 * t for t in times), ratios[name]]
     print_table("Graph, microseconds per call", [*MODES.values(), "SUMOUT / JAX"], rows)
     print()
-    print_claim("A call over the JAX mode's", {"trivial": ratios.pop("trivial")}, max, 1)
-    print_claim("The worst ordinary graph over the JAX mode's", ratios, max, 1.1)
+    print_claim("A call over the JAX mode's", {"trivial": ratios.pop("trivial")}, max)
+    print_claim("The worst ordinary graph over the JAX mode's", ratios, max)
 
 
 def sampler(name, parameters, mode):
@@ -142,8 +141,8 @@ def time_draws():
     columns = [*MODES.values(), "NumPy", "JAX / SUMOUT", "SUMOUT / NumPy"]
     print_table("Milliseconds per million draws", columns, rows)
     print()
-    print_claim("The least gain on the JAX mode among gamma, beta, Dirichlet and binomial", gains, min, 5)
-    print_claim("The worst sampler over NumPy's", costs, max, 4)
+    print_claim("The least gain on the JAX mode among gamma, beta, Dirichlet and binomial", gains, min)
+    print_claim("The worst sampler over NumPy's", costs, max)
 
 
 if __name__ == "__main__":
