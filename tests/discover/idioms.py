@@ -479,7 +479,7 @@ def recurrent_state(z, t):
 
 @wide
 def last_write_wins(z, t):
-    return jnp.zeros(3).at[z].set(data(len(z))) @ t[:3]
+    return jnp.zeros(3).at[z].set(t[0] * data(len(z))) @ t[:3]
 
 
 @wide

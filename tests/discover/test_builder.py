@@ -40,7 +40,7 @@ def test_hidden_variables_are_summed_out_and_show_in_no_result(monkeypatch):
 @pytest.mark.parametrize(
     ("logp", "cause", "arrays"),
     [
-        (lambda z: jnp.sin(z["a"].sum()), Cause.WIDE_TABLE, ["a"]),
+        (lambda z: jnp.sin(z["a"] @ np.sqrt(np.arange(40))), Cause.WIDE_TABLE, ["a"]),
         (lambda z: jnp.sin(z["b"][1:] - z["b"][:-1]).sum() + z["a"].sum(), Cause.MANY_TABLES, ["b"]),
     ],
 )

@@ -10,6 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from sumout import Discrete, IntractableError, marginalize
 from sumout._discover.cuts import discover, thresholds
+from sumout._marginal import cheapest
 from sumout._marginal.leave_one_out import LeaveOneOut
 from tests.support.brute import all_states, assert_exact, assert_posterior
 
@@ -82,6 +83,8 @@ def rewrite(monkeypatch):
     """Use cuts at any size; and, once called, the rewrite of that name."""
     monkeypatch.setattr(thresholds, "MIN_THRESHOLDS", 2)
     monkeypatch.setattr(discover, "MIN_ENTRIES", 0)
+    monkeypatch.setattr(cheapest, "MIN_COST_FOR_CUTS", 0)
+    monkeypatch.setattr(cheapest, "MIN_GAIN", 0)
 
     def choose(name):
         class Free(getattr(discover, name.title())):

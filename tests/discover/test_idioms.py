@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,3 +24,10 @@ def test_tables_stay_small(logp):
 def test_refusal_names_the_variables_and_the_line(logp, length):
     with pytest.raises(sumout.IntractableError, match=r"(?s)z\[0\].*needs .*idioms\.py:\d+.*memory_budget"):
         sumout.marginalize(logp, sumout.Discrete(3, length))(THETA)
+
+
+def test_very_many_known_writes_are_refused_before_each_gets_a_variable():
+    with pytest.raises(sumout.IntractableError, match=r"z\[0\]"):
+        sumout.marginalize(
+            lambda z: jnp.zeros(3).at[z].set(np.arange(len(z))).sum(), sumout.Discrete(3, 10**5)
+        )()

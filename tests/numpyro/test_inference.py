@@ -114,7 +114,7 @@ def test_a_failed_start_names_the_site_without_a_gradient():
 
 def coupled():
     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([60]))
-    numpyro.sample("y", dist.Normal(z @ np.arange(1.0, 61), 1), obs=0.0)
+    numpyro.sample("y", dist.Normal(z @ np.sqrt(np.arange(60)), 1), obs=0.0)
 
 
 def noisy():
@@ -158,7 +158,7 @@ def test_a_support_that_is_too_wide_gets_advice():
         n = numpyro.sample("n", dist.DiscreteUniform(0, 1))
         rest = numpyro.sample("rest", dist.Binomial(1 - n, 0.5))
         k = numpyro.sample("k", dist.Binomial(1 + 2000 * n * rest, 0.5).expand([3]))
-        numpyro.sample("y", dist.Normal(k.sum()), obs=2)
+        numpyro.sample("y", dist.Normal(k @ np.sqrt([2, 3, 5])), obs=2)
 
     with pytest.raises(sumout.IntractableError, match="`k` is summed over 0 to 2001"):
         sumout.numpyro.marginalize(model)()

@@ -10,15 +10,14 @@ from jax.nn import log_softmax, logsumexp, sigmoid
 from jax.scipy import stats
 
 import sumout
+from sumout._discover.discover import Discovered
 from sumout._execute.choose import choose_executor
 from sumout._graph.builder import Values
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Block, Variables
 from sumout._ir.program import trace
-from sumout._marginal.reductions import Reduced
 from sumout._marginal.summations import Summations
 from sumout._optimize.sums import counted_sum
-from sumout._optimize.tables import TableProgram
 
 ROWS = 200
 RNG = np.random.default_rng(0)
@@ -90,12 +89,9 @@ def brute_force(variables, groups, tables):
 
 def summations(variables, groups, tables, executor=None):
     leaves, structure = jax.tree.flatten((Values(0.0, None, tables, [None] * len(tables)), []))
-    program = TableProgram(trace(lambda *given: [np.zeros(()), *given], leaves[1:]), structure)
-    return Summations(
-        Reduced(variables, groups, program),
-        0,
-        lambda tree: choose_executor(tree, np.dtype(float), None, executor),
-    )
+    program = trace(lambda *given: [np.zeros(()), *given], leaves[1:])
+    found = Discovered(variables, groups, [], [], program, structure)
+    return Summations(found, lambda tree: choose_executor(tree, np.dtype(float), None, executor))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -126,9 +122,9 @@ def series(z, t):
 
 
 def guarded_series(z, t):
-    """`log(t[9] - 0.5)` may be NaN, which counts only in a state that `t[0]` and `t[1]` leave possible."""
+    """`log(t[9] - 0.5)` may be NaN, which counts only in a state that the guard, by `t[11]`, leaves possible."""
     risky = jnp.where(z[:, 0] == 0, jnp.log(t[9] - 0.5), 0) + t[10] * z[:, 0] * z[:, 1]
-    return series(z, t) + jnp.where(z[:, 0] + z[:, 1] < 2, risky, -jnp.inf)
+    return jnp.where((z[:, 0] + z[:, 1] < 2) & (z[:, 0] + t[11] > 0), series(z, t) + risky, -jnp.inf)
 
 
 def items(z, t):
@@ -184,8 +180,8 @@ def test_a_guarded_nan_counts_only_where_a_state_is_possible(monkeypatch):
     marginal = rows_of(guarded_series)
     assert "first, into 1 table" in marginal.explain(THETA).text
     assert np.isnan(marginal(with_values(t9=0.1)))
-    scores, _ = scores_of(guarded_series, with_values(t0=0, t1=0, t9=0.9))
-    np.testing.assert_allclose(marginal(with_values(t0=0, t1=0, t9=0.1)), logsumexp(scores, 0).sum())
+    point = with_values(t9=0.1, t11=0)
+    np.testing.assert_allclose(marginal(point), logsumexp(scores_of(guarded_series, point)[0], 0).sum())
 
 
 def test_observations_in_long_format_are_added_up_by_a_product():

@@ -33,7 +33,7 @@ def test_bad_arguments(arguments, error, message):
 
 def test_intractable_model_names_the_term_and_its_line():
     with pm.Model() as model:
-        pm.Normal("y", pm.Bernoulli("z", 0.5, shape=80) @ np.arange(80.0), observed=1)
+        pm.Normal("y", pm.Bernoulli("z", 0.5, shape=80) @ np.sqrt(np.arange(80)), observed=1)
     with pytest.raises(sumout.IntractableError, match=r"(?s)z\[1\].*`y` \(test_refusals.py:\d+\)"):
         marginalize(model)
 
@@ -126,7 +126,7 @@ def test_a_first_value_that_is_not_finite_names_the_term():
 def test_a_support_that_is_too_wide_gets_advice():
     with pm.Model() as model:
         n = pm.DiscreteUniform("n", 0, 3)
-        pm.Normal("y", pm.Binomial("k", 3 + 500 * n * (n > 3), 0.5, shape=3).sum(), observed=2)
+        pm.Normal("y", pm.Binomial("k", 3 + 500 * n * (n > 3), 0.5, shape=3) @ np.sqrt([2, 3, 5]), observed=2)
     with pytest.raises(sumout.IntractableError, match="`k` is summed over 0 to 1503"):
         sumout.pymc.marginalize(model)
     assert not sumout.pymc.marginalize(model, support={"k": range(4)}).free_RVs

@@ -60,7 +60,7 @@ class Planner:
             try:
                 return self.with_hidden()
             except IntractableError as other:
-                if error.refusal and other.refusal and 0 < other.refusal.needed < error.refusal.needed / 2:
+                if error.refusal and other.refusal and 0 < 2 * other.refusal.needed < error.refusal.needed:
                     error.add_note(f"sumout also tried variables of its own for partial results. {other}")
             raise
         tree = plain.summations.first.tree

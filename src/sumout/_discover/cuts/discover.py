@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, along, is_known, members, shrink, unique_rows
+from sumout._discover.cuts import thresholds
 from sumout._discover.cuts.chain import Chain
 from sumout._discover.cuts.forms import Forms, compact
 from sumout._discover.cuts.order import Bounds, cut_bounds, implied_bounds, sequences
 from sumout._discover.cuts.replaced import Factors, Replaced
 from sumout._discover.cuts.segments import Segments
-from sumout._discover.cuts.thresholds import MIN_THRESHOLDS, Thresholding
+from sumout._discover.cuts.thresholds import Thresholding
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.rebind import stand_in
 from sumout._discover.table import Slot, Table
@@ -49,17 +50,19 @@ def possible_cuts(program: Program, variables: Variables) -> list[int]:
 
     There are none if a table of all the comparisons by all their joint states would be small.
     """
-    found, room, rows = [], _MAX_CUTS, 0
-    reads = {program.inputs[i]: {i} for i, x in enumerate(variables.blocks) if x.size >= MIN_THRESHOLDS}
+    found, room, rows, least = list[int](), _MAX_CUTS, 0, thresholds.MIN_THRESHOLDS
+    reads: dict[int | None, set[int]] = {
+        program.inputs[i]: {i} for i, x in enumerate(variables.blocks) if x.size >= least
+    }
     counts = [math.prod(block.shape) for block in variables.blocks]
     for step in program.steps if reads else ():
-        if not (blocks := set[int]().union(*(reads.get(var, ()) for var in step.inputs))):  # type: ignore[arg-type]
+        if not (blocks := set[int]().union(*(reads.get(var, ()) for var in step.inputs))):
             continue
         reads.update((var, blocks) for var in step.outputs if var is not None)
         # Where each element reads variables of its own, these are states, as in a chain that a loop builds.
         if (compared := _compared(step)) >= _MIN_ROWS_FOR_EACH * sum(counts[i] for i in blocks):
             for i in sorted(blocks.difference(found)):
-                if 0 < counts[i] <= room and compared >= MIN_THRESHOLDS * counts[i]:
+                if 0 < counts[i] <= room and compared >= least * counts[i]:
                     found, room, rows = sorted([*found, i]), room - counts[i], max(rows, compared)
     states = math.prod(variables.blocks[i].size ** math.prod(variables.blocks[i].shape) for i in found)
     return found if rows * states >= MIN_ENTRIES else []

@@ -21,6 +21,7 @@ from sumout.errors import TracedStructureError
 
 # Reading from this few values is faster by selects, whose derivative is a sum and not a scatter.
 _MAX_SELECTS = 4
+_MAX_HIDDEN_WRITES = 512  # to one place
 
 
 class Address(NamedTuple):
@@ -232,7 +233,15 @@ def _scatter(operand: Value, found: Writes, op: Op | None) -> Value:
     if op is None and found.hit.is_data:
         targets, last = np.unique(targets[::-1], return_index=True)
         sources = sources[::-1][last]
-    for layer in movement.layers(sources, targets, operand.shape):
+    # Hidden variables would let each of very many writes pass, and so only put the refusal off.
+    if found.hit.slots and len(targets) and np.bincount(targets).max() > _MAX_HIDDEN_WRITES:
+        with found.hit.slots[0].graph.without_hiding():
+            return _in_layers(operand, found._replace(sources=sources, targets=targets), op)
+    return _in_layers(operand, found._replace(sources=sources, targets=targets), op)
+
+
+def _in_layers(operand: Value, found: Writes, op: Op | None) -> Value:
+    for layer in movement.layers(found.sources, found.targets, operand.shape):
         coordinates = movement.unravel(np.asarray(layer.clip(0)), found.hit.shape)
         update = linear.pick(found.updates, coordinates, operand.shape)
         if op is not None:
