@@ -127,13 +127,13 @@ def test_gradient_draws_and_likeliest_states(prior, way, rewrite):
 def test_leave_one_out(prior, rewrite):
     def terms(z, means):
         rest, rows = terms_of(prior, "masks")(z, means)
-        return rest, guard(rows > -2.5, rows)
+        return rest, guard(rows > -3.5, rows)
 
     support = Discrete(8, 3, low=1)
     rest, rows = map(np.asarray, jax.jit(jax.vmap(terms, (0, None)))(all_states(support), MEANS))
     others = [logsumexp(rest + np.delete(rows, i, 1).sum(1)) for i in T]
     scores = LeaveOneOut(terms, support)
-    assert uses_cuts(scores, MEANS)
+    assert uses_cuts(scores, MEANS) and np.isfinite(others).all() and np.isinf(rows).any()
     np.testing.assert_allclose(scores(MEANS), logsumexp(rest + rows.sum(1)) - others)
 
 

@@ -27,7 +27,7 @@ def test_refusal_names_the_variables_and_the_line(logp, length):
 
 
 def test_very_many_known_writes_are_refused_before_each_gets_a_variable():
-    with pytest.raises(sumout.IntractableError, match=r"z\[0\]"):
+    with pytest.raises(sumout.IntractableError, match=r"z\[1\]"):
         sumout.marginalize(
             lambda z: jnp.zeros(3).at[z].set(np.arange(len(z))).sum(), sumout.Discrete(3, 10**5)
         )()

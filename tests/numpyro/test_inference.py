@@ -114,7 +114,7 @@ def test_a_failed_start_names_the_site_without_a_gradient():
 
 def coupled():
     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([60]))
-    numpyro.sample("y", dist.Normal(z @ np.sqrt(np.arange(60)), 1), obs=0.0)
+    numpyro.sample("y", dist.Normal(z @ np.sqrt(np.arange(1, 61)), 1), obs=0.0)
 
 
 def noisy():

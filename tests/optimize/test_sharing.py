@@ -122,7 +122,7 @@ def series(z, t):
 
 
 def guarded_series(z, t):
-    """`log(t[9] - 0.5)` may be NaN, which counts only in a state that the guard, by `t[11]`, leaves possible."""
+    """`log(t[9] - 0.5)` may be NaN, which counts only in a state that the guard leaves possible."""
     risky = jnp.where(z[:, 0] == 0, jnp.log(t[9] - 0.5), 0) + t[10] * z[:, 0] * z[:, 1]
     return jnp.where((z[:, 0] + z[:, 1] < 2) & (z[:, 0] + t[11] > 0), series(z, t) + risky, -jnp.inf)
 

@@ -220,3 +220,14 @@ def test_a_deterministic_replaced_afterwards_is_refused_and_otherwise_costs_noth
     replaced = pm.do(marginal, {"slope": np.ones(3)})
     with pytest.raises(ValueError, match="`slope` was replaced"):
         compiled(replaced, replaced.logp())({"b": 0.3})
+
+
+def test_pymc_does_not_search_the_summed_variables_for_densities(monkeypatch):
+    """It would take time that doubles with each stack of earlier variables."""
+    with pm.Model() as model:
+        z = [pm.Bernoulli("z0", pm.Beta("p", 1, 1))]
+        z.append(pm.Bernoulli("z1", 0.5 * z[0] + 0.2))
+        pm.Normal("y", pm.math.stack(z), observed=[0.1, 0.8])
+    marginal = sumout.pymc.marginalize(model)
+    monkeypatch.setattr("pymc.logprob.tensor.assume_valued_outputs", lambda _: pytest.fail("It searched."))
+    assert marginal.logp().ndim == 0

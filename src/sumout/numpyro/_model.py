@@ -146,11 +146,9 @@ class MarginalModel:
         names = self.summed_names(inputs)
         traced, held = trace_model(call, {name: own.kind for name, own in inputs.items()})
         with self._lock:
-            matches = (
-                x
-                for x in self._recent
-                if (x.names, x.needed) == (set(names), needed) and x.traced.same_as(traced)
-            )
+            # One that was free to leave out any site, and left out none, serves whichever are needed.
+            alike = (x for x in self._recent if x.needed == needed or (x.needed == () and not x.barren))
+            matches = (x for x in alike if x.names == set(names) and x.traced.same_as(traced))
             found = next(matches, None) or SummedModel(traced, names, self.options, needed)
             self._recent = [found, *(x for x in self._recent if x is not found)][:_CACHED_MODELS]
         return found, held

@@ -138,10 +138,11 @@ def _copied_graph(model: pm.Model, joint: Joint) -> dict[Variable, Variable]:
     """A copy of each variable. Data and generators are shared."""
     gone = joint.summed + joint.barren
     moved = [rv for rv in model.basic_RVs if rv.name in joint.places and rv.name not in gone]
-    unscored = {rv.owner: model.rvs_to_values[rv] if rv in model.observed_RVs else None for rv in moved}
+    observed = {rv.owner: model.rvs_to_values[rv] if rv in model.observed_RVs else None for rv in moved}
+    transformed = {rv.owner for rv in moved if model.rvs_to_transforms[rv] is not None}
     copies: dict[Variable, Variable] = {}
     for node in toposort(model.basic_RVs + model.deterministics + model.potentials):
-        op = Unscored.standing_for(node, unscored[node]) if node in unscored else node.op
+        op = Unscored.standing_for(node, observed[node], node in transformed) if node in observed else node.op
         copy = Apply(op, [copies.get(x, x) for x in node.inputs], [x.clone() for x in node.outputs])
         copies.update(zip(node.outputs, copy.outputs, strict=True))
     return copies

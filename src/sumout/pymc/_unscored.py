@@ -8,12 +8,17 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
 from pymc.initial_point import non_support_point_ancestors
 from pymc.logprob.abstract import _logprob
+from pymc.logprob.rewriting import logprob_rewrites_db
+from pymc.logprob.utils import get_related_valued_nodes
 from pytensor import config
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs, graph_inputs
+from pytensor.tensor.random.type import RandomType
 
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import as_plain, has_dims, like, plain_graph
@@ -24,20 +29,34 @@ class Unscored(SymbolicRandomVariable):
 
     observed: Variable | None
     """The observations that the sum holds, if there are any."""
+    is_transformed: bool
 
     @classmethod
-    def standing_for(cls, node: Apply, observed: Variable | None) -> "Unscored":
+    def standing_for(cls, node: Apply, observed: Variable | None, is_transformed: bool) -> "Unscored":
         inputs = [x.type() for x in node.inputs]
         outputs = Apply(node.op, inputs, [x.type() for x in node.outputs]).outputs
         op = cls(inputs=inputs, outputs=outputs, ndim_supp=getattr(node.op, "ndim_supp", None) or 0)
         op._print_name = getattr(node.op, "_print_name", op._print_name)
-        op.observed = observed
+        op.observed, op.is_transformed = observed, is_transformed
         return op
 
 
 def mark_summed_out(variable: Variable, initial_value: Any) -> None:
     """Keep the start of a variable that has left the model: its children's starts follow from it."""
     variable.tag.summed_out_start = "support_point" if initial_value is None else initial_value
+
+
+@graph_rewriter
+def _cut_off_parents(fgraph: FunctionGraph) -> None:
+    """A term of zeros reads no parent. PyMC would search theirs for densities, which can take minutes."""
+    for node in fgraph.toposort():
+        if isinstance(node.op, Unscored) and not node.op.is_transformed and node in fgraph.apply_nodes:
+            for i, x in enumerate(node.inputs if get_related_valued_nodes(fgraph, node) else ()):
+                if x.owner and not isinstance(x.type, RandomType):
+                    fgraph.change_node_input(node, i, x.type(), import_missing=True)
+
+
+logprob_rewrites_db.register("sumout_cut_off_parents", _cut_off_parents, "basic", position=-1)
 
 
 @_logprob.register(Unscored)
