@@ -7,7 +7,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from sumout import dtypes
 from sumout._marginal.explain import warn_if_slow
+from sumout._marginal.unbounded.density import UnboundedDensity
+from sumout._marginal.unbounded.sums import Sums
+from sumout._marginal.unbounded.tails import Windows
 from sumout.pymc._fork import Remote, in_parent
 from sumout.pymc._graphs import listed
 from sumout.pymc._summation import Summation
@@ -41,11 +45,15 @@ def join(arrays: Sequence[Any]) -> np.ndarray:
 
 def on_host(function: Callable[..., Array], mesh: Mesh | None) -> Callable[..., np.ndarray]:
     """Compiled, from NumPy to NumPy, for any thread."""
-    compiled, turn = jax.jit(function), contextlib.nullcontext() if mesh is None else _using_mesh
+    return _in_turn(jax.jit(function), mesh)
+
+
+def _in_turn(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., np.ndarray]:
+    turn = contextlib.nullcontext() if mesh is None else _using_mesh
 
     def call(*arguments: np.ndarray) -> np.ndarray:
         with turn, jax.enable_x64(True):
-            return np.array(compiled(*arguments))
+            return np.array(function(*arguments))
 
     return call
 
@@ -77,26 +85,55 @@ class NonFiniteGradients:
             self.highest = np.append(value, point)
 
 
+def _parameters(summation: Summation, flat: Any) -> list[Any]:
+    parts = split(flat, summation.shapes)
+    return [x.astype(dtype) for x, dtype in zip(parts, summation.dtypes, strict=True)]
+
+
+class _Widening:
+    """The value and gradient with unbounded variables, by the program that chose their windows."""
+
+    def __init__(self, summation: Summation) -> None:
+        self._summation, self._density = summation, cast(UnboundedDensity, summation.marginal._density)
+        self._active = tuple(i for i, dtype in enumerate(summation.dtypes) if dtypes.is_inexact(dtype))
+        self._chosen: tuple[Sums, Windows] | None = None
+
+    def __call__(self, flat: np.ndarray) -> np.ndarray:
+        parameters = _parameters(self._summation, flat)
+        sums, windows = self._chosen = self._chosen or self._choose(parameters)
+        total, *gradient = sums.value_and_gradient(windows, parameters, self._active)
+        given = dict(zip(self._active, gradient, strict=True))
+        return join([total, *(given.get(i, np.zeros(x.shape)) for i, x in enumerate(parameters))])
+
+    def _choose(self, parameters: list[Any]) -> tuple[Sums, Windows]:
+        summation, density = self._summation, self._density
+        sums = summation.from_shapes(lambda x: density.sums([x], {})[0], parameters)
+        windows = density.fit_windows(sums.probe_at(parameters, self._active))
+        named = dict(zip(density.search.names, windows, strict=True))
+        if any(x != summation.latents[name].window for name, x in named.items()):
+            summation.within(named).verify(parameters)  # Wider ones may index beyond an array.
+        return sums, windows
+
+
 class Evaluator(Remote):
     """The parameters travel as one float64 vector, which holds any discrete ones too."""
 
     def __init__(self, summation: Summation) -> None:
         super().__init__()
         self.summation = summation
-        self._value_and_gradient = value_and_gradient(self._total, summation.joint.mesh)
-        self._curvature = on_host(self._hessian_times, summation.joint.mesh)
+        mesh, self._widening = summation.joint.mesh, _Widening(summation) if summation.can_widen else None
+        self._value_and_gradient = (
+            _in_turn(self._widening, mesh) if self._widening else value_and_gradient(self._total, mesh)
+        )
+        self._curvature = on_host(self._hessian_times, mesh)
         self._has_started = False
         self.non_finite_gradients = NonFiniteGradients(sum(map(math.prod, summation.shapes)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.summation,)
 
-    def _parameters(self, flat: Any) -> list[Any]:
-        parts = split(flat, self.summation.shapes)
-        return [x.astype(dtype) for x, dtype in zip(parts, self.summation.dtypes, strict=True)]
-
     def _total(self, flat: Array) -> Array:
-        return self.summation.marginal(self._parameters(flat))
+        return self.summation.marginal(_parameters(self.summation, flat))
 
     def _hessian_times(self, flat: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self._total), [flat], [direction])[1]
@@ -109,41 +146,27 @@ class Evaluator(Remote):
 
     @in_parent
     def verify(self, flat: np.ndarray) -> None:
-        self.summation.verify(self._parameters(flat))
+        self.summation.verify(_parameters(self.summation, flat))
 
     @in_parent
     def value_and_gradient(self, flat: np.ndarray) -> np.ndarray:
         if self.summation.may_fail:
             self.verify(flat)
-        if not self._has_started and self.summation.can_widen:
-            self._fit_windows(self._parameters(flat))
         result = self._value_and_gradient(flat)
         self.non_finite_gradients.note(flat, result)
         if not self._has_started:
             self._has_started = True
             if not np.isfinite(result[0]):
-                reason = self.summation.why_not_finite(self._parameters(flat))
+                reason = self.summation.why_not_finite(_parameters(self.summation, flat))
                 names = listed(self.summation.joint.summed)
                 warnings.warn(
                     f"The sum over {names} is not finite at its first point: {reason}.", stacklevel=1
                 )
         return result
 
-    def _fit_windows(self, parameters: list[Any]) -> None:
-        """Programs are compiled in the windows that their first point needs."""
-        with self.summation.precision():
-            found = self.summation.marginal.support(parameters)
-        windows = {
-            name: range(x.low, x.low + x.size)
-            for name, x in found.items()
-            if x != self.summation.latents[name].states
-        }
-        if windows:  # Wider ones may index beyond an array.
-            self.summation.within(windows).verify(parameters)
-
     @in_parent
     def curvature(self, flat: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a direction."""
-        if not self._has_started and self.summation.can_widen:
-            self._fit_windows(self._parameters(flat))
+        if self._widening and not self._has_started:
+            self.value_and_gradient(flat)  # It chooses the windows.
         return self._curvature(flat, direction)

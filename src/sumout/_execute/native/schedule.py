@@ -26,8 +26,9 @@ _MIN_LARGE_MATRIX = 64
 _MAX_FILL, _MAX_JOINT_ROWS = 32, 320
 # Nodes side by side take a matrix with a batch axis if it has at most this many blocks, and this many users.
 _MAX_BATCH, _MIN_BATCHED_USERS = 16, 64
-# To prepare a matrix, which each part does for itself, takes as long as this many table entries.
-_MATRIX_SET_UP = 4096
+# To prepare a matrix, which each part does for itself, takes as long as this many table entries; or, if
+# it is large, as long as this many products with it.
+_MATRIX_SET_UP, _PRODUCTS_IN_SET_UP = 4096, 20
 # This many nodes side by side fill the vectors.
 _MIN_LANES = 8
 # Shorter chains do not repay their set-up; beside others, the alternative is cheaper too.
@@ -261,8 +262,9 @@ def _parts(
             math.prod(g.stored_shape) * g.width for i, g in enumerate(tree.groups) if spans(inflows, i, part)
         )
         users = np.flatnonzero(matrix >= 0)
-        again = len(numbered([matrix[users], part[users]])[0]) - len(numbered([matrix[users]])[0])
-        shared += _MATRIX_SET_UP * again // count
+        set_up = np.maximum(_MATRIX_SET_UP, _PRODUCTS_IN_SET_UP * tree.sizes[users].prod(1))
+        in_each, once = numbered([matrix[users], part[users]])[0], numbered([matrix[users]])[0]
+        shared += (set_up[in_each].sum() - set_up[once].sum()) // count
         if 2 * count * shared <= total:
             return part
         count = min(count // 2, max(2, int(total / (2 * shared))))

@@ -18,7 +18,7 @@ from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation, explain_sums
 from sumout._marginal.unbounded.sums import Cache, Sums, within
 from sumout._marginal.unbounded.tails import Windows
-from sumout._marginal.unbounded.windows import TOLERANCE, Search, first_windows
+from sumout._marginal.unbounded.windows import TOLERANCE, Probe, Search, first_windows
 from sumout.errors import IntractableError, RangeWarning
 
 
@@ -97,14 +97,17 @@ class UnboundedDensity:
         """With whether the parameters have values, so that the windows could be fitted to them."""
         if (known := _values(parameters)) is None:
             return self.windows, False
-        probe = sums.probe_at(known)
+        return self.fit_windows(sums.probe_at(known)), True
+
+    def fit_windows(self, probe: Probe) -> Windows:
+        """Programs are compiled in these from now on."""
         windows, reading = self.search.covering(self.windows, probe)
         self.windows = windows
         if reading.tails.total > -np.inf and (
             message := self.search.cut_off(windows, reading.tails.lost, probe)
         ):
             warnings.warn(message, RangeWarning, stacklevel=2)
-        return windows, True
+        return windows
 
     def _settled(self, means: Any, windows: Windows, within: Callable[[Windows], Any]) -> Any:
         """A statistic may grow as fast as the probability falls, so widen until its means hold still."""

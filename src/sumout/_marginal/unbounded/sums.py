@@ -91,19 +91,30 @@ class Sums:
 
         return self._programs.get((analysis, active), lambda: jax.jit(measured))(list(parameters))
 
-    def probe_at(self, parameters: Sequence[Array]) -> Probe:
-        """For parameters with values, even while a program is being traced."""
+    def probe_at(self, parameters: Sequence[Array], active: tuple[int, ...] = ()) -> Probe:
+        """For parameters with values, even while a program is being traced.
+
+        It shares its programs with `value_and_gradient` by the same `active` parameters.
+        """
 
         def probe(windows: Windows, budget: int) -> Reading:
             with jax.core.eval_context():
                 analysis = self.analysis(windows, budget)
-                tails = jax.device_get(self._measure(analysis, parameters)[0])
+                tails = jax.device_get(self._measure(analysis, parameters, active)[0])
                 if np.isnan(tails.total) and analysis.takes_shortcuts:
                     with contextlib.suppress(IntractableError):
                         tails = jax.device_get(self._measure(analysis.without_shortcuts, parameters)[0])
             return Reading(tails, lambda: analysis.summations.total.executor.cost().work)
 
         return probe
+
+    def value_and_gradient(
+        self, windows: Windows, parameters: list[Array], active: tuple[int, ...]
+    ) -> list[Array]:
+        """At parameters with values, from wider windows if these are short."""
+        tails, gradient = self._measure(self.analysis(windows), parameters, active)
+        lost, *found = map(np.asarray, [tails.lost, tails.total, *gradient])
+        return self._widened(windows, active, parameters, lost, found)
 
     # For traced parameters.
 
