@@ -104,6 +104,24 @@ def test_a_partly_known_condition_rules_entries_out_of_another_factor():
     jax.eval_shape(explain, np.arange(40))
 
 
+def _spells(z, theta):
+    """The second rule reads one more variable than the first, and rules out all that the first does."""
+    counts_down = jnp.where((z[:-2] == 0) | (z[1:-1] == z[:-2] - 1), theta[z[:-2]], -jnp.inf)
+    differs = jnp.where(z[2:] != z[:-2], jnp.sin(z[2:] * z[1:-1] + z[:-2] * theta[0]), -jnp.inf)
+    return counts_down.sum() + differs.sum()
+
+
+@pytest.mark.parametrize("executor", ["native", "xla"])
+def test_a_pattern_joins_one_on_more_variables(executor):
+    support, theta = sumout.Discrete(4, 5), np.array([0.3, -1.0, 0.5, 2.0])
+    with patterns(executor=executor):
+        assert_exact(_spells, support, theta, posterior=True)
+        marginal = sumout.marginalize(_spells, support)
+        assert str(marginal.explain(theta)).count("entries are possible") == 1
+        for bad in (np.nan, np.inf):
+            assert np.isnan(marginal(np.append(theta[:3], bad)))
+
+
 def test_the_gradient_has_its_limit_where_a_possible_entry_is_zero():
     def probability(z, theta):
         return ((theta * np.eye(4) + (1 - theta) * NEXT)[z[:-1], z[1:]] * (1.0 + z[1:])).prod()

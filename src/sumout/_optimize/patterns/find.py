@@ -228,7 +228,7 @@ def _rewritten(
                 table, values = table + nan, values._replace(constant=values.constant + nan)
             values.tables[i], values.marked[i] = table, marked[0] if marked else None
         for join in joins:
-            join.apply(values)
+            values = join.apply(values)
         leaves, tree = jax.tree.flatten((values, alone))
         structure.append(tree)
         return leaves
