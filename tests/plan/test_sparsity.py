@@ -1,9 +1,10 @@
 """What patterns leave to visit: the orders that the planner finds, their work, and what it refuses."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sumout import IntractableError
+from sumout import Discrete, IntractableError, marginalize
 from sumout._plan import greedy
 from tests.execute.native.graphs import Graph, windows, with_factors
 from tests.execute.native.test_terms import addition, band, chain, ordered, spells, stay_or_jump, totals
@@ -60,3 +61,12 @@ def test_a_small_pattern_does_not_take_the_node_that_a_large_message_needs():
     graph, s = totals(100), 100 + np.arange(101)
     tree = with_factors(graph, (windows(s, [0, 1])[:1], "own", band)).tree()
     assert tree.work <= 100 * 5 * 101 + 3 * 101**2
+
+
+def test_a_large_message_does_not_take_the_node_that_a_small_pattern_serves_better():
+    def logp(z, theta):
+        across, down = jnp.cumsum(z % 2), jnp.cumsum(z // 2)
+        seen = jnp.where(z[1:] == 3, theta[0] * theta[across[1:] % 4] + theta[down[1:] % 4], 1.0)
+        return jnp.log(seen * jnp.where(z[:-1] + z[1:] != 3, theta[z[:-1]], 0)).sum()
+
+    assert marginalize(logp, Discrete(4, 30)).explain(np.ones(4)).work <= 30 * 8 * (4 * 31) ** 2

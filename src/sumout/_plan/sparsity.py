@@ -80,8 +80,8 @@ def find_sparsity(
     for i, group in enumerate(groups):
         if group.pattern is not None:
             sharers = len(group.scopes) / max(group.width, 1)
-            use = functools.partial(search.use_factors, i, group.pattern, factors[i], sharers)
-            search.offer(len(group.scopes) * math.prod(group.shape), use)
+            search.waiting[i] = group.pattern, factors[i], sharers
+            search.offer(len(group.scopes) * math.prod(group.shape), functools.partial(search.use_factors, i))
     search.run()
     used, kind = np.unique(np.append(search.kind, -1), return_inverse=True)
     terms = list(search.terms)
@@ -94,6 +94,8 @@ class _Search:
     ) -> None:
         self.variables, self.messages, self.sizes = variables, messages, sizes
         self.terms: dict[Terms, int] = {}
+        # By group that has not had its turn: its pattern, its factors, and how many share a table.
+        self.waiting: dict[int, tuple[Pattern, Placed, float]] = {}
         self._offers: list[tuple[int, int, Callable[[], None]]] = []
         self._turns = itertools.count()
         self.kind, self.source, self.sender = np.full((3, len(sizes)), -1)
@@ -108,8 +110,11 @@ class _Search:
         while self._offers:
             heapq.heappop(self._offers)[2]()
 
-    def use_factors(self, source: int, pattern: Pattern, factors: Placed, sharers: float) -> None:
+    def use_factors(self, source: int) -> None:
         """A group's values come in one form, so all of its factors use the pattern or none does."""
+        if source not in self.waiting:
+            return
+        pattern, factors, sharers = self.waiting.pop(source)
         if not self._is_free(factors.node).all() or np.bincount(factors.node).max(initial=0) > 1:
             return
         found, saved = [], 0.0
@@ -137,9 +142,22 @@ class _Search:
             compact, pattern = full.with_pattern
             terms = self._listed(pattern, place, sizes, inner)
             if terms and _cost(terms) + _cost(compact) < in_full:
+                self._let_cheaper_factors_choose(
+                    parent[senders[rows]], _cost(terms) + _cost(compact) - _cost(full)
+                )
+                if not len(rows := rows[self._is_free(parent[senders[rows]])]):
+                    continue
                 self.kind[senders[rows]] = self._numbered(compact)
                 self.sender[parent[senders[rows]]] = senders[rows]
                 self._assign(parent[senders[rows]], terms, passes + 1)
+
+    def _let_cheaper_factors_choose(self, nodes: np.ndarray, cost: float) -> None:
+        """A large message has an early turn, yet a small factor may leave these nodes far fewer terms."""
+        for source, (pattern, factors, _) in list(self.waiting.items()):
+            if len(rows := np.flatnonzero(np.isin(factors.node, nodes))[:1]):
+                _, place, sizes, inner = next(self._alike(Placed(factors.node[rows], factors.place[rows])))
+                if (terms := self._listed(pattern, place, sizes, inner)) and _cost(terms) < cost:
+                    self.use_factors(source)
 
     def _assign(self, nodes: np.ndarray, terms: Terms, passes: int = 0) -> None:
         self.kind[nodes] = self._numbered(terms)
