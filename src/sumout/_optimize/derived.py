@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, concatenate, take
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, shrink, take
 from sumout._graph.builder import Values
 from sumout._optimize.sums import counted_sum, log_sum
 
@@ -91,6 +91,8 @@ def _marked(values: Values, table: Derived) -> Array | None:
 
 
 def _rows(table: Array, entries: np.ndarray) -> Array:
+    """Entries that repeat along an axis are gathered once, so their derivative is a sum and no scatter."""
+    shape, entries = (*entries.shape, table.shape[1]), shrink(entries)
     if entries.min() < 0:
         table, entries = jnp.pad(table, ((1, 0), (0, 0)), constant_values=-np.inf), entries + 1
-    return jnp.moveaxis(take(table.T, entries), 0, -1)
+    return broadcast(jnp.moveaxis(take(table.T, entries), 0, -1), shape)

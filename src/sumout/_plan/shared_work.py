@@ -24,6 +24,8 @@ _VARIABLE_COST, _TERM_COST = 8, 12
 _MIN_SHARE = 0.05
 # Smaller results are stored in full.
 _MIN_PATTERNED = 64
+# A listed term is gathered, and its derivative scattered, in the time of this many terms of a full table.
+_LISTED_COST = 2
 
 
 class _Alike(NamedTuple):
@@ -150,10 +152,9 @@ def _count_terms(shape: Shape, alike: _Alike) -> int:
 
 def _terms(shape: Shape, alike: _Alike) -> tuple[list[np.ndarray], Pattern | None]:
     """For each factor, its entry in each term of each stored sum, or -1; and the pattern of those sums."""
+    grid, pairs = np.indices(shape, sparse=True), zip(alike.forms, alike.axes, strict=True)
     if all(form.pattern is None for form in alike.forms):
-        states = np.indices(shape, sparse=True)
-        pairs = zip(alike.forms, alike.axes, strict=True)
-        return [np.broadcast_to(_entries(states, *x), shape) for x in pairs], None
+        return [np.broadcast_to(_entries(grid, *x), shape) for x in pairs], None
     _, sparsest, its_axes = _sparsest(alike)
     others = [axis for axis in range(len(shape)) if axis not in its_axes]
     listed = sparsest.pattern.entries if sparsest.pattern else np.arange(math.prod(sparsest.shape))
@@ -172,6 +173,8 @@ def _terms(shape: Shape, alike: _Alike) -> tuple[list[np.ndarray], Pattern | Non
     size = math.prod(shape[1:])
     if size >= _MIN_PATTERNED and 0 < 2 * len(first) <= size:
         return list(terms[first].T), Pattern(cells, classes, len(first))
+    if _LISTED_COST * terms.shape[1] >= shape[0]:
+        return [np.broadcast_to(_entries(grid, *x), shape) for x in pairs], None
     return list(terms[Pattern(cells, np.arange(len(cells)), len(cells)).spread((size,))].T), None
 
 
