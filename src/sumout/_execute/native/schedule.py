@@ -31,8 +31,9 @@ _MAX_BATCH, _MIN_BATCHED_USERS = 16, 64
 _MATRIX_SET_UP, _PRODUCTS_IN_SET_UP = 4096, 20
 # This many nodes side by side fill the vectors.
 _MIN_LANES = 8
-# Shorter chains do not repay their set-up; beside others, the alternative is cheaper too.
-_MIN_CHAIN, _MIN_CHAIN_BESIDE_OTHERS = 6, 32
+# Shorter chains do not repay their set-up; beside others, the alternative is cheaper too, and a chain also
+# needs this many table entries.
+_MIN_CHAIN, _MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN_WORK = 6, 32, 512
 # Nodes with terms, and less work than this, are better side by side than each alone in a chain.
 _MIN_TERMS_ALONE = 256
 # A part visits about this many table entries, so that what its backward sweep reads is still in the cache.
@@ -112,9 +113,8 @@ def _find_chains(
     link, has_terms = np.full(len(parent), -1), sparsity.kind >= 0
     is_link = (inflows.source < 0) & ~inflows.has_pattern
     link[inflows.column[is_link]] = inflows.layout[is_link]
-    chains = functools.partial(
-        _chains, parent, link, np.where(has_lanes, _MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN)
-    )
+    beside_others = np.maximum(_MIN_CHAIN_BESIDE_OTHERS, _MIN_CHAIN_WORK // (states * entries))
+    chains = functools.partial(_chains, parent, link, np.where(has_lanes, beside_others, _MIN_CHAIN))
     rows = np.zeros(tree.sizes.shape, bool)
     rows[:, 0] = True
     matrix = _matrices(inflows, inflows.reads_beyond(rows), (entries > 1) & ~has_terms)
