@@ -18,3 +18,9 @@ def test_generated_programs_match_brute_force(operations, seed):
 @given(st.integers(0, 10**6))
 def test_generated_programs_with_hazards(seed):
     check(seed)
+
+
+@settings(max_examples=12)
+@given(st.integers(-(10**6), -1))
+def test_generated_programs_on_whole_numbers(seed):
+    check(seed)
