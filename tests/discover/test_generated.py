@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.discover.fuzz import check
@@ -22,5 +22,6 @@ def test_generated_programs_with_hazards(seed):
 
 @settings(max_examples=12)
 @given(st.integers(-(10**6), -1))
+@example(-400)  # a centred total behind a mask that reads it
 def test_generated_programs_on_whole_numbers(seed):
     check(seed)

@@ -120,6 +120,17 @@ def test_values_with_gaps(step, rate):
     np.testing.assert_allclose(sumout.marginalize(logp, sumout.Unbounded())(rate), 0, atol=1e-9)
 
 
+def test_a_spike_at_zero_that_earlier_data_ruled_out():
+    def logp(n, y):
+        prior = jnp.logaddexp(jnp.log(0.4 * (n == 0)), np.log(0.6) + poisson.logpmf(n, 900.0))
+        return (prior + binom.logpmf(y, n, 0.1)).sum()
+
+    m, y = sumout.marginalize(logp, sumout.Unbounded(40, guess=range(4000))), np.arange(70.0, 110)
+    assert m.support(y).low > 0
+    y[0] = 0
+    np.testing.assert_allclose(m(y), np.log(0.4 * (y == 0) + 0.6 * stats.poisson.pmf(y, 90)).sum())
+
+
 def test_a_mean_that_lies_far_out_in_the_tail():
     m = sumout.marginalize(poisson.logpmf, sumout.Unbounded())
     np.testing.assert_allclose(m.expectation(lambda n: 4.0**n, 40.0), np.exp(120), rtol=1e-9)

@@ -67,7 +67,8 @@ def _pulled(
 
 def _is_read_anyway(node: Sum, demand: Demand) -> bool:
     """Whether it has a table, all of whose variables the mask reads. Apart, each term would read them too."""
-    if node.forced is None or demand.mask is None or not demand.mask.slots:
+    # Under a centred demand each table stands for its distance from a reference, which this one lacks.
+    if node.forced is None or demand.mask is None or not demand.mask.slots or demand.use.centred:
         return False
     together = common_layout([demand.mask, pick_flat(node.forced, demand.elements)])
     return len(together.slots) == len(demand.mask.slots)

@@ -148,7 +148,7 @@ class Thresholding(Interpreter):
             elif step.name in ("add", "sub"):
                 values = self._without_growth(values)
         results = super().apply(step, values) if found is None else [found]
-        for result in results:
+        for result in (x for x in results if x is not None):  # A scan gives None for what is not used.
             self.cuts.forms.attach(result)
         # Merged with a traced term, what a known table rules out could no longer show an order.
         return [_lazy(x) if self._reads_cuts(x) and (x.values == -np.inf).any() else x for x in results]

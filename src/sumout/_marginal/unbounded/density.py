@@ -101,7 +101,7 @@ class UnboundedDensity:
 
     def fit_windows(self, probe: Probe) -> Windows:
         """Programs are compiled in these from now on."""
-        windows, reading = self.search.covering(self.windows, probe)
+        windows, reading = self.search.covering(self.search.from_floor(self.windows, probe), probe)
         self.windows = windows
         if reading.tails.total > -np.inf and (
             message := self.search.cut_off(windows, reading.tails.lost, probe)

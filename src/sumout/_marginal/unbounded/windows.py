@@ -73,6 +73,18 @@ class Search:
             for step in [math.ceil((factor - 1) * max(len(own), 2 * REACH))]
         )
 
+    def from_floor(self, windows: Windows, probe: Probe) -> Windows:
+        """Down to their least values if that fits: those that another point ruled out may have a spike."""
+        whole = tuple(
+            own if leaf.is_fixed or leaf.low is None else range(leaf.low, own.stop)
+            for leaf, own in zip(self.leaves, windows, strict=True)
+        )
+        if whole != windows:
+            with contextlib.suppress(IntractableError):
+                probe(whole, self.budget)
+                return whole
+        return windows
+
     def covering(self, windows: Windows, probe: Probe) -> tuple[Windows, Reading]:
         """Windows that leave out nothing that matters, and not far more than they need, with their reading.
 
