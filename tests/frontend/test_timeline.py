@@ -209,6 +209,55 @@ def test_numpyro_refusals():
         ask(sumout.numpyro.log_likelihood, series, Y, given_past="year")
 
 
+def test_counts_without_bounds_are_filtered_in_a_range_that_holds_each_step():
+    # The last count rules out all but small populations, which the first leaves open.
+    seen, chance, values = np.array([1, 2]), np.array([0.005, 0.99]), np.arange(600)
+    terms = stats.binom.logpmf(seen[:, None], values, chance[:, None])
+    want = softmax(stats.geom.logpmf(values + 1, 0.06) + terms.cumsum(0), 1)
+
+    def in_numpyro():
+        n = numpyro.sample("n", dist.Geometric(0.06))
+
+        def step(_, x):
+            numpyro.sample("y", dist.Binomial(numpyro.deterministic("now", n + 0 * x[0]), x[1]), obs=x[0])
+            return None, None
+
+        scan(step, None, (seen, chance))
+
+    with pm.Model(coords={"t": range(2)}) as model:
+        now = pm.Deterministic("now", (pm.Geometric("n", 0.06) - 1) * np.ones(2, int), dims="t")
+        pm.Binomial("y", now, chance, observed=seen, dims="t")
+    for got in (
+        sumout.pymc.filtered(TRACE, model, dim="t", var_names="now", **QUIET)["now"].values[0, 0],
+        sumout.numpyro.filtered(in_numpyro, {}, var_names="now", progress_bar=False)["now"],
+    ):
+        assert_close(got[:, :400], want[:, :400])
+
+
+def test_counts_that_nothing_observed_reads_do_not_count():
+    def in_numpyro():
+        def step(z, y):
+            z = numpyro.sample("z", dist.Categorical(jnp.asarray(MOVE[0])[z]))
+            numpyro.sample("hatched", dist.Binomial(numpyro.sample("eggs", dist.Poisson(1.0 + z)), 0.5))
+            numpyro.sample("y", dist.Normal(A * z), obs=y)
+            return z, None
+
+        scan(step, 0, Y[:, 0])
+
+    with new_model() as model:
+        z = yearly()
+        pm.Binomial("hatched", pm.Poisson("eggs", 1 + z, dims="year"), 0.5, dims="year")
+        pm.Normal("y", A * z, observed=Y[:, 0], dims="year")
+    want = Paths(plain_moves, emissions)
+    assert_close(sumout.numpyro.filtered(in_numpyro, {}, progress_bar=False)["z"], want.filtered())
+    assert_close(sumout.pymc.log_likelihood(TRACE, model, given_past="year", **QUIET)["y"], want.scores())
+    with pytest.warns(UserWarning, match="z0 stay at their draws"):
+        sumout.pymc.log_likelihood(TRACE.assign(z0=TRACE.a > 0), model, given_past="year", **QUIET)
+    # A variable's parents are summed out too, if the trace lacks them.
+    last = sumout.pymc.marginals(TRACE, model, var_names=f"z{STEPS - 1}", **QUIET)
+    assert_close(last[f"z{STEPS - 1}"], want.filtered()[-1])
+
+
 @pytest.mark.parametrize("module", [sumout.pymc._filtered, sumout.numpyro._filtered])
 def test_the_examples(module):
     results = doctest.testmod(module)

@@ -64,3 +64,16 @@ def test_sample_widens_and_probabilities_start_at_the_least_value():
     np.testing.assert_allclose(draws["rate"].mean(), (2 + SEEN.sum()) / 0.31, atol=8)
     found = sumout.numpyro.marginals(thinned, {"rate": 3000.0}, progress_bar=False)["n"]
     np.testing.assert_allclose(found @ np.arange(found.shape[-1]), SEEN + 2700)
+
+
+def test_probabilities_of_a_deterministic_start_at_its_least_value():
+    def model():
+        n = numpyro.sample("n", dist.Poisson(900.0).expand([40]))
+        numpyro.sample("y", dist.Binomial(n, 0.5), obs=np.arange(430, 470))
+        numpyro.deterministic("more", n[0] + 1)
+        numpyro.deterministic("negated", -n[0])
+
+    found = sumout.numpyro.marginals(model, {}, var_names="more", progress_bar=False)["more"]
+    np.testing.assert_allclose(found, stats.poisson.pmf(np.arange(len(found)) - 430, 450), atol=1e-10)
+    with pytest.raises(sumout.SumoutError, match="`negated` has no least value"):
+        sumout.numpyro.marginals(model, {}, var_names="negated", progress_bar=False)

@@ -163,7 +163,7 @@ def test_a_trace_that_does_not_fit():
     trace = trace_at(model, point_of(model))
     with pytest.raises(ValueError, match="no draws of `sigma`"):
         recover(trace.posterior.to_dataset().drop_vars("sigma"), model)
-    with pytest.raises(ValueError, match=r"`mu` has the labels \['low'\] along `kind` in the trace"):
+    with pytest.raises(ValueError, match="`mu` has a length of 1 along `kind` in the trace, but of 2"):
         recover(trace.isel(kind=[0]), model)
     with pytest.raises(ValueError, match=r"`mu` has shape \(2,\) in the model, but \(1,\)"):
         recover(trace.posterior.to_dataset().isel(kind=[0]).drop_vars("kind"), model)
@@ -175,12 +175,20 @@ def test_a_trace_that_does_not_fit():
         recover(trace, marginalize(model))
 
 
+def test_a_longer_model_says_what_to_drop_from_the_trace():
+    with pm.Model(coords={"year": range(9)}) as model:
+        pm.Bernoulli("z", pm.Beta("p", 1, 1), dims="year")
+    trace = xr.Dataset({"p": (("chain", "draw"), [[0.5]]), "old": (("chain", "draw", "year"), [[[0] * 8]])})
+    with pytest.raises(ValueError, match=r"length of 8 along `year` .* of 9 .*drop_vars\(\['old'\]\)"):
+        recover(trace.assign_coords(year=range(8)), model, progressbar=False)
+
+
 def test_draws_are_matched_to_the_model_by_their_labels():
     model, _ = models.mixture()
     posterior = trace_at(model, point_of(model)).posterior.to_dataset()
     expected, found = (marginals(x, model, progressbar=False) for x in (posterior, posterior.sortby("kind")))
     xr.testing.assert_equal(found, expected)
-    with pytest.raises(ValueError, match=r"`mu` has the labels \['low', 'other'\] along `kind`"):
+    with pytest.raises(ValueError, match="`mu` has the label 'other' along `kind`"):
         marginals(posterior.assign_coords(kind=["low", "other"]), model, progressbar=False)
 
 

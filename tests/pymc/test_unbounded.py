@@ -107,3 +107,27 @@ def test_a_posterior_without_an_end_stops_at_the_budget():
         pm.Binomial("y", animals, 0.5 / (1 + np.exp(log_rate)), observed=np.ones(8, int))
     with pytest.raises(sumout.IntractableError, match="`N` has no usable end within the memory budget"):
         sumout.pymc.sample(model=model, memory_budget=2**15, random_seed=0, quiet=True)
+
+
+def test_the_zero_of_an_inflated_count_is_found_where_the_data_ruled_it_out():
+    def inflated(seen):
+        with pm.Model() as model:
+            animals = pm.ZeroInflatedPoisson("N", 0.6, pm.Gamma("rate", 2, 0.01), shape=len(seen))
+            pm.Binomial("y", animals, 0.1, observed=seen)
+        return model
+
+    seen, trace = np.arange(280, 320), draws(rate=[3000.0])
+    scores = sumout.pymc.log_likelihood(trace, inflated(seen), **QUIET)["y"]
+    np.testing.assert_allclose(scores[0, 0], np.log(0.6) + stats.poisson.logpmf(seen, 300), atol=1e-9)
+    trace.attrs["sumout_ranges"] = json.dumps({"N": [2200, 3600]})
+    assert sumout.pymc.mode(trace, inflated([0]), **QUIET)["N"].item() == 0
+
+
+def test_a_support_with_gaps_or_within_bounds_is_recorded():
+    with pm.Model():
+        pm.Normal("y", pm.Binomial("a", 20, 0.5) + pm.Binomial("b", 20, 0.5), observed=7.0)
+        with pytest.warns(sumout.RangeWarning):
+            trace = sumout.pymc.sample(2, chains=1, support={"a": [2, 4, 8], "b": range(1, 4)}, quiet=True)
+        with pytest.warns(sumout.RangeWarning):
+            found = sumout.pymc.marginals(trace, **QUIET)
+    assert (found.a_state.values.tolist(), found.b_state.values.tolist()) == ([2, 4, 8], [1, 2, 3])

@@ -59,7 +59,7 @@ class AtEachDraw:
                 lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
             )
 
-        return until_stable(self.summed, scores)
+        return until_stable(self.summed, self.parameters, scores)
 
     def leave_groups_out(self, groups: Groups) -> np.ndarray:
         """The scores have a last axis over `groups.labels`."""
@@ -70,7 +70,7 @@ class AtEachDraw:
                 lambda x, _: _unless_nan({"": found(x)}), "Leaving groups out", found.explain, list(groups.of)
             )
 
-        return until_stable(self.summed, scores)[""]
+        return until_stable(self.summed, self.parameters, scores)[""]
 
     def term_shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         return self.summed.term_shapes(names, self._one(0))

@@ -82,6 +82,12 @@ class SummedTerms(abc.ABC):
         other._sum_over(self.latents, windows)
         return other
 
+    def prior(self) -> Self:
+        """With only the summed variables' own terms."""
+        other = self.within({})
+        other.coupled = [name for name in self.coupled if name in self.latents]
+        return other
+
     @functools.cached_property
     def unbounded(self) -> UnboundedDensity | None:
         """The density that checks the ends of every variable with `limits`, if there is one."""

@@ -32,8 +32,7 @@ class Timeline:
     evidence: Mapping[str, Evidence]
     unread: Collection[str]
 
-    def filtered(self, names: Sequence[str]) -> Results:
-        """The probabilities have a last axis over each variable's `Latent.values`."""
+    def _filtered(self, names: Sequence[str]) -> Results:
         summed = self.draws.summed
         others = [summed.places[x] for x in summed.coupled if x not in (*summed.latents, *self.unread)]
         if others and not self.evidence:
@@ -41,12 +40,6 @@ class Timeline:
                 f"The discrete variables reach no observation, only {', '.join(others):.300}, which would "
                 "count whole at every step. Give it an element for each step, along the dim or in the scan."
             )
-        for name, latent in summed.latents.items():
-            if latent.limits and not latent.is_given:
-                raise SumoutError(
-                    f"The range of {summed.places[name]} is chosen for its posterior given all the data, "
-                    f"and a filtered one is wider. Pass `support={{{name!r}: range(...)}}`."
-                )
         return self._map(lambda model: model.marginals(names), "Filtering", summed)
 
     def scores(self, observed: Sequence[str]) -> Results:
@@ -62,7 +55,9 @@ class Timeline:
         return self._scores(ask)[""]
 
     def _scores(self, ask: Ask) -> Results:
-        return until_stable(self.draws.summed, functools.partial(self._map, ask, "Scoring each step"))
+        return until_stable(
+            self.draws.summed, self.draws.parameters, functools.partial(self._map, ask, "Scoring each step")
+        )
 
     def _map(self, ask: Ask, description: str, summed: SummedTerms) -> Results:
         names = [x for x in dict.fromkeys([*summed.coupled, *self.evidence]) if x not in self.unread]
@@ -85,3 +80,21 @@ class Timeline:
                     "each step a distribution of its own."
                 )
             raise
+
+
+def filtered_at(
+    draws: AtEachDraw, along: Callable[[AtEachDraw], Timeline], names: Sequence[str]
+) -> tuple[Results, dict[str, np.ndarray]]:
+    """Filtered probabilities, and the values along their last axes. `along` may add derived variables."""
+
+    def compute(summed: SummedTerms) -> tuple[Results, dict[str, np.ndarray]]:
+        own = along(replace(draws, summed=summed))
+        return own._filtered(names), {x: np.array(own.draws.summed.latents[x].values) for x in names}
+
+    # The greatest probability has one shape in all windows, and moves by the share that they cut off.
+    return until_stable(
+        draws.summed,
+        draws.parameters,
+        compute,
+        lambda found: {name: np.log(x.max(-1)) for name, x in found[0].items()},
+    )

@@ -28,6 +28,8 @@ _MARGIN = 1.5
 # Sampling takes many thousand sweeps. If a posterior has outrun this many widenings, the next may take only
 # a part of the memory budget, or this many bytes if that is more.
 _PATIENCE, _FOR_ENDLESS, _ALWAYS_AFFORDABLE = 4, 256, 2**24
+# The search for the prior's other modes looks at this many draws, in this part of the memory budget.
+_PRIOR_DRAWS, _FOR_PRIOR = 64, 32
 
 
 class Trial(NamedTuple):
@@ -116,50 +118,91 @@ def covering(summed: SummedTerms, parameters: Any, start: Mapping[str, range]) -
         return summed
     check = _Check(summed, parameters)
     probe = functools.partial(check.worst, stops=True)
-    windows, reading = summed.unbounded.search.covering(check.windows(start), probe)
+    search, windows = summed.unbounded.search, check.windows(start)
+    if start and any(x.start > leaf.floor for leaf, x in zip(search.leaves, windows, strict=True)):
+        # The windows may be those of other data, which ruled out the low values.
+        windows = _with_modes_of_prior(summed.within(check.named(windows)), parameters)
+    windows, reading = search.covering(windows, probe)
     check.warn_of_given(windows, reading.tails.lost)
     return summed.within(check.named(windows))
 
 
-def until_stable(summed: SummedTerms, compute: Callable[[SummedTerms], Scores]) -> Scores:
-    """Log densities that are given only some of the observations, and so may need wider windows than all do.
+def until_stable[T](
+    summed: SummedTerms,
+    parameters: Any,
+    compute: Callable[[SummedTerms], T],
+    logs: Callable[[Any], Scores] = dict,
+) -> T:
+    """A result that is given only some of the observations, and so may need wider windows than all do.
 
-    The free windows widen until the result holds still. If it then moves with the given ones, that warns.
+    The free windows widen until its `logs` hold still. If they then move with the given ones, that warns.
     """
-    found = compute(summed)
     if summed.unbounded is None:
-        return found
-    search = summed.unbounded.search
-    windows = tuple(summed.latents[name].window for name in search.names)
+        return compute(summed)
+    search, windows = summed.unbounded.search, _with_modes_of_prior(summed, parameters)
 
-    def within(windows: Windows) -> Scores:
+    def within(windows: Windows) -> T:
         return compute(summed.within(dict(zip(search.names, windows, strict=True))))
 
-    factor = _MARGIN
+    def agree(old: T, new: T) -> bool:
+        return _agree(logs(old), logs(new))
+
+    found, factor = within(windows), _MARGIN
     while (wider := search.widened(windows, factor)) != windows:
         try:
             before, found = found, within(wider)
         except IntractableError as error:
             raise search.endless(windows, np.broadcast_to(search.is_free, (len(windows), 2))) from error
-        if _agree(before, found):
+        if agree(before, found):
             break
         windows, factor = wider, 2
     is_watched = np.array([[summed.latents[name].is_watched] for name in search.names]) & ~search.is_free
     with contextlib.suppress(SumoutError, IndexError):  # The model may not even be defined beyond them.
-        if is_watched.any() and not _agree(found, within(search.widened(windows, _MARGIN, is_watched))):
+        if is_watched.any() and not agree(found, within(search.widened(windows, _MARGIN, is_watched))):
             names, i = (
                 [f"`{x}`" for x in itertools.compress(search.names, is_watched)],
                 int(is_watched.argmax()),
             )
             wider = search.widened(windows, 4, is_watched)
             warnings.warn(
-                f"The `support` of {' or '.join(names[:12])} cuts off values that are probable without the "
-                "observations that are being scored. Leave `support` out, or pass a wider one, such as "
+                f"The `support` of {' or '.join(names[:12])} cuts off values that are probable given only "
+                "some of the observations. Leave `support` out, or pass a wider one, such as "
                 f"{search.leaves[i].declaration(search.names[i], wider[i])}.",
                 RangeWarning,
                 stacklevel=2,
             )
     return found
+
+
+def _with_modes_of_prior(summed: SummedTerms, parameters: Any) -> Windows:
+    """The model's windows, with any mode of the prior beyond a valley, such as a zero-inflated count's zero.
+
+    Observations may have ruled such a mode out. Without them it counts, and no check of an end shows it.
+    """
+    check = _Check(summed.prior(), jax.tree.map(lambda x: x[:: -(-len(x) // _PRIOR_DRAWS)], parameters))
+    search, own = check.density.search, check.windows({})
+    free, found = np.flatnonzero(search.is_free).tolist(), list(own)
+    windows = tuple(
+        range(x.start if leaf.is_fixed or leaf.low is None else leaf.low, x.stop)
+        for leaf, x in zip(search.leaves, own, strict=True)
+    )
+    with contextlib.suppress(IntractableError):
+        for _ in range(_PATIENCE if free else 0):
+            tails = check.worst(windows, search.budget // _FOR_PRIOR).tails
+            for i in free:
+                profile, seen = tails.profiles[i], windows[i]
+                below, above = profile[own[i].start - seen.start :: -1], profile[own[i][-1] - seen.start :]
+                found[i] = range(
+                    (seen if _rises(below) else own[i]).start, (seen if _rises(above) else own[i]).stop
+                )
+            if not (is_pressed := search.is_free & (tails.lost > 1)).any():
+                break
+            windows = search.widened(windows, 4, is_pressed)
+    return tuple(found)
+
+
+def _rises(outwards: np.ndarray) -> bool:
+    return bool((outwards > 100 * np.minimum.accumulate(outwards) + TOLERANCE**2).any())
 
 
 def _agree(old: Scores, new: Scores) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 from jax import Array
 
+from sumout._frontend.posterior import AtEachDraw
 from sumout._frontend.supports import Supports
+from sumout._frontend.timeline import Timeline, filtered_at
 from sumout.numpyro._keywords import own_keyword
 from sumout.numpyro._model import as_marginal
 from sumout.numpyro._posterior import _Draws
@@ -53,7 +55,11 @@ def filtered(
     names = None if names is None else [names] if isinstance(names, str) else list(names)
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
-    along = timeline(draws.call, draws.summed, at_each)
-    if along.steps.keys().isdisjoint(shown):
-        raise ValueError(f"None of {shown!s:.200} is in a scan, so none has steps. Use `marginals` for them.")
-    return draws.shaped(along.filtered(shown))
+
+    def along(own: AtEachDraw) -> Timeline:
+        found = timeline(draws.call, draws.summed, draws.with_derived(own, shown))
+        if found.steps.keys().isdisjoint(shown):
+            raise ValueError(f"None of {shown!s:.200} is in a scan, so none has steps. Use `marginals`.")
+        return found
+
+    return draws.shaped(filtered_at(at_each, along, shown)[0])

@@ -19,6 +19,7 @@ from sumout._frontend.batches import map_draws
 from sumout._frontend.derived import with_derived
 from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.supports import Supports
+from sumout._frontend.terms import Arrays
 from sumout._frontend.windows import TRIAL, Named, covering, sample_within_windows
 from sumout.errors import IntractableError, SumoutError
 from sumout.numpyro._barren import TERM, draw_barren
@@ -216,7 +217,7 @@ def marginals(
     names = None if names is None else [names] if isinstance(names, str) else list(names)
     draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
-    return draws.shaped(at_each.marginals(shown))
+    return draws.shaped(draws.with_derived(at_each, shown).marginals(shown))
 
 
 def log_likelihood(
@@ -372,24 +373,42 @@ class _Draws:
                 windows[name] = range(least, latent.window.stop)
         return replace(found, summed=found.summed.within(windows)) if windows else found
 
-    def at_each_of(self, names: str | Iterable[str] | None) -> tuple[AtEachDraw, list[str]]:
-        """In which the deterministic sites among these are variables too; and the names, in a list."""
+    def at_each_of(self, names: list[str] | None) -> tuple[AtEachDraw, list[str]]:
+        """For the probabilities of these sites; and their names, in a list."""
         summed, traced = self.summed, self.summed.traced
-        names = list(summed.latents if names is None else [names] if isinstance(names, str) else names)
+        names = list(summed.latents if names is None else names)
         if unknown := sorted(set(names).difference(summed.latents, summed.dependent)):
             raise ValueError(
                 f"`var_names` names {unknown}, but the summed sites, and the deterministic sites that read "
                 f"them, are {[*summed.latents, *summed.dependent]}."
             )
+        return self._from_least_values({*names, *traced.reads(traced.fields(names, ["value"]))}), names
+
+    def with_derived(self, at_each: AtEachDraw, names: Collection[str]) -> AtEachDraw:
+        """The draws in which the deterministic sites among these are variables too."""
+        summed, traced = self.summed, self.summed.traced
         positions = {name: traced.outputs[name]["value"] for name in names if name in summed.dependent}
         if not positions:
-            return self._from_least_values(names), names
+            return at_each
         if RANDOM_KEY in (read := traced.reads(positions) - summed.names):
             raise ValueError(f"{list(positions)} read random numbers that are no site of the model.")
         given = self._read(read, jax.random.key(0))
-        return with_derived(
-            self._from_least_values(names), lambda z, x: traced.evaluate(positions, z | x), given
-        ), names
+
+        def compute(z: Arrays, given: Arrays) -> Arrays:
+            return traced.evaluate(positions, z | given)
+
+        found = with_derived(at_each, compute, given)
+        free = {name: x.window for name, x in at_each.summed.latents.items() if x.limits and not x.is_given}
+        if not traced.reads(positions).isdisjoint(free):
+            wider = at_each.summed.within({name: range(x.start, x.stop + 1) for name, x in free.items()})
+            other = with_derived(replace(at_each, summed=wider), compute, given).summed.latents
+            for name in positions:
+                if found.summed.latents[name].values[0] != other[name].values[0]:
+                    raise SumoutError(
+                        f"`{name}` has no least value for its probabilities to start from. Clip it from "
+                        "below, pass a `support` for the counts that it reads, or draw it with `recover`."
+                    )
+        return found
 
     def drawn(self, key: Array) -> dict[str, Array]:
         """The samples, with draws of the summed sites, and then of the barren ones given those."""

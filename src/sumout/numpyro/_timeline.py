@@ -29,7 +29,9 @@ def timeline(call: Call, model: SummedModel, draws: AtEachDraw, observed: Sequen
         )
     for name, shape in draws.term_shapes(names).items():
         site, others = traced.sites[name], [other for other in traced.sites if other != name]
-        if not site.is_observed and name not in traced.reads(traced.fields(others, TERM)):
+        if name in model.barren or not (
+            site.is_observed or name in traced.reads(traced.fields(others, TERM))
+        ):
             unread.append(name)
             continue
         if name in rows or not site.is_factor:

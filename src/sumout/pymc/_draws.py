@@ -1,7 +1,7 @@
 """Read posterior draws from a trace, compute from them, and put results in ArviZ's form."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,24 +49,19 @@ class Draws:
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
         if name not in self.posterior:
             raise ValueError(
-                f"The trace has no draws of `{name}`, which is needed. Sample again and keep it."
+                f"The trace has no draws of `{name}`, which is needed. Sample again and keep it; or if it is "
+                "discrete, name it among the variables to sum out."
             )
         draws, dims = self.posterior[name], self.model.named_vars_to_dims.get(name, ())
         own = [dim for dim in dims if dim in draws.dims] if set(dims) <= set(draws.dims) else []
         values = draws.transpose(*SAMPLE_DIMS, *own, ...).values
         if shape is not None and values.shape[2:] != shape:
-            raise ValueError(
-                f"`{name}` has shape {shape} in the model, but {values.shape[2:]} in the trace. "
-                "Check that the trace is of this model and these data."
-            )
+            raise mismatch([name], f"shape {shape} in the model, but {values.shape[2:]} in the trace")
         for dim in set(own) & set(self.labels) & set(draws.indexes):
             found, labels = draws.indexes[dim], self.labels[dim]
             # ArviZ numbers a dimension that it has no labels for.
             if not (found.equals(pd.Index(labels)) or np.array_equal(found, np.arange(len(found)))):
-                raise ValueError(
-                    f"`{name}` has the labels {list(found[:6])} along `{dim}` in the trace, but "
-                    f"{list(pd.Index(labels)[:6])} in the model. Check that the trace is of this model."
-                )
+                raise mismatch([name], other_labels(dim, found, pd.Index(labels)))
         return values.reshape(self.count, *values.shape[2:]).astype(self.model[name].type.dtype, copy=False)
 
     def place(self, position: int) -> str:
@@ -92,6 +87,22 @@ class Draws:
         return dict_to_dataset(
             shaped, coords=coords, dims=named, sample_dims=SAMPLE_DIMS, inference_library=pm
         )
+
+
+def other_labels(dim: Hashable, found: pd.Index, wanted: pd.Index) -> str:
+    """How the labels in a trace differ from the model's."""
+    if len(found) != len(wanted):
+        return f"a length of {len(found)} along `{dim}` in the trace, but of {len(wanted)} in the model"
+    old, new = next(((x, y) for x, y in zip(found, wanted, strict=True) if x != y), (found[0], wanted[0]))
+    return f"the label {old!r} along `{dim}` in the trace, where the model has {new!r}"
+
+
+def mismatch(names: Sequence[Hashable], difference: str) -> ValueError:
+    return ValueError(
+        f"`{names[0]}` has {difference}. Check that the trace is of this model and these data. To predict at "
+        "other sites or steps, drop the old ones' states and Deterministics first, as in "
+        f"`trace.posterior.to_dataset().drop_vars({list(names)})`, and draw any continuous ones anew."
+    )
 
 
 def _in_order(posterior: xr.Dataset, labels: Mapping[str, Any]) -> xr.Dataset:

@@ -2,13 +2,13 @@
 
 from typing import Unpack
 
-import numpy as np
 import pymc as pm
 import xarray as xr
 
+from sumout._frontend.timeline import filtered_at
 from sumout.pymc._joint import Names, as_model
 from sumout.pymc._posterior import Options, with_deterministics
-from sumout.pymc._timeline import require_dim, timeline
+from sumout.pymc._timeline import require_dim, timeline, warn_of_held
 
 
 def filtered(
@@ -52,11 +52,15 @@ def filtered(
     """
     require_dim(model := as_model(model), dim, "dim")
     posterior, shown = with_deterministics(trace, model, var_names, sums_all=True, **options)
-    if not any(dim in model.named_vars_to_dims.get(name, ()) for name in shown):
+    if not any(dim in model.named_vars_to_dims.get(name.removesuffix("_unobserved"), ()) for name in shown):
         raise ValueError(
             f"None of {shown!s:.200} has the dim {dim!r}. Give it to them, or stack them along it in a "
             "Deterministic and name that in `var_names`."
         )
-    at_each = posterior.at_each_draw_of(shown)
-    states = {name: np.array(at_each.summed.latents[name].values) for name in shown}
-    return posterior.draws.as_dataset(timeline(model, at_each, dim).filtered(shown), states)
+    warn_of_held(model, joint := posterior.summation.joint)
+    found = filtered_at(
+        posterior.at_each_draw(),
+        lambda own: timeline(model, joint, posterior.with_derived(own, shown), dim),
+        shown,
+    )
+    return posterior.draws.as_dataset(*found)

@@ -21,7 +21,7 @@ from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
 from sumout._frontend.windows import covering
 from sumout.errors import SumoutError, TracedStructureError
-from sumout.pymc._draws import Draws, computed, generators_in, with_group
+from sumout.pymc._draws import Draws, computed, generators_in, mismatch, other_labels, with_group
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
 from sumout.pymc._groups import grouped_by, groups_of, scores_dataset
@@ -30,7 +30,7 @@ from sumout.pymc._op import holds_sum
 from sumout.pymc._recorded import recorded_ranges
 from sumout.pymc._rows import require_rows
 from sumout.pymc._summation import Summation
-from sumout.pymc._timeline import require_dim, timeline
+from sumout.pymc._timeline import require_dim, timeline, warn_of_held
 from sumout.pytensor import jaxify
 
 
@@ -88,7 +88,7 @@ def marginals(
     """Each element's exact probabilities at each draw.
 
     The arguments are those of `recover`, but `var_names` may also name Deterministics with whole values, such
-    as a stack, a sum or a count of discrete variables. The variables to sum out are then the default ones.
+    as a stack, a sum or a count of discrete variables. Those that the trace lacks are always summed out.
 
     Returns:
         For each variable, probabilities with the dims `(chain, draw, ..., z_state)`, where the last has the
@@ -190,6 +190,8 @@ def log_likelihood(
         require_dim(model, given_past, "given_past")
         observed = _observed(model, names)
     posterior = _posterior(trace, model, summed_out, observed, needed=(), **options)
+    if given_past is not None and summed_out is None:
+        warn_of_held(model, posterior.summation.joint)
     found = posterior.scores(observed, labels, given_past)
     return with_group(trace, "log_likelihood", found)
 
@@ -215,7 +217,7 @@ def with_deterministics(
 ) -> tuple["Posterior", list[str]]:
     """The posterior of variables among which there may be Deterministics, and their names.
 
-    With `sums_all`, or a Deterministic, the variables that the trace lacks are summed out even if not named.
+    Those that the trace lacks are summed out too. If it lacks none, `sums_all` or a Deterministic takes all.
     """
     model = as_model(model)
     discrete = discrete_variables(model)
@@ -228,14 +230,10 @@ def with_deterministics(
         posterior = _posterior(trace, model, None, **options)
         return posterior, list(posterior.summation.latents)
     drawn = Draws(trace, model).posterior
-    read = {*named, *ancestors(named, blockers=model.basic_RVs)}
+    read = set(ancestors(named, blockers=model.basic_RVs))
     lacking = [rv for rv in discrete if rv.name not in drawn]
-    if set(named).isdisjoint(derived) and not sums_all:
-        # Their children cannot be given, if the trace has no draws of them.
-        children = readers(lacking, named)
-        summed = [rv for rv in discrete if rv in named or (rv in lacking and rv in children)]
-    else:
-        summed = [rv for rv in discrete if rv in read or rv in lacking or not lacking]
+    is_all = not lacking and (sums_all or not set(named).isdisjoint(derived))
+    summed = [rv for rv in discrete if is_all or rv in read or rv in lacking]
     return _posterior(trace, model, summed, needed=read, **options), [x.name for x in named]
 
 
@@ -292,28 +290,32 @@ class Posterior:
         kept = self.draws.posterior.drop_vars(list(added.data_vars), errors="ignore")
         unused = set(added.dims) & set(kept.dims) - {dim for x in kept.data_vars.values() for dim in x.dims}
         kept = kept.drop_dims(unused)
+        for dim in kept.indexes.keys() & added.indexes.keys():
+            if not kept.indexes[dim].equals(added.indexes[dim]):
+                stale = [name for name, x in kept.data_vars.items() if dim in x.dims]
+                raise mismatch(stale, other_labels(dim, kept.indexes[dim], added.indexes[dim]))
         try:
             return xr.merge([kept, added], join="exact", compat="override", combine_attrs="override")
         except xr.AlignmentError as error:
             raise ValueError(f"The coordinates of the trace are not those of the model: {error}") from error
 
     def marginals(self, names: Sequence[str]) -> xr.Dataset:
-        at_each = self.at_each_draw_of(names)
+        at_each = self.with_derived(self.at_each_draw(), names)
         states = {name: np.array(at_each.summed.latents[name].values) for name in names}
         return self.draws.as_dataset(at_each.marginals(names), states)
 
     def mode(self) -> xr.Dataset:
-        return self.draws.as_dataset(self._at_each_draw().mode())
+        return self.draws.as_dataset(self.at_each_draw().mode())
 
     def leave_one_out(self, observed: Sequence[Variable]) -> xr.Dataset:
-        return self.draws.as_dataset(self._at_each_draw().leave_one_out([rv.name for rv in observed]))
+        return self.draws.as_dataset(self.at_each_draw().leave_one_out([rv.name for rv in observed]))
 
     def scores(
         self, observed: Sequence[Variable], by: Mapping[Variable, Any] | None, past: str | None
     ) -> xr.Dataset:
         """Of each observation or group, given the others; or given the `past` along that dim."""
-        model, at_each, names = self.draws.model, self._at_each_draw(), [rv.name for rv in observed]
-        along = None if past is None else timeline(model, at_each, past, names)
+        model, at_each, names = self.draws.model, self.at_each_draw(), [rv.name for rv in observed]
+        along = None if past is None else timeline(model, self.summation.joint, at_each, past, names)
         if by is None:
             return self.draws.as_dataset(along.scores(names) if along else at_each.leave_one_out(names))
         groups = groups_of(model, by, at_each.term_shapes(names))
@@ -334,8 +336,8 @@ class Posterior:
                     z = z | dict(zip(outputs, function(*(values[x.name] for x in inputs)), strict=True))
                     return {name: x for name, x in z.items() if name in names}
 
-                return self._at_each_draw().sample(key, keep)
-        found = self._at_each_draw().sample(key)
+                return self.at_each_draw().sample(key, keep)
+        found = self.at_each_draw().sample(key)
         arrays = [(found | given)[x.name] for x in inputs]
         try:
             results = computed(inputs, list(outputs.values()), arrays, draws.count, rng)
@@ -349,11 +351,11 @@ class Posterior:
         found |= zip(outputs, results, strict=True)
         return {name: x for name, x in found.items() if name in names}
 
-    def at_each_draw_of(self, names: Collection[str]) -> AtEachDraw:
-        """In which the Deterministics among these names are variables too."""
+    def with_derived(self, at_each: AtEachDraw, names: Collection[str]) -> AtEachDraw:
+        """The draws in which the Deterministics among these names are variables too."""
         inputs, outputs = _deterministics(self.draws.model, self.summation.latents, names)
         if not outputs:
-            return self._at_each_draw()
+            return at_each
         if generators_in(outputs.values()):
             raise ValueError(f"{list(outputs)} draw random numbers that are no variable of the model.")
         function = jaxify(inputs, list(outputs.values()))
@@ -363,9 +365,9 @@ class Posterior:
             values = z | given
             return dict(zip(outputs, function(*(values[x.name] for x in inputs)), strict=True))
 
-        return with_derived(self._at_each_draw(), compute, given)
+        return with_derived(at_each, compute, given)
 
-    def _at_each_draw(self) -> AtEachDraw:
+    def at_each_draw(self) -> AtEachDraw:
         draws, summation = self.draws, self.summation
         parameters = list(map(draws.read, summation.joint.parameters, summation.shapes))
         summed = covering(summation, parameters, recorded_ranges(draws.posterior.attrs, given=False))

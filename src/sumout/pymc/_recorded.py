@@ -12,14 +12,17 @@ _FOUND, _GIVEN = "sumout_ranges", "sumout_support"
 def record_ranges(
     attrs: MutableMapping[Any, Any], latents: Mapping[str, Latent], windows: Mapping[str, range]
 ) -> None:
-    """Each unbounded variable's least and greatest value."""
-    for key, is_given in {_FOUND: False, _GIVEN: True}.items():
-        own = [name for name, x in latents.items() if x.is_watched and x.is_given == is_given]
-        if own:
-            attrs[key] = json.dumps({name: [windows[name][0], windows[name][-1]] for name in own})
+    """The least and greatest value of each window and each given support; or if it has gaps, all."""
+    found = {name: [x[0], x[-1]] for name, x in windows.items() if not latents[name].is_given}
+    given = {
+        name: {"values": list(x.values)} if x.has_gaps else [x.values[0], x.values[-1]]
+        for name, x in latents.items()
+        if x.is_given
+    }
+    attrs.update({key: json.dumps(own) for key, own in [(_FOUND, found), (_GIVEN, given)] if own})
 
 
-def recorded_ranges(attrs: Mapping[Any, Any], *, given: bool) -> dict[str, range]:
+def recorded_ranges(attrs: Mapping[Any, Any], *, given: bool) -> dict[str, Any]:
     """Those that were `given` as a support, or else those that were found."""
     found = json.loads(attrs.get(_GIVEN if given else _FOUND, "{}"))
-    return {name: range(low, high + 1) for name, (low, high) in found.items()}
+    return {name: x["values"] if isinstance(x, dict) else range(x[0], x[1] + 1) for name, x in found.items()}

@@ -1,5 +1,6 @@
 """Where a PyMC model's variables and terms lie along a dim."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from sumout._marginal.so_far import Evidence
 from sumout.errors import SumoutError
 from sumout.pymc._graphs import listed, readers, shapes_of
 from sumout.pymc._groups import on_grid
+from sumout.pymc._joint import Joint, discrete_variables
 
 
 def require_dim(model: pm.Model, dim: str, keyword: str) -> None:
@@ -20,7 +22,19 @@ def require_dim(model: pm.Model, dim: str, keyword: str) -> None:
         raise ValueError(f"`{keyword}` must name a dim of the model, not {dim!r:.60}. It has {choices}.")
 
 
-def timeline(model: pm.Model, draws: AtEachDraw, dim: str, observed: Sequence[str] = ()) -> Timeline:
+def warn_of_held(model: pm.Model, joint: Joint) -> None:
+    """Draws of discrete variables are informed by the future, and states among them would pass it on."""
+    if held := [rv.name for rv in discrete_variables(model) if rv.name in joint.parameters]:
+        warnings.warn(
+            f"The discrete variables {listed(held, 12)} stay at their draws, which are given all the data. "
+            "To give them only the observations so far, drop them from the trace.",
+            stacklevel=3,
+        )
+
+
+def timeline(
+    model: pm.Model, joint: Joint, draws: AtEachDraw, dim: str, observed: Sequence[str] = ()
+) -> Timeline:
     """Of the summed variables, the terms that read them, and those of the `observed` variables."""
     summed, evidence, unread = draws.summed, {}, []
     names = [name for name in dict.fromkeys([*summed.coupled, *observed]) if name not in summed.latents]
@@ -29,7 +43,7 @@ def timeline(model: pm.Model, draws: AtEachDraw, dim: str, observed: Sequence[st
     every, shapes = set(model.basic_RVs), draws.term_shapes(names)
     for name in names:
         variable, place = model[name], summed.places[name]
-        if variable in model.free_RVs and not _is_read(model, variable):
+        if name in joint.barren or (variable in model.free_RVs and not _is_read(model, variable)):
             unread.append(name)
             continue
         steps = _steps(model, variable, shapes[name], dim)
