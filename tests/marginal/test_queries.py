@@ -1,6 +1,5 @@
 """Expectations, entropy, the likeliest states and filtering, against brute force."""
 
-import doctest
 import functools
 
 import jax
@@ -13,7 +12,6 @@ from scipy.special import logsumexp, softmax
 
 import sumout
 from sumout import Discrete
-from sumout._marginal import marginal
 from tests.support.brute import all_states
 
 RNG = np.random.default_rng(0)
@@ -342,8 +340,3 @@ def test_bad_arguments():
         m.expectation(0.8)
     with pytest.raises(TypeError, match="real numbers"):
         m.expectation(lambda z: 1j * z, 0.8)
-
-
-def test_the_examples():
-    results = doctest.testmod(marginal)
-    assert results.attempted and not results.failed

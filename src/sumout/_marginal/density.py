@@ -2,8 +2,7 @@
 
 import inspect
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from sumout import dtypes
+from sumout._base.cache import Cache
 from sumout._base.paths import argument_paths
 from sumout._execute.choose import check_choice
 from sumout._execute.xla.sharding import automatic, placed_by_xla
@@ -26,7 +26,6 @@ from sumout._marginal.reuse import Batches, family
 from sumout._marginal.traced import Traced
 from sumout.errors import IntractableError
 
-_CACHED_ANALYSES = 16
 # Their answers do not depend on which variables each factor is found to read.
 _FOR_ANY_BATCH = (value, marginals, states)
 _CLOSED_OVER = "a traced integer array that the log density closes over"
@@ -52,8 +51,7 @@ class Density:
         self.budget, self.pointwise = int(min(budget, 2**62)), pointwise
         self.mesh, self.executor = automatic(mesh), executor
         check_choice(executor, self.mesh)
-        self._analyses: OrderedDict[Hashable, Analysis] = OrderedDict()
-        self._batches: OrderedDict[Hashable, Batches] = OrderedDict()
+        self._analyses, self._batches = Cache[Analysis](), Cache[Batches]()
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,30 +88,30 @@ class Density:
         """An analysis that serves other batches of the integer data too, and the arguments for it."""
         if query not in _FOR_ANY_BATCH or (key := family(arguments)) is None:
             return None
+        closed_over = list[Array]()
+
+        def first_batch() -> Batches:
+            first, closed_over[:] = self._analysis(arguments)
+            return Batches(arguments, first, lambda *x: self._analysed(self.traced(*x)[0]))
+
         with self._lock:
-            if (batches := self._batches.pop(key, None)) is None:
-                first, closed_over = self._analysis(arguments)
-                if closed_over:
-                    return None
-                batches = Batches(arguments, first, lambda *x: self._analysed(self.traced(*x)[0]))
-            _keep(self._batches, key, batches)
-            return batches.shared(arguments, query is value)
+            batches = self._batches.get(key, first_batch, keeps=lambda: not closed_over)
+            return None if closed_over else batches.shared(arguments, query is value)
 
     def _analysis(self, arguments: Arguments) -> tuple[Analysis, list[Array]]:
         """With the tracers that the density closes over. An analysis that has any serves one call."""
         key, closed_over = (arguments.key, jax.sharding.get_abstract_mesh()), list[Array]()
-        with self._lock:
-            if (analysis := self._analyses.pop(key, None)) is None:
-                traced, closed_over = self.traced(arguments, self.budget)
-                try:
-                    analysis = self._analysed(traced)
-                except IntractableError as error:
-                    if not self.pointwise:
-                        add_what_fits(error, traced, self._analysed)
-                    raise
-            if not closed_over:
-                _keep(self._analyses, key, analysis)
-        return analysis, closed_over
+
+        def analyse() -> Analysis:
+            traced, closed_over[:] = self.traced(arguments, self.budget)
+            try:
+                return self._analysed(traced)
+            except IntractableError as error:
+                if not self.pointwise:
+                    add_what_fits(error, traced, self._analysed)
+                raise
+
+        return self._analyses.get(key, analyse, keeps=lambda: not closed_over), closed_over
 
     def _analysed(self, traced: Traced) -> Analysis:
         return Analysis(traced, self.mesh, self.executor)
@@ -143,12 +141,6 @@ def run_query(
     if analysis.takes_shortcuts and _is_nan(total) and analysis.compiled(met_infinity)(parameters):
         return analysis.without_shortcuts.compiled(query)(parameters, *inputs)
     return total, answer
-
-
-def _keep[T](cache: OrderedDict[Hashable, T], key: Hashable, item: T) -> None:
-    cache[key] = item
-    if len(cache) > _CACHED_ANALYSES:
-        cache.popitem(last=False)
 
 
 def _is_nan(total: Array) -> bool:

@@ -6,8 +6,9 @@ or makes the value NaN. A zero that the parameters cause is left to `limits`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,6 +29,7 @@ from sumout._ir.program import Program, Step, flatten
 from sumout._optimize import constants
 from sumout._optimize.constants import KNOWN, VARIES, Constancy
 from sumout._optimize.overflow import frozen
+from sumout.errors import SumoutError
 
 _NOWHERE = np.asarray(False)
 
@@ -182,3 +184,18 @@ def _by_rule(
             and constancy._replace(kind=np.where(flat | constancy.not_finite, constancy.kind, VARIES))
         )
     return confirmed
+
+
+@jax.custom_jvp
+def without_derivative(values: Array) -> Array:
+    """For the operands of a custom rule whose own derivatives may need entries that were merged."""
+    return values
+
+
+@without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise SumoutError(
+        "Equal entries of a table are computed once, but a higher derivative of a `custom_jvp` may tell them "
+        "apart. Let the function's body read everything that its derivatives do, or pass the data as a "
+        "floating argument, which keeps every row apart."
+    )

@@ -35,8 +35,8 @@ from sumout._ir.elementwise import is_elementwise, op_of
 from sumout._ir.primitives import ELEMENTWISE, REDUCTIONS
 from sumout._ir.program import Program, Step
 from sumout._optimize.counting import count_terms
+from sumout._optimize.derivatives import without_derivative
 from sumout._optimize.sums import counted_sum
-from sumout.errors import SumoutError
 
 # Smaller arrays are computed whole.
 _MIN_POOLED = 64
@@ -279,7 +279,7 @@ def _with_rule(step: Step, body: Program, operands: Sequence[Pooled]) -> list[Po
         given = [holding(tangents)[i] for i in active]
         found = list(map(_fitted, _run(rule, [*holding(pools), *given], keeps_rules=True), indices))
         if any(x is None for x in found):  # The rules within this one tell entries apart that it does not.
-            inputs = [*holding([_without_derivative(pool) for pool in pools]), *given]
+            inputs = [*holding([without_derivative(pool) for pool in pools]), *given]
             found = list(map(_fitted, _run(rule, inputs, keeps_rules=False), indices))
         return on_pools(*pools), found
 
@@ -293,16 +293,3 @@ def _fitted(result: Pooled, index: np.ndarray) -> Array | None:
     places = np.empty(index.max() + 1, int)
     places[index] = own
     return None if (places[index] != own).any() else jnp.asarray(_read(result.distinct.pool, places))
-
-
-@jax.custom_jvp
-def _without_derivative(values: Array) -> Array:
-    return values
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise SumoutError(
-        "Rows with equal data are summed out once, but a higher derivative of a `custom_jvp` may tell them "
-        "apart. Pass the data as a floating argument, which keeps every row apart."
-    )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from sumout._base.arrays import Array
 from sumout._graph.builder import Values
 from sumout._ir.program import Program, trace
+from sumout._ir.repeats import without_repeats
 from sumout._optimize.derivatives import run_protected
 from sumout._optimize.layout import laid_out_for_cpu
 
@@ -42,12 +43,20 @@ class TableProgram(NamedTuple):
 
     def followed_by(self, change: Callable[[Values], Values]) -> "TableProgram":
         """The program whose values are what `change` makes of these."""
+
+        def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
+            values, alone = self.structure.unflatten(self.program(*inputs))
+            return change(values), alone
+
+        return self.retraced(evaluate)
+
+    def retraced(self, evaluate: Callable[..., tuple[Values, list[Array]]]) -> "TableProgram":
+        """The program of a function that has the same inputs."""
         structures = []
 
-        def evaluate(*inputs: Array) -> list[Array]:
-            values, alone = self.structure.unflatten(self.program(*inputs))
-            leaves, structure = jax.tree.flatten((change(values), alone))
+        def flat(*inputs: Array) -> list[Array]:
+            leaves, structure = jax.tree.flatten(evaluate(*inputs))
             structures.append(structure)
             return leaves
 
-        return TableProgram(trace(evaluate, self.kinds), structures[0])
+        return TableProgram(without_repeats(trace(flat, self.kinds)), structures[0])

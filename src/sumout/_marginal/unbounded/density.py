@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sumout._base.cache import Cache
 from sumout._execute.xla.sharding import placed_by_xla
 from sumout._graph.support import Support, Unbounded
 from sumout._marginal import queries
 from sumout._marginal.arguments import split_arguments
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation, explain_sums
-from sumout._marginal.unbounded.sums import Cache, Sums, within
+from sumout._marginal.unbounded.sums import Sums, within
 from sumout._marginal.unbounded.tails import Windows
 from sumout._marginal.unbounded.windows import TOLERANCE, Probe, Search, first_windows
 from sumout.errors import IntractableError, RangeWarning

@@ -7,10 +7,8 @@ there.
 
 import contextlib
 import functools
-import threading
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +20,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from sumout._base.arrays import Array, usual_promotion
 from sumout._base.batching import all_in_batch
+from sumout._base.cache import Cache
 from sumout._graph.support import Discrete, Support
 from sumout._marginal import queries
 from sumout._marginal.analysis import Analysis
@@ -32,7 +31,6 @@ from sumout._marginal.unbounded.tails import Leaves, Tails, Windows, measure, no
 from sumout._marginal.unbounded.windows import Probe, Reading, Search, is_short
 from sumout.errors import IntractableError, RangeWarning
 
-_CACHED = 16
 # How many times wider the programs are that a compiled one turns to, in turn. A sampler's first steps reach
 # absurd points, so they may take only this part of the memory budget.
 _RUNGS, _FOR_RUNGS = (2, 4, 16, 64, 256), 16
@@ -227,19 +225,3 @@ def _in_place_of(
 def _(warn: Callable[..., None], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     warn(*primals[2:])
     return _in_place_of(warn, *primals), tangents[0]
-
-
-class Cache[T]:
-    """The most recently used values, for any thread."""
-
-    def __init__(self) -> None:
-        self._values, self._lock = OrderedDict[Hashable, T](), threading.RLock()
-
-    def get(self, key: Hashable, make: Callable[[], T], keeps: Callable[[], bool] = lambda: True) -> T:
-        with self._lock:
-            value = self._values.pop(key) if key in self._values else make()
-            if keeps():
-                self._values[key] = value
-                if len(self._values) > _CACHED:
-                    self._values.popitem(last=False)
-        return value

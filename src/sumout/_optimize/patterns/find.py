@@ -1,6 +1,5 @@
 """Give a pattern to each group whose table is mostly impossible or equal, and rewrite the tables' program."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,10 +11,8 @@ import numpy as np
 
 from sumout._base.arrays import Array, broadcast, numbered
 from sumout._discover.discover import Discovered
-from sumout._graph.builder import GraphBuilder
+from sumout._graph.builder import GraphBuilder, Values
 from sumout._graph.factors import FactorGroup, Pattern
-from sumout._ir.program import trace
-from sumout._ir.repeats import without_repeats
 from sumout._optimize.patterns import nodes
 from sumout._optimize.patterns.joining import Join, joined
 from sumout._optimize.patterns.nodes import Request, Rows, Work
@@ -198,39 +195,31 @@ def _pays(group: FactorGroup, pattern: Pattern) -> bool:
 def _rewritten(
     groups: Sequence[FactorGroup], tables: TableProgram, choices: dict[int, _Choice], joins: Sequence[Join]
 ) -> TableProgram:
-    program, structure = tables.program, []
-    works = list(itertools.chain.from_iterable(x[1:] for x in choices.values()))
-    sources = {node: node.source for work in works for node in work.given if node.source is not None}
+    program = tables.program
+    sources = [var for choice in choices.values() for work in choice[1:] for var in work.sources]
     outputs = tables.structure.unflatten(program.outputs)
     for i in choices:
         outputs[0].tables[i] = outputs[0].marked[i] = None
-    needed = [*jax.tree.leaves(outputs), *(source.var for source in sources.values())]
+    needed = [*jax.tree.leaves(outputs), *sources]
 
-    def evaluate(*inputs: Array) -> list[Array]:
+    def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
         whole = dict(zip(needed, program.computing(needed)(*inputs), strict=True))
         values, alone = jax.tree.map(whole.get, outputs)
 
-        def run(work: Work) -> list[Array]:
-            given = {}
-            for node in work.given:
-                var, view, _ = sources[node]
-                given[node] = nodes.take_view(whole[var], View(view.rows[work.chosen[node]], view.columns))
-            return work.run(given)
-
         for i, (pattern, kept, dropped, assumed) in choices.items():
-            table, *marked = (broadcast(x, (pattern.size, groups[i].width)) for x in run(kept))
-            failed = [jnp.any(x if x.dtype == bool else jnp.isnan(x)) for x in run(assumed)]
+            table, *marked = (
+                broadcast(x, (pattern.size, groups[i].width)) for x in kept.run_on_sources(whole)
+            )
+            failed = [jnp.any(x if x.dtype == bool else jnp.isnan(x)) for x in assumed.run_on_sources(whole)]
             if failed:
                 earlier = [] if values.met_infinity is None else [values.met_infinity]
                 values = values._replace(met_infinity=jnp.stack([*earlier, *failed]).any())
-            if failed := [*failed, *(jnp.any(~(x < np.inf)) for x in run(dropped))]:
+            if failed := [*failed, *(jnp.any(~(x < np.inf)) for x in dropped.run_on_sources(whole))]:
                 nan = jnp.where(jnp.stack(failed).any(), np.nan, 0).astype(table.dtype)
                 table, values = table + nan, values._replace(constant=values.constant + nan)
             values.tables[i], values.marked[i] = table, marked[0] if marked else None
         for join in joins:
             values = join.apply(values)
-        leaves, tree = jax.tree.flatten((values, alone))
-        structure.append(tree)
-        return leaves
+        return values, alone
 
-    return TableProgram(without_repeats(trace(evaluate, tables.kinds)), structure[0])
+    return tables.retraced(evaluate)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -224,6 +224,18 @@ class Work:
         made = (len(own) * x.width for requests, _ in self._recipes.values() for x, own in requests)
         read = (x.source.largest for x in self.given if x.source is not None)
         return max([0, *made, *read, *(len(own) * x.width for x, own in self.chosen.items())])
+
+    @property
+    def sources(self) -> list[Any]:
+        """The values of the program that the given nodes are read from."""
+        return [node.source.var for node in self.given if node.source is not None]
+
+    def run_on_sources(self, arrays: Mapping[Any, Array]) -> list[Array]:
+        """The requests' values, from an array for each of the `sources`."""
+        read = ((node, *node.source[:2]) for node in self.given if node.source is not None)
+        return self.run(
+            {x: take_view(arrays[var], View(at.rows[self.chosen[x]], at.columns)) for x, var, at in read}
+        )
 
     def run(self, given: Mapping[Node, Array]) -> list[Array]:
         """The requests' values, from those of the chosen classes of the given nodes."""

@@ -17,10 +17,10 @@ from sumout._ir.elementwise import ADD, MULTIPLY, SELECT, op_of
 from sumout._ir.primitives import ELEMENTWISE, JOINS, PASSIVE
 from sumout._ir.program import Program, Step, flatten
 from sumout._ir.views import custom_body
+from sumout._optimize.derivatives import without_derivative
 from sumout._optimize.patterns import facts, nodes, views
 from sumout._optimize.patterns.nodes import Node, Recipe, Request, Rows, Source, Work
 from sumout._optimize.patterns.views import Offsets, View
-from sumout.errors import SumoutError
 
 # No array on the host gets more entries than this, unless it is a part of a constant.
 MAX_ROWS = 2**23
@@ -305,21 +305,8 @@ class _Call:
                     np.isin(work.chosen[x], wanted.get(self._outer[x][0], [])).all() for x in work.given
                 ):
                     return on_pools(*pools), run(work, pools, changes)
-                return on_pools(*pools), run(plain, list(map(_without_derivative, pools)), changes)
+                return on_pools(*pools), run(plain, list(map(without_derivative, pools)), changes)
 
             return list(wanted.items()), on_pools
 
         return nodes.settled(Rows(Node(known, width, recipe), classes))
-
-
-@jax.custom_jvp
-def _without_derivative(values: Array) -> Array:
-    return values
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise SumoutError(
-        "Equal entries of a table are computed once, but a higher derivative of a `custom_jvp` may tell them "
-        "apart. Let the function's body read everything that its derivatives do."
-    )

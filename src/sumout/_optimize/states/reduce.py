@@ -10,10 +10,9 @@ import numpy as np
 
 from sumout._base.arrays import Array, broadcast, reshape
 from sumout._discover.discover import Discovered
+from sumout._graph.builder import Values
 from sumout._graph.factors import FactorGroup
 from sumout._graph.hidden import Ties
-from sumout._ir.program import trace
-from sumout._ir.repeats import without_repeats
 from sumout._optimize.patterns import nodes
 from sumout._optimize.patterns.nodes import Rows, Work
 from sumout._optimize.patterns.views import View
@@ -21,6 +20,7 @@ from sumout._optimize.patterns.walk import MAX_ROWS, Walk
 from sumout._optimize.states.equivalent import classes_of_states
 from sumout._optimize.states.possible import possible_states
 from sumout._optimize.states.uses import Use, defined_states, uses_of
+from sumout._optimize.tables import TableProgram
 
 # Nothing is rewritten unless some block keeps at most this share of its states.
 MAX_KEPT = 0.75
@@ -145,7 +145,7 @@ def _pieces(
     return pieces or [_Piece(group, source, np.arange(len(group.scopes)))]
 
 
-def _program(found: Discovered, walk: Walk, pieces: Sequence[_Piece], ties: int) -> tuple[Any, Any]:
+def _program(found: Discovered, walk: Walk, pieces: Sequence[_Piece], ties: int) -> TableProgram:
     """Only the entries that remain are computed."""
     values, alone = found.structure.unflatten(found.program.outputs)
     selections: list[tuple[Rows, tuple[int, ...]]] = []
@@ -160,25 +160,15 @@ def _program(found: Discovered, walk: Walk, pieces: Sequence[_Piece], ties: int)
     tables, marked = ([selected(own[x.source], x) for x in pieces] for own in (values.tables, values.marked))
     outputs = values._replace(tables=tables, marked=marked), alone
     work = Work([(rows.node, rows.classes) for rows, _ in selections])
-    sources = {node: node.source for node in work.given if node.source is not None}
-    whole = [*(var for var in jax.tree.leaves(outputs) if var >= 0), *(x.var for x in sources.values())]
-    structure = []
+    whole = [*(var for var in jax.tree.leaves(outputs) if var >= 0), *work.sources]
 
-    def evaluate(*inputs: Array) -> list[Array]:
+    def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
         arrays = dict(zip(whole, found.program.computing(whole)(*inputs), strict=True))
-        given = {
-            node: nodes.take_view(arrays[var], View(view.rows[work.chosen[node]], view.columns))
-            for node, (var, view, _) in sources.items()
-        }
-        chosen = work.run(given)
-        for i, (x, (_, shape)) in enumerate(zip(chosen, selections, strict=True)):
+        for i, (x, (_, shape)) in enumerate(zip(work.run_on_sources(arrays), selections, strict=True)):
             arrays[-1 - i] = reshape(broadcast(x, (math.prod(shape[:-1]), shape[-1])), shape)
         new, rest = jax.tree.map(arrays.get, outputs)
         new.tables.extend([np.zeros((1, 1), new.constant.dtype)] * ties)
         new.marked.extend([None] * ties)
-        leaves, tree = jax.tree.flatten((new, rest))
-        structure.append(tree)
-        return leaves
+        return new, rest
 
-    program = trace(evaluate, [found.program.types[var] for var in found.program.inputs])
-    return without_repeats(program), structure[0]
+    return TableProgram(found.program, found.structure).retraced(evaluate)
