@@ -101,7 +101,8 @@ def _block(block: Block) -> str:
 def _factors(variables: Variables, group: FactorGroup) -> str:
     count, names = len(group.scopes), list(map(variables.name, group.scopes[0]))
     shared = f", sharing {counted(group.width, 'table')}" if group.width < count else ""
-    role = f"giving {names[-1]} from {', '.join(names[:-1])}" if group.defines else f"on {', '.join(names)}"
+    is_function = group.defines and len(names) > 1
+    role = f"giving {names[-1]} from {', '.join(names[:-1])}" if is_function else f"on {', '.join(names)}"
     details = list(group.lines[:3])
     if group.pattern is not None and not group.defines:
         possible, every = len(group.pattern.entries), math.prod(group.shape)
