@@ -1,6 +1,10 @@
 """Every query on graphs that reach each kernel, in each instruction set, against plain elimination."""
 
 import functools
+import os
+import re
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,7 +12,17 @@ import pytest
 from scipy import stats
 
 from sumout._execute.native import library, plan, schedule
-from tests.execute.native.graphs import GRAPHS, chains, eliminate, joined, random_tables, score, trees
+from tests.execute.native.graphs import (
+    GRAPHS,
+    Graph,
+    chains,
+    eliminate,
+    joined,
+    random_tables,
+    score,
+    trees,
+    windows,
+)
 
 # Spreads of the log values, and shares of them that are impossible. The larger spreads underflow.
 VALUES = [(1, 0), (3, 0.3), (250, 0.1), (3000, 0.5)]
@@ -62,6 +76,32 @@ def test_several_parts_with_a_short_tape(graph, monkeypatch):
     executor = graph.executor()
     assert executor.plan.schedule.part[-1] > 0
     assert_exact(executor, [random_tables(executor.tree, 0, *values) for values in VALUES[1:3]], monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["varying_chain", "varying_second_order"])
+def test_a_chain_of_tables_too_large_for_a_tile(name, monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_TILE_ENTRIES", 1)
+    executor = GRAPHS[name].executor()
+    assert_exact(executor, [random_tables(executor.tree, 0, *values) for values in VALUES[1:3]], monkeypatch)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or "LD_PRELOAD" in os.environ, reason="reads the resident memory")
+def test_a_chain_of_large_tables_stays_within_the_memory_that_it_counts():
+    executor = Graph([2] * 28, [(windows(range(28), [0, k]), "own") for k in range(1, 20)]).executor()
+    assert executor.plan.schedule.is_chain.any()
+    tables = jax.device_put(random_tables(executor.tree))
+    run = jax.jit(executor.total).lower(tables).compile()
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        pytest.skip("the peak cannot be reset")
+    before = peak()
+    jax.block_until_ready(run(tables))
+    assert peak() - before < 8 * executor.plan.doubles
 
 
 def test_a_matrix_with_a_batch_axis_is_one_product_for_each_branch():

@@ -50,7 +50,7 @@ constexpr Index kMaxSmallTable = 36;
 void run_fastest(Sweep& sweep, Tape& tape, const Tile& tile) {
   const Step& step = tile.step;
   if (step.matrix < 0) {
-    if (!step.is_chain) {
+    if (!step.is_chain || tile.pitch == 1) {
       tape.run(sweep, kDense, tile);
     } else if (!tape.run(sweep, kNarrowChain, tile)) {
       for (Index i = 0; i < tile.count; ++i) tape.run(sweep, kDense, tile.node(i));
@@ -82,7 +82,9 @@ void run_forward(Sweep& sweep, const Part& part, Tape& tape, const Kernel* only)
       continue;
     }
     const Index length = only ? step.dense_tile : step.tile;
-    const bool by_stretch = !only || (only == &kMaximum && step.size() <= kMaxSmallTable);
+    // A stretch of one node would hold its large table once in each lane of a vector.
+    const bool by_stretch =
+        only ? only == &kMaximum && step.size() <= kMaxSmallTable : step.matrix >= 0 || step.tile > 1;
     for_each_tile(step, step.is_chain && !by_stretch ? 1 : length, step.is_chain && by_stretch, false,
                   [&](const Tile& tile) {
                     only ? void(tape.run(sweep, *only, tile)) : run_fastest(sweep, tape, tile);
