@@ -82,7 +82,12 @@ def cancels_in_part(z, t):
     )
 
 
-@pytest.mark.parametrize("logp", [*NARROW, cancels_in_part])
+def running_counts(z, t):
+    so_far = jnp.cumsum(z.astype(float))
+    return xlogy(so_far, t[:4]).sum() + xlog1py(9 - so_far, -t[z]).sum()
+
+
+@pytest.mark.parametrize("logp", [*NARROW, cancels_in_part, running_counts])
 def test_matches_brute_force(logp, always):
     assert_exact(lambda z, t: logp(z, t) + fit(z, t), sumout.Discrete(3, 4), THETA)
 

@@ -145,6 +145,8 @@ def _terms(total: Sum) -> Iterator[tuple[Table, np.ndarray] | None]:
         node, demand = waiting.pop()
         if demand.use != Demand.use or (isinstance(node, Sum) and not node.parts):
             break
+        if demand.mixed is None or demand.mixed.dtype == bool:
+            break  # A running sum has added entries up, so each is no longer from one place.
         if isinstance(node, Sum):
             pulled = [(part.value, part.pull(demand)) for part in node.parts]
             waiting += [pair for pair in pulled if len(pair[1].elements)]
@@ -153,5 +155,5 @@ def _terms(total: Sum) -> Iterator[tuple[Table, np.ndarray] | None]:
         table = table if demand.weight is None else apply(MULTIPLY, demand.weight, table)
         if demand.mask is not None:
             table = choose(demand.mask, filled(0, table.dtype, table.shape), table)
-        yield table, np.asarray(force(demand.mixed).dense())  # type: ignore[arg-type]
+        yield table, np.asarray(demand.mixed.dense())
     yield None
