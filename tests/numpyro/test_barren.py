@@ -87,3 +87,20 @@ def test_what_does_not_sum_to_one_still_counts(outcome, masses):
     np.testing.assert_allclose(drawn["z"].mean(), exact["z"][1], atol=0.04)
     if masses != [1, 1]:
         np.testing.assert_allclose((drawn["k"] == 1).mean(), exact["k"][1], atol=0.04)
+
+
+@pytest.mark.parametrize("gap", [np.nan, -1])
+def test_a_mask_of_the_gaps_is_no_predictor_but_the_series_is(gap):
+    counts = np.array([3, 0, gap, 7, 1, 9, 2, gap, 5, 4, 12, 6, 8])
+
+    def model(counts, slope):
+        with numpyro.plate("day", len(counts)), numpyro.handlers.mask(mask=counts >= 0):
+            filled = jnp.where(counts >= 0, counts, 0)
+            z = numpyro.sample("z", dist.Bernoulli(0.5 if slope is None else 1 / (2 + slope * filled)))
+            numpyro.sample("y", dist.Poisson(1.0 + 5 * z), obs=filled.astype(int))
+
+    found = sumout.numpyro.log_likelihood(model, {}, counts, None, progress_bar=False)["y"]
+    wanted = np.log(stats.poisson.pmf(counts[counts >= 0, None], [1, 6]).mean(1))
+    np.testing.assert_allclose(found[counts >= 0], wanted, atol=1e-10)
+    with pytest.raises(sumout.SumoutError, match="also feed"):
+        sumout.numpyro.log_likelihood(model, {}, counts, 1.0, progress_bar=False)

@@ -26,14 +26,10 @@ def refuse_feedback(reasons: Mapping[str, str | None], places: Mapping[str, str]
     others = [name for name, reason in reasons.items() if reason is None]
     for name, reason in reasons.items():
         if reason is not None:
-            fix = (
-                f"Pass `var_names={others}` for the others"
-                if others
-                else "Refit without each, or leave the future out"
-            )
+            fix = f"Pass `var_names={others}` for the others" if others else "Refit without each"
             raise SumoutError(
                 f"The observations of {places[name]} also feed {reason}, so taking away one's own term does "
-                f"not leave it out. {fix}."
+                f"not leave it out. {fix}, or leave the future out with `given_past`."
             )
 
 

@@ -70,18 +70,36 @@ class _Flow:
         ]
         jaxpr, results = jax.make_jaxpr(run, return_shape=True)(self.shifts, self.states[0])
         self.values, self.parameters = numbered(results)
-        self.program = flatten(jaxpr)
+        self.program, self._of_gaps = flatten(jaxpr), dict[int, set[str]]()
 
     def data_read_by(self, name: str) -> list[np.ndarray]:
         """The arrays of data behind a site's parameters, and the slices that are taken of them."""
         program = self.program.keeping(self.parameters[name])
         data: dict[Any, np.ndarray] = {
-            var: x for var, x in program.constants.items() if isinstance(x, np.ndarray) and x.size > 1
+            var: x
+            for var, x in program.constants.items()
+            if isinstance(x, np.ndarray) and x.size > 1 and name not in self._reading_only_gaps(var)
         }
         for step in program.steps:
             if step.name in ("slice", "convert_element_type") and step.inputs[0] in data:
                 data[step.outputs[0]] = np.asarray(step.bind(data[step.inputs[0]])[0])
         return list(data.values())
+
+    def _reading_only_gaps(self, var: int) -> set[str]:
+        """If an array marks missing values, the sites that read no more of it than that, as a mask does."""
+        if var not in self._of_gaps:
+            data, self._of_gaps[var] = self.program.constants[var], set()
+            is_marked = (
+                np.isnan(data)
+                if dtypes.is_floating(data.dtype)
+                else dtypes.is_integral(data.dtype) and data < 0
+            )
+            if np.any(is_marked):
+                readers = self.program.keeping(jax.tree.leaves(self.parameters))
+                self._of_gaps[var] = set(self.parameters).difference(
+                    self._changed(readers, var, _others(data))
+                )
+        return self._of_gaps[var]
 
     def fed_by(self, source: str) -> Iterator[str]:
         """The sites whose parameters read this one's observations."""
@@ -116,7 +134,8 @@ class _Flow:
         for bit in range(data.size.bit_length()):
             found |= (through(positions >> bit & 1) == 1) << bit
         sources = found[copied]
-        if (sources >= data.size).any() or (data.ravel()[sources] != np.asarray(before)[copied]).any():
+        own = data.take(sources, mode="clip")  # What marks a missing value may have been filled in.
+        if (sources >= data.size).any() or ((own != np.asarray(before)[copied]) & (own >= 0)).any():
             return np.zeros(data.shape, bool)
         return np.isin(positions, sources)
 

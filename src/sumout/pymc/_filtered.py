@@ -52,7 +52,9 @@ def filtered(
     """
     require_dim(model := as_model(model), dim, "dim")
     posterior, shown = with_deterministics(trace, model, var_names, sums_all=True, **options)
-    if not any(dim in model.named_vars_to_dims.get(name.removesuffix("_unobserved"), ()) for name in shown):
+    # Missing values lie along the dim too, but only if they are asked for do they stand for the states.
+    wholes = shown if var_names is None else [name.removesuffix("_unobserved") for name in shown]
+    if not any(dim in model.named_vars_to_dims.get(name, ()) for name in wholes):
         raise ValueError(
             f"None of {shown!s:.200} has the dim {dim!r}. Give it to them, or stack them along it in a "
             "Deterministic and name that in `var_names`."

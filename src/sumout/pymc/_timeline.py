@@ -53,7 +53,10 @@ def timeline(
     found = {name: _steps(model, model[name], x.shape, dim) for name, x in summed.latents.items()}
     steps_of = {name: own for name, own in found.items() if own is not None}
     if not steps_of and all(term.steps is None for term in evidence.values()):
-        raise ValueError(f"Neither the discrete variables nor the observations have the dim {dim!r}. Add it.")
+        raise ValueError(
+            f"Neither the discrete variables nor the observations have the dim {dim!r}. Observe one array "
+            "along it, with NaN in any gaps."
+        )
     return Timeline(draws, steps_of, evidence, unread)
 
 
