@@ -32,8 +32,8 @@ class Cause(enum.Enum):
     DENSE_GRAPH = (
         "Summing exactly over {names} {needs}. Each term is small, but the terms form so many cycles, as in "
         "a grid or among all pairs, that the best order found needs wide tables.",
-        "No rewriting of the terms will help. Couple fewer neighbours, as in a chain, a tree or a narrow "
-        "strip, or carry the dependence by continuous variables",
+        "Split any term that is a sum of smaller ones. Otherwise couple fewer neighbours, as in a chain, a "
+        "tree or a narrow strip, or carry the dependence by continuous variables",
     )
     MANY_TABLES = (
         "Summing exactly {needs}. No one table is too large, but there are many: as much as {count:,} of the "
