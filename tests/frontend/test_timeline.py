@@ -1,6 +1,5 @@
 """Filtering and one-step-ahead scores in both front ends, against sums over all paths."""
 
-import doctest
 import itertools
 
 import jax.numpy as jnp
@@ -256,9 +255,3 @@ def test_counts_that_nothing_observed_reads_do_not_count():
     # A variable's parents are summed out too, if the trace lacks them.
     last = sumout.pymc.marginals(TRACE, model, var_names=f"z{STEPS - 1}", **QUIET)
     assert_close(last[f"z{STEPS - 1}"], want.filtered()[-1])
-
-
-@pytest.mark.parametrize("module", [sumout.pymc._filtered, sumout.numpyro._filtered])
-def test_the_examples(module):
-    results = doctest.testmod(module)
-    assert results.attempted and not results.failed

@@ -33,7 +33,7 @@ def uneven_chain(z):
     [
         (lambda z: jnp.sin(WEIGHTS @ z), Discrete(2, 60), Cause.WIDE_TABLE, "as a sum of terms"),
         (lambda z: jnp.sin(WEIGHTS[:3] @ z), Discrete(999, 3), Cause.MANY_STATES, "999 x 999 x 999"),
-        (grid, Discrete(2, (40, 40)), Cause.DENSE_GRAPH, "Couple fewer neighbours"),
+        (grid, Discrete(2, (40, 40)), Cause.DENSE_GRAPH, "couple fewer neighbours"),
         (uneven_chain, Discrete(500, 5000), Cause.MANY_TABLES, "4,999 of the widest, which is 500 x 500"),
     ],
 )
