@@ -1,4 +1,5 @@
 import collections
+import gc
 import zlib
 
 import jax
@@ -10,6 +11,8 @@ from sumout._marginal.cheapest import Planner
 jax.config.update("jax_enable_x64", True)
 # The tests compile thousands of small programs and run each once.
 jax.config.update("jax_disable_most_optimizations", True)
+# They also leave millions of objects in JAX's caches, which each full collection would visit.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,6 @@
 """Identical components are summed out once. The reference sums each row's states by brute force."""
 
+import gc
 import itertools
 
 import jax
@@ -136,8 +137,10 @@ def test_probit_rows_are_copies():
 
 
 def test_rules_leak_no_tracer():
+    gc.freeze()  # Each check collects garbage, which need not visit what earlier tests left.
     with jax.checking_leaks():
         gradient = jax.grad(summed_out(latent_classes))(THETA)
+    gc.unfreeze()
     np.testing.assert_allclose(gradient, jax.jit(jax.grad(by_rows(latent_classes)))(THETA), atol=1e-9)
 
 
