@@ -131,3 +131,14 @@ def test_a_support_with_gaps_or_within_bounds_is_recorded():
         with pytest.warns(sumout.RangeWarning):
             found = sumout.pymc.marginals(trace, **QUIET)
     assert (found.a_state.values.tolist(), found.b_state.values.tolist()) == ([2, 4, 8], [1, 2, 3])
+
+
+def test_the_sites_of_an_open_population_share_their_transitions():
+    seen = np.random.default_rng(0).poisson(3, (3, 60))
+    with pm.Model() as model:
+        survival, detection = pm.Uniform("p", shape=2)
+        animals = [pm.Poisson("N0", 4.0, shape=60)]
+        for t in (1, 2):
+            animals.append(pm.Binomial(f"S{t}", animals[-1], survival) + pm.Poisson(f"G{t}", 1.0, shape=60))
+        pm.Binomial("y", pm.math.stack(animals), detection, observed=seen)
+    assert "first, into 2 tables of 32 x 63" in sumout.pymc.explain(model).text

@@ -13,7 +13,7 @@ from sumout._base.arrays import Array, sum_into
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
 from sumout._discover.cancellation import Cancellation
-from sumout._discover.lazy import Demand, Sum, Use, combined, force, in_order
+from sumout._discover.lazy import Demand, Sum, Use, combined, force, in_order, size_of
 from sumout._discover.linear import Number
 from sumout._discover.movement import pick_flat
 from sumout._discover.slots import common_layout
@@ -68,10 +68,20 @@ def _pulled(
 def _is_read_anyway(node: Sum, demand: Demand) -> bool:
     """Whether it has a table, all of whose variables the mask reads. Apart, each term would read them too."""
     # Under a centred demand each table stands for its distance from a reference, which this one lacks.
-    if node.forced is None or demand.mask is None or not demand.mask.slots or demand.use.centred:
+    if demand.mask is None or not demand.mask.slots or demand.use.centred or not _has_table(node):
         return False
-    together = common_layout([demand.mask, pick_flat(node.forced, demand.elements)])
+    together = common_layout([demand.mask, pick_flat(force(node), demand.elements)])
     return len(together.slots) == len(demand.mask.slots)
+
+
+def _has_table(node: Sum) -> bool:
+    """Whether it was forced, or is only a cast or a movement of a Sum that was."""
+    while node.forced is None:
+        (first, *others), is_plain = node.operands, all(x.fan_in == 1 and not x.scale for x in node.parts)
+        if others or not is_plain or not isinstance(first, Sum) or size_of(first) < size_of(node):
+            return False
+        node = first
+    return True
 
 
 def _merged(demands: Sequence[Demand]) -> Iterator[Demand]:
