@@ -208,3 +208,19 @@ def test_a_count_of_zero_drops_infinities_and_nan():
     counts = np.array([[2, 1, 0, 0, 1], [0, 3, 0, 1, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 1]])
     want = [[2, -np.inf, np.inf, np.nan, np.nan], [2, 7, 3, 5, 5]]
     np.testing.assert_equal(np.asarray(jax.jit(lambda x: counted_sum(x, counts))(values)), want)
+
+
+@pytest.mark.parametrize("is_data", [True, False])
+def test_the_columns_of_an_irregular_tree_are_stored_in_their_order_of_use(is_data, monkeypatch):
+    monkeypatch.setattr("sumout._marginal.reductions._MIN_SCATTERED", 0)
+    parent = (np.random.default_rng(0).random(ROWS - 1) * np.arange(1, ROWS)).astype(int)
+
+    def logp(z, t):
+        fit = stats.norm.logpdf(X if is_data else X + t[-1] * jnp.cumsum(t[0] * X), t[9 + z])
+        return jnp.log(t[:9].reshape(3, 3))[z[parent], z[1:]].sum() + fit.sum()
+
+    native, xla = (sumout.marginalize(logp, sumout.Discrete(3, ROWS), executor=x) for x in ("native", "xla"))
+    summations = native._density.analysis([THETA], {}).summations
+    assert (summations.total is not summations.whole) == is_data
+    got, want = (jax.jit(jax.value_and_grad(x))(THETA) for x in (native, xla))
+    np.testing.assert_allclose(np.append(*got), np.append(*want), rtol=1e-10)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -10,7 +11,10 @@ from sumout._plan.tree import EliminationTree
 
 
 class Cost(NamedTuple):
-    """Table entries that one sweep visits and that are held at once, and the steps in words."""
+    """Table entries that one sweep visits and that are held at once, and the steps in words.
+
+    `order` has the variables in the order in which their factors' columns are best stored, if there is one.
+    """
 
     work: int
     stored: int
@@ -18,6 +22,7 @@ class Cost(NamedTuple):
     stored_per_device: int
     devices: int | None
     steps: Sequence[str]
+    order: np.ndarray | None = None
 
 
 class Executor(Protocol):

@@ -1,6 +1,7 @@
 """Make a factor graph cheaper without changing its total, by doing once what many of its parts share."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,14 +13,18 @@ from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._ir.repeats import without_repeats
 from sumout._optimize.derived import Derived, with_derived
+from sumout._optimize.patterns.permuted import with_permuted_columns
 from sumout._optimize.tables import TableProgram
 from sumout._plan.copies import merge
 from sumout._plan.replacement import Replacement, form_of, without
 from sumout._plan.same_scope import sums_on_one_scope
 from sumout._plan.shared_work import shared_work
+from sumout._plan.tree import EliminationTree
 
 # Each round of shared sums adds to the time that analysis and compilation take.
 _MAX_ROUNDS = 4
+# A smaller table stays in the cache however it is read. For a larger one a second plan would take too long.
+_MIN_SCATTERED, _MAX_SCATTERED = 2**15, 2**20
 
 
 class Reduced(NamedTuple):
@@ -41,6 +46,25 @@ def reduce_graph(graph: Reduced) -> Reduced:
             break
         graph = _replaced(graph, found)
     return graph
+
+
+def in_order_of_use(graph: Reduced, tree: EliminationTree, order: np.ndarray) -> Reduced | None:
+    """With the largest table's columns in the `order` of their variables, if a sweep would jump among them.
+
+    That is so on an irregular tree, where each level takes a few columns from all over the table.
+    """
+    entries = [math.prod(x.stored_shape) * x.width * (x.width == len(x.scopes)) for x in graph.groups]
+    if not _MIN_SCATTERED <= max(entries, default=0) <= _MAX_SCATTERED:
+        return None
+    group, rank = graph.groups[which := int(np.argmax(entries))], np.zeros(len(graph.variables), int)
+    rank[order] = np.arange(len(order))
+    factors = np.argsort(rank[tree.order[tree.placed(group).node]], kind="stable")
+    if 2 * np.count_nonzero(np.diff(columns := group.columns[factors], 2)) <= len(columns):
+        return None
+    if (tables := with_permuted_columns(graph.tables, which, columns)) is None:
+        return None
+    groups = [replace(x, columns=np.argsort(factors)) if x is group else x for x in graph.groups]
+    return graph._replace(groups=groups, tables=tables)
 
 
 def _joined(graph: Reduced) -> Reduced:

@@ -11,7 +11,7 @@ from sumout._discover.discover import Discovered
 from sumout._execute.protocol import Executor
 from sumout._execute.readout import reading_out
 from sumout._graph.readout import Readout
-from sumout._marginal.reductions import Reduced, reduce_graph
+from sumout._marginal.reductions import Reduced, in_order_of_use, reduce_graph
 from sumout._optimize.columns import with_distinct_columns
 from sumout._optimize.tables import TableProgram
 from sumout._plan.tree import EliminationTree, elimination_tree
@@ -51,7 +51,14 @@ class Summations:
     @functools.cached_property
     def total(self) -> Summation:
         """The cheapest way to the total and its derivatives, which may give nothing else."""
-        return Summation(self.reduced.tables, self._for_reduced) if self._for_reduced else self.whole
+        if self._for_reduced:
+            return Summation(self.reduced.tables, self._for_reduced)
+        tree, order = self._as_discovered.tree, self._as_discovered.cost().order
+        with usual_promotion():
+            if order is None or not (graph := in_order_of_use(self.distinct, tree, order)):
+                return self.whole
+            tables = graph.tables.protected()
+        return Summation(tables, self._executor_for(replace(tree, groups=tuple(graph.groups))))
 
     @functools.cached_property
     @usual_promotion()

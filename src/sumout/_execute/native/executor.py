@@ -38,7 +38,8 @@ class NativeExecutor:
 
     def cost(self) -> Cost:
         work = int(self.plan.sparsity.work(self.tree.sizes).sum())
-        return Cost(work, self._stored, work, self._stored, None, list(self.plan.steps_in_words()))
+        steps = list(self.plan.steps_in_words())
+        return Cost(work, self._stored, work, self._stored, None, steps, self.plan.variables)
 
     def total(self, tables: Sequence[Array], again: Partial | None = None) -> Array:
         return sweep(self._sweeps, Query.TOTAL, tables)[0]

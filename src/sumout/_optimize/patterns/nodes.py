@@ -194,10 +194,11 @@ def reduced(name: str, operand: Rows, count: int) -> Rows:
 class Work:
     """What it takes to answer some requests: for each node, the classes to compute and how.
 
-    `given` has the nodes without a recipe, and those that are cheaper to read from their source.
+    `given` has the nodes without a recipe, and those that are cheaper to read from their source. Unless it
+    `reads_columns`, those are only the nodes that are the same in every column.
     """
 
-    def __init__(self, requests: Iterable[Request]) -> None:
+    def __init__(self, requests: Iterable[Request], reads_columns: bool = True) -> None:
         self.requests, self.chosen = list(requests), dict[Node, np.ndarray]()
         self.given: list[Node] = []
         self._recipes: dict[Node, Recipe] = {}
@@ -211,7 +212,7 @@ class Work:
             node = max(waiting, key=lambda x: x.age)
             chosen = self.chosen[node] = np.flatnonzero(waiting.pop(node))
             is_most = node.source is not None and node.source.largest <= 2 * len(chosen) * node.width
-            if node.recipe is None or is_most:
+            if node.recipe is None or (is_most and (reads_columns or node.width == 1)):
                 self.given.append(node)
                 asked = []
             else:
