@@ -54,7 +54,7 @@ class Variables:
 
     def describe(self, ids: np.ndarray) -> str:
         """Name a set of variables, in brief if there are many."""
-        ids = np.unique(ids[ids >= 0])
+        ids = np.unique(ids[ids >= 0], return_index=True)[0]  # It then sorts, which beats its hashing.
         if len(ids) <= 6:
             return ", ".join(map(self.name, ids))
         shown = [*ids[:3], ids[-1]]
