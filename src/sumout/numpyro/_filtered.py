@@ -8,9 +8,9 @@ from jax import Array
 from sumout._frontend.posterior import AtEachDraw
 from sumout._frontend.supports import Supports
 from sumout._frontend.timeline import Timeline, filtered_at
+from sumout.numpyro._draws import Draws
 from sumout.numpyro._keywords import own_keyword
 from sumout.numpyro._model import as_marginal
-from sumout.numpyro._posterior import _Draws
 from sumout.numpyro._timeline import timeline
 
 
@@ -53,7 +53,7 @@ def filtered(
     """
     names = own_keyword(model, kwargs, "var_names")
     names = None if names is None else [names] if isinstance(names, str) else list(names)
-    draws = _Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
+    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
 
     def along(own: AtEachDraw) -> Timeline:
