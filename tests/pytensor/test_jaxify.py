@@ -32,6 +32,8 @@ COSTS = {
     "stopped scan": scan(lambda h: (h * x[0] + x[1], until(h < 1)), outputs_info=[9 + x[2]], n_steps=20)[-1],
     "branch": pytensor.ifelse(x[0] > 0.5, pt.log(x[0] - 0.5), x[1] ** 2),
     "mask": pt.log(x[x > 0.3] - 0.3).sum(),
+    "mask and a parameter": pt.sqrt((10 * x)[x > 0.3] - x[0] - 1).sum(),
+    "masked write and a parameter": x[x > 0.3].set(x[0] * pt.log1p(-x[x > 0.3])) ** 2,
     "cholesky": pt.linalg.cholesky(pt.outer(x, x**2) + 2 * pt.eye(3)),
     "scipy function": pt.kve(1.5, x),
     "shape of betainc": pt.betainc(x, np.float64(2), 0.3),

@@ -13,6 +13,7 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
 from sumout.pytensor._ops import ElementwiseCheck
+from sumout.pytensor._values import is_inexact
 
 _MISMATCH = ElementwiseCheck(CheckAndRaise(IndexError, "boolean index did not match indexed array"))
 _MAX_DEPTH = 8
@@ -41,23 +42,28 @@ class _Mask:
         trailing = x.type.ndim - self.axis - mask.type.ndim
         return pt.where(pt.shape_padright(_MISMATCH(mask, *fits), trailing), kept, dropped)
 
-    def spread(self, selected: Variable, ndim: int, depth: int = _MAX_DEPTH) -> Variable | None:
-        """An array of `ndim` axes that this index turns into `selected`, up to broadcasting."""
-        selected = pt.atleast_Nd(selected, n=ndim - self.mask.type.ndim + 1)
-        if selected.type.ndim != ndim - self.mask.type.ndim + 1:
+    def with_ones(self, x: Variable, operand: Variable) -> Variable:
+        """Ones stand in at the dropped entries, so that no NaN made there reaches the operand's gradient."""
+        return self.where(x, operand, pt.constant(np.ones((), operand.type.dtype)))
+
+    def spread(self, selected: Variable, x: Variable, depth: int = _MAX_DEPTH) -> Variable | None:
+        """An array with the axes of `x` that this index turns into `selected`, up to broadcasting."""
+        ndim = x.type.ndim - self.mask.type.ndim + 1
+        selected = pt.atleast_Nd(selected, n=ndim)
+        if selected.type.ndim != ndim:
             return None
         if selected.type.shape[self.axis] == 1:
-            return pt.expand_dims(selected, tuple(range(self.axis, self.axis + self.mask.type.ndim - 1)))
+            shared = pt.expand_dims(selected, tuple(range(self.axis, self.axis + self.mask.type.ndim - 1)))
+            is_operand = depth < _MAX_DEPTH and not isinstance(selected, Constant)
+            return self.with_ones(x, shared) if is_operand and is_inexact(shared) else shared
         node = selected.owner
         if node is None or not depth:
             return None
         if isinstance(node.op, AdvancedSubtensor) and _Mask.of(node.op, node.inputs[1:]) == self:
-            # Ones stand in for the dropped entries, so that no NaN of theirs reaches a derivative.
-            x = node.inputs[0]
-            return self.where(x, x, pt.constant(np.ones((), x.type.dtype)))
+            return self.with_ones(node.inputs[0], node.inputs[0])
         if isinstance(node.op, Elemwise) and len(node.outputs) == 1 and not _may_raise(node):
-            inputs = [self.spread(x, ndim, depth - 1) for x in node.inputs]
-            return None if any(x is None for x in inputs) else node.op(*inputs)
+            inputs = [self.spread(operand, x, depth - 1) for operand in node.inputs]
+            return None if any(operand is None for operand in inputs) else node.op(*inputs)
         return None
 
 
@@ -72,7 +78,7 @@ def lower_masked_write(op: AdvancedIncSubtensor, inputs: Sequence[Variable]) -> 
     """`x[mask] = y` as a selection, where `y` is element-wise in arrays under the same mask."""
     x, y, *indices = inputs
     mask = _Mask.of(op, indices)
-    if mask is None or (spread := mask.spread(y, x.type.ndim)) is None:
+    if mask is None or (spread := mask.spread(y, x)) is None:
         return None
     written = spread if op.set_instead_of_inc else x + spread
     return mask.where(x, written.astype(x.type.dtype), x)
@@ -96,7 +102,7 @@ def lower_masked_sum(op: Sum, summed: Variable) -> Variable | None:
     axes = range(summed.type.ndim) if op.axis is None else op.axis
     if mask.axis not in axes or summed.type.shape[mask.axis] == 1:
         return None
-    if (spread := mask.spread(summed, x.type.ndim)) is None:
+    if (spread := mask.spread(summed, x)) is None:
         return None
     axes = [a + extra * (a > mask.axis) for a in axes] + [mask.axis + 1 + i for i in range(extra)]
     zero = pt.constant(np.zeros((), spread.type.dtype))
