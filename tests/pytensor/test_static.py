@@ -10,7 +10,6 @@ import pytest
 from pytensor.compile.mode import get_mode
 
 import sumout.pytensor
-from sumout.pytensor import _compiled
 from tests.pytensor.support import REFERENCE, assert_agrees, compiled, explained, normal
 
 x, n, m, w = pt.dvector("x"), pt.lscalar("n"), pt.lscalar("m"), pt.dscalar("w")
@@ -106,7 +105,7 @@ def test_forced_static_on_a_computed_variable(compilations, mode):
 
 
 def test_cache_drops_the_least_recently_used(compilations, monkeypatch):
-    monkeypatch.setattr(_compiled, "CACHE_SIZE", 2)
+    monkeypatch.setattr("sumout.pytensor._link.compiled.CACHE_SIZE", 2)
     function = compiled([w, n], pt.alloc(w, n))
     for count, expected in [(1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4)]:
         function(1.0, count)

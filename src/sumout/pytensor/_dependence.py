@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import walk
 from pytensor.tensor.shape import Shape, Shape_i
 
 from sumout.pytensor._values import enters_jax
@@ -14,12 +15,9 @@ def reads_only_shape(node: Apply) -> bool:
 
 def value_ancestors(variables: Iterable[Variable], inputs: Iterable[Variable]) -> set[Variable]:
     """The variables, and all back to `inputs` whose values (not just shapes) go into them."""
-    found: set[Variable] = set()
-    pending, boundary = list(variables), set(inputs)
-    while pending:
-        variable = pending.pop()
-        if variable not in found:
-            found.add(variable)
-            if variable not in boundary and variable.owner and not reads_only_shape(variable.owner):
-                pending.extend(variable.owner.inputs)
-    return found
+    boundary = set(inputs)
+
+    def parents(x: Variable) -> list[Variable]:
+        return [] if x in boundary or x.owner is None or reads_only_shape(x.owner) else x.owner.inputs
+
+    return set(walk(variables, parents))

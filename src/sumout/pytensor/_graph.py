@@ -1,8 +1,9 @@
 """A lowered graph with each node's conversion, and which of its values must be concrete."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
@@ -12,9 +13,9 @@ from pytensor.tensor.math import Argmax
 
 from sumout.pytensor._dependence import reads_only_shape, value_ancestors
 from sumout.pytensor._host import HostNode
-from sumout.pytensor._lowering import lower
-from sumout.pytensor._ops import ForcedStatic, is_forced_static
-from sumout.pytensor._registry import Conversion, plan_last_resort, planner_of
+from sumout.pytensor._lower.nodes import lower
+from sumout.pytensor._lower.ops import ForcedStatic, is_forced_static
+from sumout.pytensor._registry import Conversion, planner_of, planners
 from sumout.pytensor._values import Value, enters_jax, is_array
 
 
@@ -22,7 +23,7 @@ def conversion_of(node: Apply) -> Conversion:
     """The node's conversion. Only lowered nodes come here, so the tag is ours to write on."""
     if not hasattr(node.tag, "conversion"):
         planner = planner_of(node.op)
-        conversion = (planner and planner(node)) or plan_last_resort(node)
+        conversion: Any = (planner and planner(node)) or planners[object](node)
         foreign = {i for i, x in enumerate(node.inputs) if not enters_jax(x) and not isinstance(x, Constant)}
         if foreign:
             static = tuple(sorted({*conversion.static, *foreign}))
@@ -60,6 +61,7 @@ class Graph:
     def lowered(
         cls, inputs: Sequence[Variable], outputs: Sequence[Variable], staged: bool = False
     ) -> "Graph":
+        """The lowered copy of a user's graph. It is `staged` if the host may run between its nodes."""
         fresh = [variable.type(name=variable.name) for variable in inputs]
         for old, new in zip(inputs, fresh, strict=True):
             new.tag.is_static_jax = is_forced_static(old)
@@ -95,6 +97,7 @@ class Graph:
         return fixed
 
     def is_shaped_by_data(self, node: Apply) -> bool:
+        """Whether the node's shape follows from values that change between calls, such as a mask's."""
         conversion = conversion_of(node)
         deciders = [node.inputs[i] for i in conversion.static if conversion.static_is_data]
         return not all(x in self.fixed or isinstance(x, Constant) for x in deciders)
@@ -106,15 +109,17 @@ class Graph:
         deciding = [node for node in self.nodes if not varying.isdisjoint(node.outputs)]
         return any(map(self.is_shaped_by_data, self.nodes)) or not all(map(is_shape_arithmetic, deciding))
 
-    def callback_ops(self) -> Iterator[Op]:
+    def callback_ops(self) -> list[Op]:
         """The Ops, at any depth, that a trace of the graph leaves to the host."""
+        ops: list[Op] = []
         for node in self.nodes:
             if not reads_only_shape(node) and self.concrete.isdisjoint(node.outputs):
                 conversion = conversion_of(node)
                 if conversion.on_host:
-                    yield node.op
+                    ops.append(node.op)
                 for graph in conversion.inner:
-                    yield from graph.callback_ops()
+                    ops += graph.callback_ops()
+        return ops
 
     def run_on_host(self, arguments: Sequence[Value]) -> list[Value]:
         values = dict(zip(self.inputs, arguments, strict=True))

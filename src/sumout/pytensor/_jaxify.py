@@ -118,8 +118,10 @@ def _as_key(value: Any) -> jax.Array:
 
 
 def _argument(variable: Variable, value: Any, position: int, static: bool) -> Value:
+    """An argument as the value of its input, checked against the input's type."""
     name = f"Input {variable.name!r} (argument {position})" if variable.name else f"Argument {position}"
-    if static and any(map(is_traced, jax.tree.leaves(value))):
+    has_tracer = any(map(is_traced, jax.tree.leaves(value)))
+    if static and has_tracer:
         raise TracedStructureError(
             f"{name} decides a shape, so it must be concrete, but it is traced. Close over it, or use "
             f"jax.jit(f, static_argnums=f.static_argnums); do not differentiate or map over it."
@@ -128,7 +130,7 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
         return _as_key(value)
     if not is_array(variable):
         return variable.type.filter(value)
-    array = jnp.asarray(value) if any(map(is_traced, jax.tree.leaves(value))) else np.asarray(value)
+    array = jnp.asarray(value) if has_tracer else np.asarray(value)
     declared = variable.type.shape
     if not fits_shape(array.shape, declared):
         raise TypeError(f"{name} must have shape {declared}, but it has shape {array.shape}.")
@@ -136,9 +138,9 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
     if dtypes.is_integral(converted.dtype) and is_concrete(array):
         lossy = not np.array_equal(converted, array)
     else:
-        lossy = "biufc".index(array.dtype.kind.replace("V", "f")) > max(
-            "biufc".index(converted.dtype.kind), 2
-        )
+        # Bools and integers count as one kind. NumPy files bfloat16 under "V".
+        given, wanted = ("biufc".index(x.dtype.kind.replace("V", "f")) for x in (array, converted))
+        lossy = given > max(wanted, 2)
     if lossy:
         raise TypeError(
             f"{name} must be {converted.dtype}, which cannot hold the {array.dtype} values given."
@@ -148,6 +150,8 @@ def _argument(variable: Variable, value: Any, position: int, static: bool) -> Va
 
 
 def _surface_failure(trace: Trace, graph: Graph, results: list[Value]) -> list[Value]:
+    """Raise a failed check's error if it is known now. Otherwise make the results show it when they run."""
+
     def raise_if_failed(status: np.ndarray) -> np.ndarray:
         if (first := np.max(status, initial=PASSED)) != PASSED:
             raise copy.copy(trace.failures[first - 1][1]())

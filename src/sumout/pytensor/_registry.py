@@ -1,8 +1,9 @@
-"""The table of conversions, keyed by the class of an Op."""
+"""The table of conversions, keyed by the class of an Op, and those registered with PyTensor itself."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -43,14 +44,15 @@ type Planner = Callable[[Apply], Conversion | None]
 # A class of an optional package is listed by its dotted name, so that it need not be imported.
 type Table[T] = dict[type | str, T]
 
-_planners: Table[Planner] = {}
+# The entry for `object` is the last resort, and takes any node.
+planners: Table[Planner] = {}
 
 
 def plans[P: Planner](*classes: type | str) -> Callable[[P], P]:
     """Register a function that gives a node's conversion, or None if the host must run it."""
 
     def register(planner: P) -> P:
-        _planners.update(dict.fromkeys(classes, planner))
+        planners.update(dict.fromkeys(classes, planner))
         return planner
 
     return register
@@ -84,14 +86,27 @@ def inherited[T](table: Table[T], op: Op) -> T | None:
 
 def planner_of(op: Op) -> Planner | None:
     # These two families keep tables of their own.
-    family = next((_planners[cls] for cls in (RandomVariable, ScalarOp) if isinstance(op, cls)), None)
-    return inherited(_planners, op) or family
+    family = next((planners[cls] for cls in (RandomVariable, ScalarOp) if isinstance(op, cls)), None)
+    return inherited(planners, op) or family
 
 
-def planner_of_class(cls: type) -> Planner:
-    return _planners[cls]
+def stock_converter(op: Op) -> Callable[..., Any] | None:
+    """What another package has registered for the Op with PyTensor's `jax_funcify`."""
+    # Importing the dispatcher would set `jax_enable_x64`. Whoever registered with it has imported it.
+    dispatch = sys.modules.get("pytensor.link.jax.dispatch.basic")
+    if dispatch is None:
+        return None
+    converter = inherited(dict(dispatch.jax_funcify.registry), op)
+    is_builtin = (getattr(converter, "__module__", None) or "").startswith("pytensor.")
+    return None if is_builtin else converter
 
 
-def plan_last_resort(node: Apply) -> Conversion:
-    """The conversion registered for `object`, which takes any node."""
-    return cast(Conversion, _planners[object](node))
+def stock_rule(op: Op, node: Apply) -> Rule | None:
+    """The rule that the Op's `stock_converter` gives for this node."""
+    if (converter := stock_converter(op)) is None:
+        return None
+    try:
+        function = converter(op, node=node)
+    except NotImplementedError:
+        return None
+    return lambda call, *inputs: function(*inputs)

@@ -17,7 +17,7 @@ from pytensor.tensor.basic import ExtractDiag
 from pytensor.tensor.rewriting.subtensor_lift import extract_diag_lift_pass, local_subtensor_of_batch_dims
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from sumout.pytensor._ops import ForcedStatic, has_own_gradient, is_forced_static
+from sumout.pytensor._lower.ops import ForcedStatic, has_own_gradient, is_forced_static
 from sumout.pytensor._triangles import keeping_triangles
 from sumout.pytensor._values import is_array
 

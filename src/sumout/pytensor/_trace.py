@@ -14,10 +14,11 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape_i
 
+from sumout._base.arrays import usual_promotion
 from sumout.errors import TracedStructureError
 from sumout.pytensor._dependence import reads_only_shape
 from sumout.pytensor._graph import Graph, conversion_of, lookup, perform
-from sumout.pytensor._ops import original
+from sumout.pytensor._lower.ops import original
 from sumout.pytensor._values import (
     LARGEST_CONSTANT,
     Value,
@@ -54,7 +55,7 @@ class NeedsHostError(TracedStructureError):
 @contextmanager
 def numpy_semantics() -> Iterator[None]:
     """The settings under which rules are written, whatever the user has chosen."""
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with jax.enable_x64(True), usual_promotion():
         yield
 
 
@@ -82,6 +83,7 @@ class Trace:
         return [as_declared(x, lookup(values, x)) for x in graph.outputs]
 
     def _evaluate(self, node: Apply, inputs: list[Value], needed: bool) -> Sequence[Value]:
+        """The node's outputs. If they are `needed` for a shape, they are computed now, while tracing."""
         if reads_only_shape(node):
             shape = np.shape(inputs[0])
             return [shape[node.op.i] if isinstance(node.op, Shape_i) else shape]
@@ -101,7 +103,11 @@ class Trace:
 
     def joined(self, earlier: Value | None, later: Value | None) -> Value:
         """The status of two stages in turn. The PyMC front end overrides this and `pooled`, to count."""
-        return first_failure(earlier, later)
+        if later is None:
+            return earlier
+        if earlier is None or is_concrete(earlier):
+            return earlier if earlier else later
+        return namespace(earlier).where(earlier != PASSED, earlier, later)
 
     def pooled(self, statuses: Value) -> Value:
         """The status of a batch, from those of its members."""
@@ -113,14 +119,6 @@ class Trace:
         results = self.run(graph, arguments)
         status, self.status = self.status, outer
         return results, None if is_concrete(status) and not status else status
-
-
-def first_failure(earlier: Value | None, later: Value | None) -> Value:
-    if later is None:
-        return earlier
-    if earlier is None or is_concrete(earlier):
-        return earlier if earlier else later
-    return namespace(earlier).where(earlier != PASSED, earlier, later)
 
 
 def _expands(node: Apply, inputs: Sequence[Value]) -> bool:

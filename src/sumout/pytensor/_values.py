@@ -13,7 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from sumout import dtypes
 from sumout.pytensor._generators import key_words, wrap_key
 
-# A NumPy value is concrete, a JAX value is not: only the first kind is computed on ahead of time.
+# A NumPy value is concrete, and is computed on while tracing. A JAX array or tracer is not.
 type Value = Any
 
 # Up to this size a new array stays concrete, so that checks on it cost nothing when the program runs.

@@ -8,11 +8,11 @@ import numpy as np
 from jax.scipy import special
 from pytensor.tensor.random import basic
 
+from sumout._base.arrays import Shape
 from sumout._ir.versions import ndtri_exp
 from sumout.pytensor._random import standard
 from sumout.pytensor._random.draw import Draw, Sampler, samplers, samples
 from sumout.pytensor._random.rejection import sample_by_rejection
-from sumout.pytensor._random.standard import Shape
 from sumout.pytensor._registry import Table
 from sumout.pytensor._values import Value, namespace
 
@@ -56,11 +56,11 @@ def _laplace_quantile(u: Value) -> Value:
 _normal = _location_scale(_numpy_scale, standard.normal)
 _LOCATION_SCALE: Table[Callable[..., Value]] = {
     basic.NormalRV: _normal,
-    basic.LogisticRV: _location_scale(_numpy_scale, _of(special.logit, standard.uniform)),
+    basic.LogisticRV: _location_scale(_numpy_scale, jax.random.logistic),
     basic.LaplaceRV: _location_scale(_numpy_scale, _of(_laplace_quantile, standard.uniform)),
     basic.HalfNormalRV: _location_scale(_scipy_scale, _of(jnp.abs, standard.normal)),
-    basic.CauchyRV: _location_scale(_scipy_scale, standard.cauchy),
-    basic.HalfCauchyRV: _location_scale(_scipy_scale, _of(jnp.abs, standard.cauchy)),
+    basic.CauchyRV: _location_scale(_scipy_scale, jax.random.cauchy),
+    basic.HalfCauchyRV: _location_scale(_scipy_scale, _of(jnp.abs, jax.random.cauchy)),
     basic.GumbelRV: _location_scale(_scipy_scale, _of(lambda e: -jnp.log(e), standard.exponential)),
     _PYMC + "MoyalRV": _location_scale(_scipy_scale, _of(lambda z: -jnp.log(z * z), standard.normal)),
 }

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import gammaln
 
+from sumout._base.arrays import Shape
 from sumout.pytensor._random.rejection import sample_by_rejection
-from sumout.pytensor._random.standard import Shape, pair, stored, uniform
+from sumout.pytensor._random.standard import pair, stored, uniform
 from sumout.pytensor._values import Value, is_concrete
 
 # Below this mean a draw is found by adding up probabilities from zero.
@@ -28,6 +29,7 @@ _STIRLING_ERRORS = (
 
 
 def _stirling_error(k: Value) -> Value:
+    """log(k!) less Stirling's approximation to it."""
     r = 1 / (k + 1)
     error = r * (1 / 12 - r * r * (1 / 360 - r * r * (1 / 1260 - r * r / 1680)))
     for small, exact in enumerate(_STIRLING_ERRORS):  # A table look-up would not be vectorized.

@@ -13,7 +13,9 @@ from sumout.pytensor._random.draw import Draw, samples
 from sumout.pytensor._values import Value, cast, integers, namespace
 
 _LARGEST_RATE = 2.0**63 - 10 * 2.0**31.5  # NumPy's limit.
+# Up to this many, the comparisons are written out one by one, which XLA fuses.
 _MOST_CATEGORIES_TO_COMPARE = 32
+# Over at most this many integers, 64 random bits favour none by more than a factor of 1 + 2**-40.
 _WIDEST_FOR_64_BITS = 2**24
 
 
@@ -72,11 +74,8 @@ def _beta_binomial(draw: Draw, n: Value, a: Value, b: Value) -> Value:
 
 @samples(basic.HyperGeometricRV)
 def _hypergeometric(draw: Draw, good: Value, bad: Value, n: Value) -> Value:
-    good, bad, n = (
-        require_count(draw, good, "ngood"),
-        require_count(draw, bad, "nbad"),
-        require_count(draw, n),
-    )
+    good, bad = require_count(draw, good, "ngood"), require_count(draw, bad, "nbad")
+    n = require_count(draw, n)
     draw.require(n <= good + bad, "ngood + nbad < nsample")
     draw.require((good < 1e9) & (bad < 1e9), "both ngood and nbad must be less than 1000000000")
     return counts.hypergeometric(draw.key, draw.shape, good, bad, n)
@@ -150,6 +149,7 @@ def _permutation(draw: Draw, source: Value) -> Value:
 
 @samples(basic.ChoiceWithoutReplacement, in_float64=False, static=lambda op: [*_static_if_count(op), -1])
 def _choice_without_replacement(draw: Draw, source: Value, *rest: Value) -> Value:
+    """The first items to arrive, if each waits for an exponential time with its weight as the rate."""
     *weights, lengths = rest
     core_shape = integers(lengths[(0,) * (lengths.ndim - 1)])
     (count, items), taken = _items(draw, source), prod(core_shape)
@@ -159,9 +159,8 @@ def _choice_without_replacement(draw: Draw, source: Value, *rest: Value) -> Valu
     for p in weights:
         if p.shape[-1] != count:
             raise ValueError("a and p must have same size")
-        is_normalized = abs(cast(p, np.float64).sum(-1) - 1) <= np.sqrt(
-            np.finfo(dtypes.common_in_numpy(p, 0.5)).eps
-        )
+        tolerance = np.sqrt(np.finfo(dtypes.common_in_numpy(p, 0.5)).eps)
+        is_normalized = abs(cast(p, np.float64).sum(-1) - 1) <= tolerance
         draw.require((p >= 0).all(-1) & is_normalized, "p must be non-negative and sum to 1")
         draw.require((p > 0).sum(-1) >= taken, "fewer non-zero entries in p than size")
         arrivals = arrivals / p

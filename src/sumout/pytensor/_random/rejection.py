@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sumout._base.arrays import Shape
 from sumout.pytensor._values import Value
 
 # Few enough to stay in the processor's cache, and enough to hide the loop's overhead.
@@ -18,7 +19,7 @@ type Proposal = Callable[..., tuple[Value, Value]]
 
 
 def sample_by_rejection(
-    propose: Proposal, key: jax.Array, shape: tuple[int, ...], parameters: Sequence[Value]
+    propose: Proposal, key: jax.Array, shape: Shape, parameters: Sequence[Value]
 ) -> Value:
     """The first accepted candidate for each element."""
     if prod(shape) > LANES:
@@ -34,9 +35,7 @@ def sample_by_rejection(
     return jax.lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
 
 
-def _in_lanes(
-    propose: Proposal, key: jax.Array, shape: tuple[int, ...], parameters: Sequence[Value]
-) -> Value:
+def _in_lanes(propose: Proposal, key: jax.Array, shape: Shape, parameters: Sequence[Value]) -> Value:
     """Each lane works down its own column of elements, so none waits for the unluckiest of them all."""
     size = prod(shape)
     flat = [x.reshape(()) if x.size == 1 else jnp.broadcast_to(x, shape).ravel() for x in parameters]

@@ -1,4 +1,7 @@
-"""Continuous draws in float64 from which the distributions are built."""
+"""Continuous draws in float64 from which the distributions are built.
+
+Each function returns an array of `shape`, to which its parameters broadcast.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sumout._base.arrays import Shape
 from sumout.pytensor._random.rejection import LANES, sample_by_rejection
 from sumout.pytensor._values import Value, is_concrete
-
-type Shape = tuple[int, ...]
-
 
 # Below this many draws the time to compile another kernel matters more.
 _WORTH_STORING = 1024
@@ -34,10 +35,6 @@ def normal(key: jax.Array, shape: Shape) -> Value:
 
 def exponential(key: jax.Array, shape: Shape) -> Value:
     return -jnp.log(stored(uniform(key, shape)))
-
-
-def cauchy(key: jax.Array, shape: Shape) -> Value:
-    return jnp.tan(np.pi * (uniform(key, shape) - 0.5))
 
 
 def pair(draw: Callable[[jax.Array, Shape], Value], key: jax.Array, shape: Shape) -> list[Value]:

@@ -14,11 +14,11 @@ from pytensor.tensor.extra_ops import Unique
 from pytensor.tensor.random.op import RandomVariable
 
 from sumout import dtypes
+from sumout._base.arrays import Shape
 from sumout.pytensor._generators import key_words, wrap_key
 from sumout.pytensor._graph import Graph, perform
-from sumout.pytensor._registry import Conversion, plans
+from sumout.pytensor._registry import Conversion, plans, stock_rule
 from sumout.pytensor._rules.derivatives import with_graph_derivative
-from sumout.pytensor._stock import stock_conversion
 from sumout.pytensor._trace import Call, NeedsHostError, Trace
 from sumout.pytensor._values import (
     Value,
@@ -30,20 +30,13 @@ from sumout.pytensor._values import (
     is_inexact,
 )
 
-type Shapes = list[tuple[int, ...]]
-
 _KEY_SHAPE = (2,)
 
 
 @plans(object)
 def plan_without_rule(node: Apply) -> Conversion:
-    function = None if isinstance(node.op, RandomVariable) else stock_conversion(node.op, node)
-    if function is not None:
-        return Conversion(lambda call, *inputs: function(*inputs), folds="never")
-    return plan_on_host(node)
-
-
-def plan_on_host(node: Apply) -> Conversion:
+    if not isinstance(node.op, RandomVariable) and (rule := stock_rule(node.op, node)) is not None:
+        return Conversion(rule, folds="never")
     if isinstance(node.op, Nonzero | Unique) or not all(map(enters_jax, node.outputs)):
         return Conversion(_call_back, tuple(range(len(node.inputs))), static_is_data=True, on_host=True)
     static = (1,) if isinstance(node.op, RandomVariable) else ()
@@ -52,6 +45,7 @@ def plan_on_host(node: Apply) -> Conversion:
 
 
 def _call_back(call: Call, *inputs: Value) -> list[Value]:
+    """The node's `perform` as a `pure_callback`, with PyTensor's gradient. What it raises fails a check."""
     node = call.node
     shapes = _inferred_shapes(node, inputs) or _probed_shapes(call, inputs)
     kinds = [
@@ -71,9 +65,8 @@ def _call_back(call: Call, *inputs: Value) -> list[Value]:
                 raise NeedsHostError(f"The shape of the result of {node.op} depends on its input values.")
         except Exception as error:
             errors[1:] = errors[1:] or [error]
-            return [
-                np.full(k.shape, np.nan if dtypes.is_inexact(k.dtype) else 0, k.dtype) for k in kinds
-            ], np.False_
+            blanks = [np.full(k.shape, np.nan if dtypes.is_inexact(k.dtype) else 0, k.dtype) for k in kinds]
+            return blanks, np.False_
         return results, np.True_
 
     def forward(*values: Value) -> tuple[list[Value], Value]:
@@ -103,7 +96,7 @@ def _writable(value: Value) -> Value:
     return value if is_concrete(value) else np.array(value)
 
 
-def _inferred_shapes(node: Apply, inputs: Sequence[Value]) -> Shapes | None:
+def _inferred_shapes(node: Apply, inputs: Sequence[Value]) -> list[Shape] | None:
     """The shapes that the output types or `infer_shape` promise."""
     declared = [x.type.shape if is_array(x) else _KEY_SHAPE for x in node.outputs]
     if not any(None in shape for shape in declared):
@@ -143,7 +136,7 @@ def _stand_in(variable: Variable, value: Value) -> Value:
     return np.ones(value.shape, value.dtype)
 
 
-def _probed_shapes(call: Call, inputs: Sequence[Value]) -> Shapes:
+def _probed_shapes(call: Call, inputs: Sequence[Value]) -> list[Shape]:
     """The shapes of a trial run on made-up values. Every real run is checked against them."""
     problem = NeedsHostError(
         f"JAX cannot run {call.op}, and the shape of its result is not known beforehand. Give it an "

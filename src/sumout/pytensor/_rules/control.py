@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.ops import JAXOp
 
 from sumout.pytensor._graph import Graph
-from sumout.pytensor._ops import ElementwiseCheck, has_own_gradient
+from sumout.pytensor._lower.ops import ElementwiseCheck, has_own_gradient
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import PASSED, Call, NeedsHostError
@@ -54,6 +54,7 @@ def plan_lazy_if_else(node: Apply) -> Conversion:
 
 
 def _lazy_if_else(branches: Sequence[Graph], call: Call, condition: Value, *inputs: Value) -> list[Value]:
+    """A `lax.cond`, so that only the branch that is taken can fail a check."""
     trace = call.trace
     if is_concrete(condition):
         return trace.run(branches[0 if condition else 1], inputs)

@@ -56,6 +56,7 @@ def _elementwise(call: Call, forward: Forward) -> Callable[..., Any]:
 
 
 def _in_reverse(call: Call, forward: Forward, inputs: Sequence[Value], traced: list[int]) -> Any:
+    """For any other Op: a `custom_vjp` whose backward pass is the graph that `pytensor.grad` gives."""
     node = call.node
     known = [None if i in traced else value for i, value in enumerate(inputs)]
 

@@ -15,14 +15,13 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
 from sumout.pytensor._graph import Graph, perform
-from sumout.pytensor._registry import Conversion, Rule, plans
+from sumout.pytensor._registry import Conversion, Rule, inherited, plans, stock_rule
 from sumout.pytensor._rules import scalar
-from sumout.pytensor._stock import stock_conversion
-from sumout.pytensor._trace import PASSED, Call, first_failure
+from sumout.pytensor._trace import PASSED, Call
 from sumout.pytensor._values import Value, is_concrete
 
 
-def broadcast_shape(variables: Sequence[Variable], values: Sequence[Value], ndim: int) -> tuple[int, ...]:
+def _common_shape(variables: Sequence[Variable], values: Sequence[Value], ndim: int) -> tuple[int, ...]:
     """The common length of each leading axis. Only an axis declared to have length 1 may be stretched."""
     shape = np.broadcast_shapes(*(value.shape[:ndim] for value in values))
     for variable, value in zip(variables, values, strict=True):
@@ -31,6 +30,7 @@ def broadcast_shape(variables: Sequence[Variable], values: Sequence[Value], ndim
 
 
 def forbid_runtime_broadcast(declared: Sequence[Any], actual: Sequence[int], target: Sequence[int]) -> None:
+    """Refuse to stretch an axis of the `actual` shape to `target`, unless it is `declared` of length 1."""
     for promised, length, wanted in zip(declared[::-1], actual[::-1], target[::-1], strict=False):
         if length == 1 and wanted != 1 and promised != 1:
             raise ValueError(
@@ -40,17 +40,16 @@ def forbid_runtime_broadcast(declared: Sequence[Any], actual: Sequence[int], tar
 
 
 def _scalar_rule(op: ScalarOp, node: Apply) -> Rule | None:
-    if (rule := scalar.rule_of(op)) is not None:
+    if (rule := inherited(scalar.rules, op)) is not None:
         return rule
     if isinstance(op, Composite | ScalarLoop):
         body = Graph.lowered(op.fgraph.inputs, op.fgraph.outputs)
-        if any(True for _ in body.callback_ops()):
+        if body.callback_ops():
             return None
         if isinstance(op, ScalarLoop):
             return partial(_scalar_loop, body, op.is_while)
         return lambda call, *inputs: call.trace.run(body, inputs)
-    function = stock_conversion(op, node)
-    return None if function is None else lambda call, *inputs: function(*inputs)
+    return stock_rule(op, node)
 
 
 @plans(ScalarOp)
@@ -76,7 +75,7 @@ def plan_elemwise(node: Apply) -> Conversion | None:
         return None
 
     def rule(call: Call, *inputs: Value) -> list[Value]:
-        shape = broadcast_shape(node.inputs, inputs, node.outputs[0].type.ndim)
+        shape = _common_shape(node.inputs, inputs, node.outputs[0].type.ndim)
         # As scalars, constants become literals that XLA simplifies.
         results = scalar_rule(call, *(x.reshape(()) if is_concrete(x) and x.size == 1 else x for x in inputs))
         results = results if isinstance(results, list | tuple) else [results]
@@ -107,7 +106,7 @@ def _scalar_loop(body: Graph, stops: bool, call: Call, steps: Value, *inputs: Va
         results, failure = call.trace.run_inner(body, [*carry, *inputs[carried:]])
         carry = [jnp.where(active, new, old) for new, old in zip(results, carry, strict=False)]
         done = done | (active & results[-1]) if stops else done
-        return step + 1, done, carry, first_failure(status, failure)
+        return step + 1, done, carry, call.trace.joined(status, failure)
 
     start = (
         np.int64(0),
@@ -127,14 +126,15 @@ def plan_blockwise(node: Apply) -> Conversion | None:
     inputs = [pt.tensor(dtype=x.type.dtype, shape=x.type.shape[ndim:]) for x in node.inputs]
     core = Graph.lowered(inputs, node.op.core_op.make_node(*inputs).outputs)
     varies = any(not all(node.inputs[i].type.broadcastable[:ndim]) for i in core.static)
-    if varies or any(True for _ in core.callback_ops()):
+    if varies or core.callback_ops():
         return None
     rule = partial(_blockwise, core, ndim)
     return Conversion(rule, core.static, core.static_is_data, folds="for shapes", inner=(core,))
 
 
 def _blockwise(core: Graph, ndim: int, call: Call, *inputs: Value) -> list[Value]:
-    batch = broadcast_shape(call.node.inputs, inputs, ndim)
+    """The core graph under one `vmap` for each of the `ndim` leading axes."""
+    batch = _common_shape(call.node.inputs, inputs, ndim)
 
     def over(axis: int, *values: Value) -> tuple[list[Value], Value]:
         if axis == ndim:

@@ -19,7 +19,7 @@ from pytensor.tensor.subtensor import (
 )
 
 from sumout import dtypes
-from sumout.pytensor._ops import SetWindow, Window, WindowBounds
+from sumout.pytensor._lower.ops import GetWindow, SetWindow, WindowBounds
 from sumout.pytensor._registry import Conversion, converts, plans
 from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
 from sumout.pytensor._trace import Call, NeedsHostError
@@ -50,6 +50,7 @@ def _in_bounds(call: Call, index: Value, length: int, axis: int) -> Value:
 
 
 def _indices(call: Call, x: Value, inputs: Sequence[Value]) -> tuple[Any, ...]:
+    """The Op's index into `x`, from its index inputs, with each entry checked against its axis."""
     entries = unflatten_index_variables(inputs, call.op.idx_list)
     arrays = [entry for entry in entries if not isinstance(entry, slice) and entry.dtype != bool]
     selects_nothing = any(array.size == 0 for array in arrays)  # NumPy then checks scalars only.
@@ -132,7 +133,7 @@ def _window_bounds(call: Call, *inputs: Value) -> Value:
     raise NeedsHostError("The bounds of a window are clipped on the host.")
 
 
-@converts(Window, static=[2])
+@converts(GetWindow, static=[2])
 def _window(call: Call, x: Value, start: Value, width: Value) -> Value:
     axis, size = call.op.axis, max(int(width), 0)
     length = x.shape[axis]
@@ -172,23 +173,20 @@ def _choose(call: Call, index: Value, choices: Value) -> Value:
     return jnp.take_along_axis(choices, jnp.broadcast_to(index, shape)[..., None], -1)[..., 0]
 
 
-def _strides(shape: tuple[int, ...], order: str) -> list[int]:
-    return [prod(shape[axis + 1 :] if order == "C" else shape[:axis]) for axis in range(len(shape))]
-
-
 @converts(UnravelIndex, static=[1])
 def _unravel_index(call: Call, index: Value, lengths: Value) -> list[Value]:
     shape, index = integers(lengths), cast(index, np.int64)
     error = ValueError(f"an index is out of bounds for array with size {prod(shape)}")
     index = call.check(index, [(index >= 0) & (index < prod(shape))], error)
-    return [index // stride % n for n, stride in zip(shape, _strides(shape, call.op.order), strict=True)]
+    step = 1 if call.op.order == "C" else -1
+    return list(jnp.unravel_index(index, shape[::step])[::step])
 
 
 @converts(RavelMultiIndex, static=[-1])
 def _ravel_multi_index(call: Call, *inputs: Value) -> Value:
     shape, error = integers(inputs[-1]), ValueError("invalid entry in coordinates array")
-    axes = zip(inputs[:-1], shape, _strides(shape, call.op.order), strict=True)
-    return sum(_by_mode(call, index, n, error) * stride for index, n, stride in axes)
+    indices = [_by_mode(call, index, n, error) for index, n in zip(inputs[:-1], shape, strict=True)]
+    return jnp.ravel_multi_index(indices, shape, mode="clip", order=call.op.order)
 
 
 @converts(PermuteRowElements)

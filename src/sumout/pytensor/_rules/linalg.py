@@ -34,6 +34,7 @@ from sumout.pytensor._rules.shapes import diagonal
 from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, integers, is_array
 
+# JAX's `expm` halves a matrix at most this many times, and gives NaN if its norm is then still large.
 _MOST_SQUARINGS = 32
 
 
@@ -55,9 +56,8 @@ def _from_triangle(a: Value, lower: bool, conjugate: bool = True) -> Value:
     """The symmetric matrix that one triangle stands for. The other triangle is never read."""
     is_lower = jnp.tri(len(a), dtype=bool)
     a = jnp.where(is_lower if lower else is_lower.T, a, a.conj().T if conjugate else a.T)
-    return (
-        jnp.where(jnp.eye(len(a), dtype=bool), a.real, a) if conjugate and dtypes.is_complex(a.dtype) else a
-    )
+    is_hermitian = conjugate and dtypes.is_complex(a.dtype)
+    return jnp.where(jnp.eye(len(a), dtype=bool), a.real, a) if is_hermitian else a
 
 
 def _finite(call: Call, a: Value, error: Exception) -> Value:
@@ -81,9 +81,8 @@ def _convolve(call: Call, x: Value, y: Value, is_full: Value) -> Value:
     exact = call.dtype if dtypes.is_inexact(call.dtype) else np.float64
     if not dtypes.is_inexact(call.dtype):
         is_exact = abs(cast(x, exact)).sum() * abs(cast(y, exact)).max() < 2.0**53
-        x = call.check(
-            x, [is_exact], NeedsHostError("XLA convolves in floats, which these integers overflow.")
-        )
+        error = NeedsHostError("XLA convolves in floats, which these integers overflow.")
+        x = call.check(x, [is_exact], error)
     convolve = jnp.convolve if x.ndim == 1 else jax.scipy.signal.convolve2d
     result = convolve(cast(x, exact), cast(y, exact), "full" if is_full else "valid")
     return result if dtypes.is_inexact(call.dtype) else cast(result, np.int64)
@@ -139,9 +138,8 @@ def _solve(call: Call, a: Value, b: Value) -> Value:
         a = _from_triangle(a, call.op.lower, conjugate=structure != "sym")
     if structure == "tridiagonal":
         below, above = jnp.pad(jnp.diag(a, -1), (1, 0)), jnp.pad(jnp.diag(a, 1), (0, 1))
-        x = jax.lax.linalg.tridiagonal_solve(below, jnp.diag(a), above, b.reshape(len(b), -1)).reshape(
-            b.shape
-        )
+        x = jax.lax.linalg.tridiagonal_solve(below, jnp.diag(a), above, b.reshape(len(b), -1))
+        x = x.reshape(b.shape)
     else:
         x = jsl.solve(a, b, assume_a="pos" if structure == "pos" else "gen")
     return jnp.where(jnp.isfinite(x) | ~jnp.isfinite(b).all(0), x, np.nan)
@@ -190,9 +188,8 @@ def _eigh(call: Call, a: Value) -> list[Value]:
 
 @_lapack(Eig)
 def _eig(call: Call, a: Value) -> list[Value]:
-    return list(
-        jnp.linalg.eig(_finite(call, a, np.linalg.LinAlgError("Array must not contain infs or NaNs")))
-    )
+    a = _finite(call, a, np.linalg.LinAlgError("Array must not contain infs or NaNs"))
+    return list(jnp.linalg.eig(a))
 
 
 @_lapack(SVD)

@@ -11,14 +11,16 @@ from pytensor.scalar import basic, math
 
 from sumout import dtypes
 from sumout._ir.versions import special_function
-from sumout.pytensor._registry import Rule, Table, inherited
+from sumout.pytensor._registry import Rule, Table
 from sumout.pytensor._rules.derivatives import with_graph_derivative
 from sumout.pytensor._trace import Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, is_concrete
 
+# Up to this, a known whole exponent becomes a few products, which are faster than `pow`.
 _LARGEST_UNROLLED_POWER = 16
 
 rules: Table[Rule] = {}
+# The rules from `register_op`. The Op's own `impl` never runs in their place.
 from_users: set[Rule] = set()
 
 
@@ -153,7 +155,3 @@ rules |= {
     math.PolyGamma: _polygamma,
     math.BetaInc: _betainc,
 }
-
-
-def rule_of(op: basic.ScalarOp) -> Rule | None:
-    return inherited(rules, op)

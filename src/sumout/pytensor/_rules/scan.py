@@ -17,12 +17,13 @@ from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan, ScanInfo
 
 from sumout.pytensor._graph import Graph
-from sumout.pytensor._lowering import lower
-from sumout.pytensor._ops import PaddedScan, original
+from sumout.pytensor._lower.nodes import lower
+from sumout.pytensor._lower.ops import PaddedScan, original
 from sumout.pytensor._registry import Conversion, plans
 from sumout.pytensor._trace import PASSED, Call, NeedsHostError
 from sumout.pytensor._values import Value, cast, namespace
 
+# Each unrolled step is compiled apart, so a longer scan whose shapes change is left to the host.
 _MOST_UNROLLED_STEPS = 32
 
 
@@ -89,7 +90,7 @@ def plan_scan(node: Apply) -> Conversion | None:
 
 def _scan(body: Graph, is_ragged: bool, call: Call, steps: Value, *inputs: Value) -> list[Value]:
     info = original(call.op).info
-    loop = _Loop(call, info, body, int(steps), Operands.of(info, inputs))
+    loop = _ScanRun(call, info, body, int(steps), Operands.of(info, inputs))
     if loop.steps < 0:
         raise IndexError(f"Scan was asked to run for negative number of step {steps}")
     for position, sequence in enumerate(loop.operands.sequences):
@@ -129,7 +130,9 @@ def _with_related_sequences(op: Scan, body: Graph, sequences: list[Value]) -> Gr
 
 
 @dataclass
-class _Loop:
+class _ScanRun:
+    """One run of a Scan. Each way to run it returns the Op's outputs, whose first axis is the step."""
+
     call: Call
     info: ScanInfo
     body: Graph
@@ -190,6 +193,7 @@ class _Loop:
         return [*operands.gradients, *traces, *operands.untraced, *lengths]
 
     def scanned(self) -> list[Value]:
+        """A known number of steps of one shape, as a `lax.scan`."""
         start = self.start()
         advance, kinds = self.traced_once(start)
         # An output of which only the last steps are wanted is carried, so that its memory does not grow.
@@ -233,6 +237,7 @@ class _Loop:
         return [*gradients, *map(_last_rows, traces, self.lengths), *state.untraced]
 
     def until_stopped(self) -> list[Value]:
+        """The outputs of a `PaddedScan`. Each trace is a ring buffer, which is put in order at the end."""
         start = self.start()
         advance, kinds = self.traced_once(start)
         mapped = list(zip(kinds.rows, self.lengths, strict=True))[len(start.recent) :]

@@ -10,7 +10,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from sumout.pytensor._ops import ForcedStatic, Trim
+from sumout.pytensor._lower.ops import ForcedStatic, Trim
 from sumout.pytensor._registry import converts
 from sumout.pytensor._rules.elemwise import forbid_runtime_broadcast
 from sumout.pytensor._trace import Call

@@ -12,10 +12,11 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
-from sumout.pytensor._ops import ElementwiseCheck
+from sumout.pytensor._lower.ops import ElementwiseCheck
 from sumout.pytensor._values import is_inexact
 
 _MISMATCH = ElementwiseCheck(CheckAndRaise(IndexError, "boolean index did not match indexed array"))
+# How many element-wise Ops may lie between a mask and its use. A shared operand is visited on each path.
 _MAX_DEPTH = 8
 
 

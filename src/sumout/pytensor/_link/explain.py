@@ -7,12 +7,14 @@ from typing import Any
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 
-from sumout.pytensor._ops import original
-from sumout.pytensor._program import StagedFunction
+from sumout.pytensor._link.program import StagedFunction
+from sumout.pytensor._lower.ops import original
 
 
 @dataclass(frozen=True)
-class Explanation:
+class StageReport:
+    """What `explain` returns."""
+
     static_inputs: list[Variable]
     """The inputs and shared variables that are part of the cache key."""
     host_ops: list[Op]
@@ -30,7 +32,7 @@ class Explanation:
         )
 
 
-def explain(function: Any) -> Explanation:
+def explain(function: Any) -> StageReport:
     """Print how a function made with `mode="SUMOUT"` runs, and return the same as data.
 
     Returns:
@@ -60,6 +62,6 @@ def explain(function: Any) -> Explanation:
         lines.append(f"{where}: {ops}")
         for node in filter(program.fallbacks.__contains__, stage.graph.nodes):
             lines[-1] += f"\n   {original(node.op)} could not run as first planned: {program.fallbacks[node]}"
-    explanation = Explanation([spec.variable for spec, x in pairs if x in static], staging.host_ops(), lines)
-    print(explanation)
-    return explanation
+    report = StageReport([spec.variable for spec, x in pairs if x in static], staging.host_ops(), lines)
+    print(report)
+    return report

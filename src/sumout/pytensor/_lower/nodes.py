@@ -8,7 +8,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import toposort, walk
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import AND
 from pytensor.scan.op import Scan
@@ -34,11 +34,10 @@ from pytensor.tensor.subtensor import (
 )
 from pytensor.typed_list.basic import MakeList
 
-from sumout.pytensor._masks import lower_masked_sum, lower_masked_write
-from sumout.pytensor._ops import ElementwiseCheck, PaddedScan, Trim, has_own_gradient
-from sumout.pytensor._registry import planner_of, planner_of_class
-from sumout.pytensor._stock import has_stock_conversion
-from sumout.pytensor._windows import lower_windows
+from sumout.pytensor._lower.masks import lower_masked_sum, lower_masked_write
+from sumout.pytensor._lower.ops import ElementwiseCheck, PaddedScan, Trim, has_own_gradient
+from sumout.pytensor._lower.windows import lower_windows
+from sumout.pytensor._registry import planner_of, planners, stock_converter
 
 _PAST_THE_END = ElementwiseCheck(CheckAndRaise(IndexError, "index is out of bounds for the steps of a scan"))
 
@@ -85,13 +84,14 @@ def _undeclared_dtype(node: Apply, inputs: list[Variable]) -> str | None:
 def _is_inlined(op: Op, staged: bool) -> bool:
     if not isinstance(op, OpFromGraph) or type(op).perform is not OpFromGraph.perform:
         return False
-    if planner_of(op) not in (None, planner_of_class(OpFromGraph)) or has_stock_conversion(op):
+    if planner_of(op) not in (None, planners[OpFromGraph]) or stock_converter(op) is not None:
         return False
     return staged or not has_own_gradient(op)  # JAX never differentiates a staged graph.
 
 
 def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | None:
-    trim = inputs[0].owner if inputs and inputs[0].owner and isinstance(inputs[0].owner.op, Trim) else None
+    """A form with fixed shapes for an Op of one output, or None if the Op stays as it is."""
+    trim = inputs[0].owner if inputs and isinstance(inputs[0].owner_op, Trim) else None
     if trim and (untrimmed := _avoid_trim(op, trim, inputs[1:])) is not None:
         return untrimmed
     if type(op) is Subtensor and (row := _initial_row(op, *inputs)) is not None:
@@ -109,44 +109,35 @@ def _lower_to_one(op: Op, inputs: list[Variable], staged: bool) -> Variable | No
 
 def _initial_row(op: Subtensor, buffer: Variable, *indices: Variable) -> Variable | None:
     """Read a scan's initial value without its buffer, which may have a row for each of a million steps."""
+    if op.idx_list != (0,) or not isinstance(row := indices[0], Constant):
+        return None
     match buffer.owner_op_and_inputs:
         case (IncSubtensor(set_instead_of_inc=True) as write, empty, value, Constant() as stop):
-            if op.idx_list != (0,) or write.idx_list != (slice(None, 0),):
-                return None
-            row = indices[0]
-            if (
-                isinstance(empty.owner_op, AllocEmpty)
-                and isinstance(row, Constant)
-                and 0 <= row.data < stop.data
-            ):
-                return pt.alloc(value.astype(buffer.dtype), int(stop.data), *empty.owner.inputs[1:])[
-                    int(row.data)
-                ]
+            sets_first_rows = write.idx_list == (slice(None, 0),) and isinstance(empty.owner_op, AllocEmpty)
+            if sets_first_rows and 0 <= row.data < stop.data:
+                rows = pt.alloc(value.astype(buffer.dtype), int(stop.data), *empty.owner.inputs[1:])
+                return rows[int(row.data)]
     return None
 
 
 def _conjuncts(conditions: Sequence[Variable]) -> list[Variable]:
     """The arrays that must be true throughout for the conditions to hold."""
-    found, pending, seen = [], list(reversed(conditions)), set()
-    while pending:
-        condition = pending.pop()
-        if condition in seen:
-            continue
-        seen.add(condition)
-        op, inputs = (condition.owner.op, condition.owner.inputs) if condition.owner else (None, [])
+
+    def operands(condition: Variable) -> list[Variable] | None:
+        """Those of a conjunction, last first, or None for any other condition."""
+        op, *inputs = condition.owner_op_and_inputs
         op = op.scalar_op if isinstance(op, Elemwise) else op
         # An `and` of arrays may broadcast to an empty one, which is true whatever its operands are.
         splits = isinstance(op, All | MakeVector | ScalarFromTensor | TensorFromScalar) or (
             isinstance(op, AND) and condition.type.ndim == 0
         )
-        if splits and all(x.type.dtype == "bool" for x in inputs):
-            pending.extend(reversed(inputs))
-        else:
-            found.append(condition)
-    return found
+        return inputs[::-1] if splits and all(x.type.dtype == "bool" for x in inputs) else None
+
+    return [x for x in walk(conditions[::-1], operands, bfs=False) if operands(x) is None]
 
 
 def _pad_scan(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    """A scan that may stop early, as traces of a fixed length that are then trimmed."""
     op = PaddedScan(node.op)
     outputs = [variable.type() for variable in node.outputs]
     lengths = [pt.lscalar() for _ in op.traces]

@@ -14,7 +14,7 @@ from pytensor.graph.basic import Apply, Variable
 
 from sumout.pytensor._generators import advanced, as_generator, key_words, wrap_key
 from sumout.pytensor._graph import Graph, conversion_of
-from sumout.pytensor._outputs import reader_of
+from sumout.pytensor._link.outputs import reader_of
 from sumout.pytensor._trace import NeedsHostError, Trace, numpy_semantics
 from sumout.pytensor._values import Value, as_declared, is_concrete, is_generator
 
@@ -37,7 +37,10 @@ class CannotCompile(Exception):
 class _Version:
     """The program for one choice of static values and input shapes."""
 
-    def __init__(self, graph: Graph, signature: list[Any], static: dict[int, Value]) -> None:
+    def __init__(self, graph: Graph, signature: list[Any], arguments: list[Value]) -> None:
+        static = {
+            i: np.array(arguments[i]) for i in graph.static
+        }  # Copies, for the caller may write to them.
         self.signature = signature
         self.failures: list[tuple[Apply, Callable[[], Exception]]] = []
         self.readers: list[Callable[[jax.Array], np.ndarray]] = []
@@ -92,6 +95,7 @@ class CompiledStage:
         self.run = self._run_with_generators if self._generators or self._origins else self._run
 
     def _run_with_generators(self, values: list[Value]) -> list[Value]:
+        """Generators go in as keys. One comes out as a copy if its key is unchanged, or else advanced."""
         generators = {i: as_generator(values[i]) for i in self._generators}
         values = [key_words(generators[i]) if i in generators else value for i, value in enumerate(values)]
         results = self._run(values)
@@ -115,7 +119,7 @@ class CompiledStage:
             dynamic = [values[i] for i in self._dynamic]
         version = self._latest
         if version is None or signature != version.signature:
-            version = self.versions.get(tuple(signature)) or self._new_version(signature, values)
+            version = self.versions.get(tuple(signature)) or _Version(self.graph, signature, values)
         if enable_x64.value:
             results = version.run(*dynamic)
         else:
@@ -126,9 +130,6 @@ class CompiledStage:
         if len(results) > self._count and (status := np.asarray(results.pop()).item()):
             version.raise_failure(status)
         return [*map(call, version.readers, results)]
-
-    def _new_version(self, signature: list[Any], values: list[Value]) -> _Version:
-        return _Version(self.graph, signature, {i: np.array(values[i]) for i in self._static})
 
     def _remember(self, version: _Version) -> None:
         self._latest, key = version, tuple(version.signature)

@@ -12,7 +12,7 @@ from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor, unflatten_index_variables
 
 from sumout.pytensor._dependence import value_ancestors
-from sumout.pytensor._ops import SetWindow, Window, WindowBounds
+from sumout.pytensor._lower.ops import GetWindow, SetWindow, WindowBounds
 
 # A sum of multiples of variables; the key None holds the constant term.
 type Affine = Counter[Variable | None]
@@ -27,7 +27,7 @@ def _affine(variable: Variable, scale: int, total: Affine, depth: int = 8) -> No
     if isinstance(variable, Constant):
         total[None] += scale * int(variable.data)
         return
-    op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner and depth else (None, [])
+    op, *inputs = variable.owner_op_and_inputs if depth else [None]
     op = op.scalar_op if isinstance(op, Elemwise) and all(map(_is_integer, inputs)) else op
     if isinstance(op, Add | Sub | Neg | Mul) and variable.type.dtype not in ("int32", "int64"):
         op = None  # It may wrap round: PyTensor writes `i - 1` as `i + 255` for an unsigned byte.
@@ -72,12 +72,12 @@ def _can_move(bound: Variable) -> bool:
 def _length(x: Variable, axis: int) -> Variable:
     """The length of an axis, if possible without `x` itself, which the host would have to wait for."""
     while x.owner is not None and x.type.shape[axis] is None:
-        op, inputs = x.owner.op, x.owner.inputs
+        op, *inputs = x.owner_op_and_inputs
         if isinstance(op, Alloc):
             return inputs[1 + axis]
         if isinstance(op, Elemwise):
             x = next((source for source in inputs if source.type.shape[axis] != 1), inputs[0])
-        elif isinstance(op, IncSubtensor | SetWindow) or (isinstance(op, Window) and op.axis != axis):
+        elif isinstance(op, IncSubtensor | SetWindow) or (isinstance(op, GetWindow) and op.axis != axis):
             x = inputs[0]
         else:
             break
@@ -114,7 +114,7 @@ def lower_windows(op: Subtensor | IncSubtensor, inputs: Sequence[Variable], stag
     for axis, index in enumerate(indices):
         if isinstance(index, slice) and (bounds := _bounds(inputs[0], axis, index, staged)):
             windows.append((axis, block, bounds))
-            block, indices[axis] = Window(axis, staged)(block, *bounds), slice(None, None, index.step)
+            block, indices[axis] = GetWindow(axis, staged)(block, *bounds), slice(None, None, index.step)
     if not windows:
         return None
     if reads:

@@ -12,18 +12,18 @@ import pytensor
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.scalar import ScalarType
 
-from sumout.pytensor._compiled import CannotCompile, CompiledStage
 from sumout.pytensor._graph import Graph, conversion_of
+from sumout.pytensor._link.compiled import CannotCompile, CompiledStage
+from sumout.pytensor._link.staging import Staging
 from sumout.pytensor._registry import Conversion
-from sumout.pytensor._staging import Staging
 from sumout.pytensor._values import Value, is_array
 
 RECOMPILATIONS_BEFORE_WARNING = 10
 
-_LIBRARIES = str(Path(__file__).parents[1]), str(Path(pytensor.__file__ or "").parent)
+_LIBRARIES = str(Path(__file__).parents[2]), str(Path(pytensor.__file__ or "").parent)
 
 
-class Plan:
+class StagePlan:
     """A staged graph. `run` takes a list of its inputs' values to a list of its outputs'."""
 
     def __init__(self, graph: Graph, on_recompile: Callable[[set[Variable]], None]) -> None:
@@ -77,7 +77,7 @@ class StagedFunction:
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.graph = Graph.lowered(inputs, outputs, staged=True)
-        self.plan = Plan(self.graph, self._count_recompilation)
+        self.plan = StagePlan(self.graph, self._count_recompilation)
         self.fallbacks: dict[Apply, str] = {}
         """Why JAX could not run a node as first planned."""
         self._recompilations: Counter[Variable] = Counter()
@@ -102,7 +102,7 @@ class StagedFunction:
                 before.setdefault(node, conversion_of(node))
                 reasons[node] = str(failure.__cause__).partition("\n")[0]
                 node.tag.conversion = _fallback(conversion_of(node))
-                plan = Plan(Graph(self.graph.inputs, self.graph.outputs), self._count_recompilation)
+                plan = StagePlan(Graph(self.graph.inputs, self.graph.outputs), self._count_recompilation)
                 try:
                     results = plan.run(arguments)
                 except CannotCompile as error:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, walk
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import DimShuffle
 
 from sumout.pytensor._dependence import reads_only_shape
 from sumout.pytensor._graph import Graph, conversion_of, is_shape_arithmetic
-from sumout.pytensor._ops import Trim, WindowBounds, original
+from sumout.pytensor._lower.ops import Trim, WindowBounds, original
+from sumout.pytensor._lower.windows import width_terms
 from sumout.pytensor._values import enters_jax
-from sumout.pytensor._windows import width_terms
 
 # These only repack their inputs, so the cache may as well be keyed by the inputs themselves.
 _REPACKING = (MakeVector, ScalarFromTensor, TensorFromScalar, DimShuffle)
@@ -30,6 +30,7 @@ class Stage:
 
 
 def _on_host(step: int) -> int:
+    """The first step, from this one on, that runs on the host."""
     return step + step % 2
 
 
@@ -77,6 +78,7 @@ class Staging:
         return found
 
     def _ready(self, variable: Variable) -> int:
+        """The first step that has the variable, traced or not."""
         return 0 if isinstance(variable, Constant) else self._step[variable]
 
     def _known(self, variable: Variable) -> int:
@@ -99,6 +101,7 @@ class Staging:
         return max([ready, *map(self._known, self._static_inputs(node))]) | 1
 
     def _cut(self) -> list[Stage]:
+        """From the last step back, each makes the outputs and what later steps read."""
         exports: dict[int, dict[Variable, None]] = defaultdict(dict)
         last = _on_host(max(self._step.values(), default=0))
         for x in self.graph.outputs:
@@ -115,33 +118,24 @@ class Staging:
         return stages[::-1]
 
     def _inputs_of(self, step: int, outputs: list[Variable]) -> list[Variable]:
-        inputs, seen, pending = [], set(), list(outputs)
-        while pending:
-            x = pending.pop()
-            if x in seen or isinstance(x, Constant):
-                continue
-            seen.add(x)
-            if x.owner is not None and (x in self._floating or self._step[x] == step):
-                pending.extend(x.owner.inputs)
-            else:
-                inputs.append(x)
+        """What a step reads from the arguments and from other steps, to compute these outputs."""
+
+        def is_made_here(x: Variable) -> bool:
+            return x.owner is not None and (x in self._floating or self._step[x] == step)
+
+        reached = walk(outputs, lambda x: x.owner.inputs if is_made_here(x) else [])
+        inputs = [x for x in reached if not (is_made_here(x) or isinstance(x, Constant))]
         return sorted(inputs, key=self._order.__getitem__)
 
     def size_inputs(self, variable: Variable) -> set[Variable]:
         """The graph's inputs from which the variable follows by arithmetic on sizes alone."""
-        found, seen, pending = set(), set(), [variable]
-        while pending:
-            x = pending.pop()
-            if x in seen or isinstance(x, Constant):
-                continue
-            seen.add(x)
-            if x.owner is None:
-                found.add(x)
-            elif isinstance(x.owner.op, WindowBounds):
-                pending.extend(term for term in width_terms(*x.owner.inputs[1:])[0] if term is not None)
-            elif x.owner in self.arithmetic:
-                pending.extend(x.owner.inputs)
-        return found
+
+        def parents(x: Variable) -> list[Variable]:
+            if isinstance(x.owner_op, WindowBounds):
+                return [term for term in width_terms(*x.owner.inputs[1:])[0] if term is not None]
+            return x.owner.inputs if x.owner in self.arithmetic else []
+
+        return {x for x in walk([variable], parents) if x.owner is None and not isinstance(x, Constant)}
 
     def sources(self, variable: Variable) -> set[Variable]:
         """The inputs to name when the variable's value or shape keeps changing."""

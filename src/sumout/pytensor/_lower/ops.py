@@ -87,7 +87,7 @@ class WindowBounds(Op):
         outputs[0][0], outputs[1][0] = start, max(stop - start, 0)
 
 
-class Window(Op):
+class GetWindow(Op):
     """`x[start : start + width]` along one axis. `clipped` promises that it lies inside `x`."""
 
     __props__ = ("axis", "clipped")
@@ -104,7 +104,7 @@ class Window(Op):
 
 
 class SetWindow(Op):
-    """`x` with the `Window` of the same bounds replaced by `block`."""
+    """`x` with the `GetWindow` of the same bounds replaced by `block`."""
 
     __props__ = ("axis",)
 

@@ -9,9 +9,9 @@ from pytensor.graph.basic import Variable
 from pytensor.link.basic import Container
 from pytensor.tensor.random.type import RandomGeneratorType
 
-from sumout.pytensor._function import QuickMode
 from sumout.pytensor._generators import as_generator
-from sumout.pytensor._program import StagedFunction
+from sumout.pytensor._link.function import QuickMode
+from sumout.pytensor._link.program import StagedFunction
 from sumout.pytensor._rewrites import DEFAULT, FunctionalLinker
 from sumout.pytensor._triangles import keeping_triangles
 from sumout.pytensor._values import Value
