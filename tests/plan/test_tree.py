@@ -9,7 +9,7 @@ from hypothesis import given
 from sumout import IntractableError
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
-from sumout._plan import greedy, order
+from sumout._plan import greedy, interaction
 from sumout._plan.tree import elimination_tree
 from tests.execute.graphs import build, graphs
 
@@ -45,7 +45,7 @@ def test_a_long_ring_is_not_taken_for_a_dense_graph():
 
 
 def test_a_dense_graph_is_refused_before_all_its_edges_are_read(monkeypatch):
-    monkeypatch.setattr(order, "_CHUNK", 20_000)
+    monkeypatch.setattr(interaction, "_CHUNK", 20_000)
     edges = np.random.default_rng(0).permutation(list(itertools.combinations(range(400), 2)))
     with pytest.raises(IntractableError, match=r"10\^25 bytes"):  # All the edges would show 3**200 entries.
         pairwise(edges)

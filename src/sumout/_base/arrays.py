@@ -180,6 +180,20 @@ def ragged_arange(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
+def ranks(labels: np.ndarray) -> np.ndarray:
+    """For each position, how many earlier ones have its label. Labels are from 0 up."""
+    rank = np.empty(len(labels), int)
+    rank[np.argsort(labels, kind="stable")] = ragged_arange(np.bincount(labels))
+    return rank
+
+
+def tops(above: np.ndarray) -> np.ndarray:
+    """Where each position ends up by following `above`, in which each top points to itself."""
+    while not np.array_equal(above, higher := above[above]):
+        above = higher
+    return above
+
+
 def affine_form(index: np.ndarray) -> tuple[int, list[int]] | None:
     """The start and strides of an index that steps evenly along each axis."""
     if index.size == 0:
@@ -262,10 +276,8 @@ def sum_into(values: Array, columns: np.ndarray, targets: np.ndarray, shape: Sha
 
 def _scattered(rows: Array, targets: np.ndarray, size: int) -> Array:
     """For each of `size` targets, the sum of its rows. Long float32 sums go by way of subtotals."""
-    if rows.dtype == np.float32 and (counts := np.bincount(targets)).max(initial=0) > _MAX_SCATTERED:
-        rank = np.empty(len(targets), int)
-        rank[np.argsort(targets, kind="stable")] = ragged_arange(counts)
-        first, subtotal = numbered([targets, rank // _MAX_SCATTERED])
+    if rows.dtype == np.float32 and np.bincount(targets).max(initial=0) > _MAX_SCATTERED:
+        first, subtotal = numbered([targets, ranks(targets) // _MAX_SCATTERED])
         return _scattered(_scattered(rows, subtotal, len(first)), targets[first], size)
     return jax.ops.segment_sum(rows, targets.astype(index_dtype(size)), size, mode="promise_in_bounds")
 

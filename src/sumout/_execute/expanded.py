@@ -1,5 +1,6 @@
 """Run a tree with patterns on an executor that takes some of its tables only in full."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from sumout._base.arrays import sum_into
-from sumout._base.semiring import finite_or_zero, safe_log
+from sumout._base.semiring import log_sum_into
 from sumout._execute.protocol import Cost, Executor
 from sumout._plan.tree import EliminationTree
 
@@ -25,10 +26,7 @@ def expanding(
 def full_tree(tree: EliminationTree, groups: Collection[int]) -> EliminationTree:
     """Without the patterns of these groups. Raises IntractableError if their full tables would not fit."""
     patterned = [tree.groups[i] for i in groups if tree.groups[i].pattern is not None]
-    if not tree.variables.fits(
-        entries := int(sum(np.prod(x.shape, dtype=float) * x.width for x in patterned))
-    ):
-        raise tree.refusal(entries)
+    tree.require_room(sum(math.prod(x.shape) * x.width for x in patterned))
     full = tuple(replace(x, pattern=None) if i in groups else x for i, x in enumerate(tree.groups))
     return replace(tree, groups=full)
 
@@ -55,12 +53,8 @@ class _Expanded:
         return full_tables(self.tree, self._patterns, tables)
 
     def _possible(self, group: int, table: Array) -> Array:
-        """The rows of a full table that the pattern lists, of shape (entries, width)."""
-        return table.reshape(-1, table.shape[-1])[self._patterns[group].entries]
-
-    def _by_class(self, group: int, rows: Array) -> Array:
-        pattern = self._patterns[group]
-        return sum_into(rows.T, np.arange(len(rows)), pattern.classes, (pattern.size,)).T
+        """The entries of a full table that the pattern lists, of shape (width, entries)."""
+        return table.reshape(-1, table.shape[-1])[self._patterns[group].entries].T
 
     def cost(self) -> Cost:
         return self._inner.cost()
@@ -76,17 +70,18 @@ class _Expanded:
 
     def factor_marginals(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
         total, marginals = self._inner.factor_marginals(self._full(tables))
-        for i in self._patterns:
-            marginals[i] = self._by_class(i, self._possible(i, marginals[i]))
+        for i, (entries, classes, size) in self._patterns.items():
+            marginals[i] = sum_into(
+                self._possible(i, marginals[i]), np.arange(len(entries)), classes, (size,)
+            ).T
         return total, marginals
 
     def adjoints(self, tables: Sequence[Array], wanted: Sequence[int]) -> tuple[Array, list[Array]]:
         total, adjoints = self._inner.adjoints(self._full(tables), wanted)
         for position, i in enumerate(wanted):
             if (pattern := self._patterns.get(i)) is not None:
-                rows = self._possible(i, adjoints[position])
-                top = finite_or_zero(jnp.full_like(tables[i], -np.inf).at[pattern.classes].max(rows))
-                adjoints[position] = top + safe_log(self._by_class(i, jnp.exp(rows - top[pattern.classes])))
+                possible = self._possible(i, adjoints[position])
+                adjoints[position] = log_sum_into(possible, pattern.classes, pattern.size).T
         return total, adjoints
 
     def mode(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:

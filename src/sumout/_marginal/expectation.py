@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr
 
 from sumout import dtypes
-from sumout._base.arrays import concatenate, members, ragged_arange, take, unique_rows
+from sumout._base.arrays import concatenate, ranks, take, unique_rows
 from sumout._discover.discover import every_state
 from sumout._discover.interpret import Interpreter
 from sumout._discover.means import means
@@ -157,10 +157,9 @@ def _by_turns(clamped: Clamped, probe: FactorGroup) -> Array:
     """Hold all variables of a scope but the last at each of their states, and take that one's marginals."""
     variables, count = clamped.executor.tree.variables, len(probe.scopes)
     heads, which = unique_rows(probe.scopes[:, :-1])
-    order, counts = np.concatenate(members(which, len(heads))), np.bincount(which)
     # For each head, where the marginals of its last variables lie among those of all.
-    rank, places = np.empty(count, int), np.zeros((len(heads), counts.max(), probe.shape[-1]), np.int32)
-    rank[order] = ragged_arange(counts)
+    rank = ranks(which)
+    places = np.zeros((len(heads), rank.max() + 1, probe.shape[-1]), np.int32)
     starts = np.cumsum(variables.sizes) - variables.sizes
     places[which, rank] = starts[probe.scopes[:, -1:]] + np.arange(probe.shape[-1])
     states = np.array(list(np.ndindex(probe.shape[:-1])), np.int32)

@@ -10,8 +10,7 @@ from jax import Array, lax
 from sumout._base.arrays import take, unique_rows
 from sumout._base.semiring import finite_max
 from sumout._execute.xla.messages import messages
-from sumout._graph.variables import Block
-from sumout._marginal.graphs import Graph, neutral, own_columns
+from sumout._marginal.graphs import Graph, neutral, own_columns, with_switches
 from sumout._plan.times import Question, plan_slices
 from sumout._plan.tree import elimination_tree
 
@@ -59,12 +58,11 @@ class Filter:
         its product. A part has a switch that is held off, and the adjoint of that tells what it would add.
         """
         parts, which = unique_rows(np.column_stack([np.concatenate(labels), np.concatenate(self._asked)]))
-        variables, ids = self._variables, len(self._variables) + np.arange(len(parts), dtype=np.int32)
-        variables = replace(variables, blocks=(*variables.blocks, Block("group", 2, (len(parts),))))
-        switches = np.split(ids[which], np.cumsum([len(x) for x in labels])[:-1])
-        scopes = [ids[:, None], *map(np.column_stack, zip(switches, self._scopes, strict=True))]
-        groups = [*(own_columns(x, variables) for x in scopes), *self._groups]
-        is_off = neutral(groups[0], self._graph.dtype).at[1].set(-np.inf)
+        variables, held = with_switches(self._variables, len(parts))
+        switches = np.split(held.scopes[which], np.cumsum([len(x) for x in labels])[:-1])
+        scopes = map(np.column_stack, zip(switches, self._scopes, strict=True))
+        groups = [held, *(own_columns(x, variables) for x in scopes), *self._groups]
+        is_off = neutral(held, self._graph.dtype).at[1].set(-np.inf)
         every = [is_off, *(jnp.stack([jnp.zeros_like(x), x]) for x in tables), *self._tables]
         (adjoint,) = self._graph.executor_for(elimination_tree(variables, groups)).adjoints(every, [0])[1]
         return parts[:, 0], adjoint[1] - adjoint[0]

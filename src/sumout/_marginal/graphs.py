@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sumout._base.semiring import finite_max
+from sumout._base.semiring import finite_max, logsumexp
 from sumout._execute.protocol import Executor
 from sumout._graph.factors import FactorGroup
-from sumout._graph.variables import Variables
+from sumout._graph.variables import Block, Variables
 from sumout._plan.tree import EliminationTree
 
 
@@ -55,6 +55,19 @@ def own_columns(scopes: np.ndarray, variables: Variables) -> FactorGroup:
     return FactorGroup(
         scopes, np.arange(len(scopes)), tuple(variables.sizes[scopes[0]].tolist()), len(scopes)
     )
+
+
+def with_switches(variables: Variables, count: int) -> tuple[Variables, FactorGroup]:
+    """With `count` more variables of two states, and a group with a factor on each of those."""
+    ids = len(variables) + np.arange(count, dtype=np.int32)
+    variables = replace(variables, blocks=(*variables.blocks, Block("group", 2, (count,))))
+    return variables, own_columns(ids[:, None], variables)
+
+
+def log_mean(table: Array, adjoint: Array) -> Array:
+    """For each column, the log of the factor's mean under the weights that the other factors give."""
+    axes = tuple(range(table.ndim - 1))
+    return logsumexp(adjoint + table, axes) - logsumexp(adjoint, axes)
 
 
 def neutral(group: FactorGroup, dtype: np.dtype) -> Array:

@@ -16,20 +16,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy import sparse
-from scipy.sparse import csgraph
 
-from sumout._base.arrays import unique_rows
-from sumout._execute.choose import choose_executor
+from sumout._base.arrays import ranks, unique_rows
 from sumout._execute.protocol import Executor
-from sumout._graph.factors import FactorGroup
 from sumout._graph.support import Discrete
-from sumout._graph.variables import DEFAULT_BUDGET, Block
-from sumout._marginal import queries
+from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation, explain
-from sumout._plan.tree import EliminationTree, elimination_tree
+from sumout._marginal.graphs import with_switches
+from sumout._marginal.totals import with_constant
+from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
 
 # Up to this many turns cost too little to be worth the search for an order with a switch for each group.
@@ -118,20 +115,20 @@ class LeaveGroupsOut:
             total = executor.total(values.tables)
         for (i, elements), score in zip(analysis.alone, alone, strict=True):
             scores = scores.at[self._labels[i][elements]].add(score)
-        total = queries._with_constant(executor, values, total)
+        total = with_constant(executor, values, total)
         return total, jnp.where(jnp.isnan(total), np.nan, scores)
 
 
 def _with_switches_inside(logp: Callable[..., Any], labels: Sequence[np.ndarray]) -> Callable[..., Any]:
     """A density of `(z, switches)`, whose only observations are the factors that hold the switches on."""
 
-    def with_switches(variables: tuple[Any, Array], /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+    def switched(variables: tuple[Any, Array], /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         (rest, pointwise), is_on = logp(variables[0], *args, **kwargs), variables[1] == 1
         for own, term in zip(labels, jax.tree.leaves(pointwise), strict=True):
             rest += jnp.where(is_on[own], term.ravel(), 0).sum()
         return rest, jnp.where(is_on, 0, -np.inf)
 
-    return with_switches
+    return switched
 
 
 def _from_switches(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Array]:
@@ -139,7 +136,7 @@ def _from_switches(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Arr
     tables, executor = analysis.whole
     values = tables.evaluate(parameters)[0]
     total, (adjoint,) = executor.adjoints(values.tables, [0])
-    total = queries._with_constant(executor, values, total)
+    total = with_constant(executor, values, total)
     return total, jnp.where(jnp.isnan(total), np.nan, adjoint[1] - adjoint[0])
 
 
@@ -163,15 +160,15 @@ def _cheapest(analysis: Analysis, labels: Sequence[np.ndarray]) -> _Switched:
     if not labels:
         return _Switched(analysis.whole.executor, 0, none, none, none, [])
     firsts = np.concatenate([group.scopes[:, 0] for group in tree.groups[: len(labels)]])
-    parts, part_of_factor = unique_rows(np.stack([_components(tree)[firsts], np.concatenate(labels)], 1))
+    parts, part_of_factor = unique_rows(
+        np.stack([tree.root[tree.node_of[firsts]], np.concatenate(labels)], 1)
+    )
     component = np.unique(parts[:, 0], return_inverse=True)[1]
-    order = np.argsort(component, kind="stable")
-    rank = np.empty(len(parts), int)
-    rank[order] = np.arange(len(parts)) - np.searchsorted(component[order], component[order])
+    rank = ranks(component)
     part_of = np.split(part_of_factor, np.cumsum([len(x) for x in labels])[:-1])
 
     def plan(turn: np.ndarray, switch: np.ndarray) -> _Switched:
-        executor = _with_switches(analysis, [switch[x] for x in part_of], count := int(switch.max()) + 1)
+        executor = _switched_executor(analysis, [switch[x] for x in part_of], count := int(switch.max()) + 1)
         return _Switched(executor, count, parts[:, 1], turn, switch, [turn[x] for x in part_of])
 
     if (turns := int(rank.max()) + 1) > _FEW_TURNS:
@@ -182,21 +179,12 @@ def _cheapest(analysis: Analysis, labels: Sequence[np.ndarray]) -> _Switched:
     return plan(rank, component)
 
 
-def _components(tree: EliminationTree) -> np.ndarray:
-    """The number of each variable's component."""
-    count, children = len(tree.order), np.flatnonzero(tree.parent >= 0)
-    edges = sparse.coo_array((np.ones(len(children)), (children, tree.parent[children])), (count, count))
-    return csgraph.connected_components(edges, directed=False)[1][tree.node_of[:-1]]
-
-
-def _with_switches(analysis: Analysis, switches: Sequence[np.ndarray], count: int) -> Executor:
+def _switched_executor(analysis: Analysis, switches: Sequence[np.ndarray], count: int) -> Executor:
     """Each observation's factor gains a first axis for its switch, and a last group holds them on."""
     tree = analysis.whole.executor.tree
-    ids = len(tree.variables) + np.arange(count, dtype=np.int32)
-    variables = replace(tree.variables, blocks=(*tree.variables.blocks, Block("group", 2, (count,))))
+    variables, held = with_switches(tree.variables, count)
     groups = [
-        replace(group, scopes=np.column_stack([ids[own], group.scopes]), shape=(2, *group.shape))
+        replace(group, scopes=np.column_stack([held.scopes[own], group.scopes]), shape=(2, *group.shape))
         for group, own in zip(tree.groups, switches, strict=False)
     ]
-    groups += [*tree.groups[len(groups) :], FactorGroup(ids[:, None], np.arange(count), (2,), count)]
-    return choose_executor(elimination_tree(variables, groups), analysis.dtype, None, analysis.choice)
+    return analysis.executor_for(elimination_tree(variables, [*groups, *tree.groups[len(groups) :], held]))

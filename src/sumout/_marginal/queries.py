@@ -16,18 +16,18 @@ import numpy as np
 from jax import Array, lax
 
 from sumout import dtypes
-from sumout._base.batching import all_in_batch
-from sumout._base.semiring import finite_or_zero, logsumexp
-from sumout._execute.protocol import Executor
+from sumout._base.semiring import finite_or_zero
+from sumout._discover.discover import Observed
 from sumout._graph.builder import Values
 from sumout._graph.readout import read_states
 from sumout._marginal.analysis import Analysis
 from sumout._marginal.expectation import Statistic, mean_of, tilted
 from sumout._marginal.filtering import Filter
 from sumout._marginal.gradient import with_limits
-from sumout._marginal.graphs import Graph
+from sumout._marginal.graphs import Graph, log_mean
 from sumout._marginal.summations import Summation
 from sumout._marginal.top_k import likeliest
+from sumout._marginal.totals import with_constant
 from sumout._plan.times import Question, with_hidden
 
 type Query = Callable[..., tuple[Array, Any]]
@@ -54,7 +54,7 @@ def _log_total(summation: Summation, *parameters: Array) -> Array:
     again = jax.tree_util.Partial(
         lambda given: tables.evaluate(given)[0].tables, lax.stop_gradient(parameters)
     )
-    return _with_constant(executor, values, executor.total(values.tables, again))
+    return with_constant(executor, values, executor.total(values.tables, again))
 
 
 def marginals(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, list[Array]]:
@@ -62,7 +62,7 @@ def marginals(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, l
     tables, executor = analysis.whole
     values = tables.evaluate(parameters)[0]
     total, probabilities = executor.marginals(values.tables)
-    total = _with_constant(executor, values, total)
+    total = with_constant(executor, values, total)
     shown = probabilities[: len(analysis.traced.lows)]
     return total, [jnp.where(jnp.isfinite(total), p, np.nan) for p in shown]
 
@@ -74,7 +74,7 @@ def states(analysis: Analysis, parameters: Sequence[Array], keys: Array | None) 
         analysis.values_only.evaluate(lax.stop_gradient(parameters))[0],
     )
     total, decoded = executor.mode(values.tables) if keys is None else executor.sample(values.tables, keys)
-    total, kind = _with_constant(executor, values, total), dtypes.default_int()
+    total, kind = with_constant(executor, values, total), dtypes.default_int()
     shown = zip(decoded, analysis.traced.lows, strict=False)
     return total, [jnp.where(jnp.isfinite(total), z, -1).astype(kind) + low for z, low in shown]
 
@@ -141,23 +141,21 @@ def filtered(analysis: Analysis, parameters: Sequence[Array], axis: Static) -> t
 
 def leave_one_out(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Any]:
     """Like the observations' terms: the log density of each, given all the others."""
-    (tables, executor), (kinds, tree) = analysis.whole, jax.tree.flatten(analysis.traced.result[1])
+    tables, executor = analysis.whole
     values, alone = tables.evaluate(parameters)
     total, adjoints = executor.adjoints(values.tables, range(len(analysis.coupled)))
-    total = _with_constant(executor, values, total)
-    scores = [
-        logsumexp(adjoint + table, axes) - logsumexp(adjoint, axes)
-        for adjoint, table in zip(adjoints, values.tables, strict=False)
-        for axes in [tuple(range(table.ndim - 1))]
-    ]
+    total, scores = with_constant(executor, values, total), [*map(log_mean, values.tables, adjoints), *alone]
+    scores = [jnp.where(jnp.isnan(total), np.nan, x) for x in scores]
+    return total, like_observations(analysis, [*analysis.coupled, *analysis.alone], scores)
+
+
+def like_observations(analysis: Analysis, observed: Sequence[Observed], scores: Sequence[Array]) -> Any:
+    """The scores at their elements, in the structure and the shapes of the observations' terms."""
+    kinds, tree = jax.tree.flatten(analysis.traced.result[1])
     results = [jnp.zeros(kind.size, analysis.dtype) for kind in kinds]
-    for (i, elements), score in zip([*analysis.coupled, *analysis.alone], [*scores, *alone], strict=True):
-        results[i] = (
-            results[i].at[elements].set(jnp.where(jnp.isnan(total), np.nan, score), unique_indices=True)
-        )
-    return total, jax.tree.unflatten(
-        tree, [x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True)]
-    )
+    for (i, elements), score in zip(observed, scores, strict=True):
+        results[i] = results[i].at[elements].set(score, unique_indices=True)
+    return jax.tree.unflatten(tree, (x.reshape(kind.shape) for x, kind in zip(results, kinds, strict=True)))
 
 
 def met_infinity(analysis: Analysis, parameters: Sequence[Array]) -> Array:
@@ -173,30 +171,5 @@ def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Graph, Va
 
 def if_posterior[T](analysis: Analysis, values: Values, total: Array | float, answer: T) -> tuple[Array, T]:
     """From the tables' log total, or one that is off by a finite number: the answer, or else NaN."""
-    total = _with_constant(analysis.whole.executor, values, total)
+    total = with_constant(analysis.whole.executor, values, total)
     return total, jax.tree.map(lambda x: jnp.where(jnp.isfinite(total), x, np.nan), answer)
-
-
-def _with_constant(executor: Executor, values: Values, total: Array | float) -> Array:
-    """The tables' log total plus the constant; NaN if an otherwise possible state has a guarded NaN."""
-    total, flags = total + values.constant, []
-    if values.constant_marked is not None:
-        flags.append(values.constant_marked & (total > -np.inf))
-    if any(marked is not None for marked in values.marked):
-        flags.append(_reaches_marked(executor, values) & (values.constant > -np.inf))
-    return total * jnp.where(flags[0] | flags[-1], np.nan, 1).astype(total.dtype) if flags else total
-
-
-def _reaches_marked(executor: Executor, values: Values) -> Array:
-    """Whether a joint state that no table rules out includes a marked entry."""
-    marked = [False if flags is None else flags for flags in values.marked]
-
-    def search() -> Array:
-        scores = [
-            jnp.where(flags, 1, jnp.where(table == -jnp.inf, -jnp.inf, 0)).astype(table.dtype)
-            for table, flags in zip(lax.stop_gradient(values.tables), marked, strict=True)
-        ]
-        return executor.maximum(scores) > 0
-
-    clear = ~jnp.stack([jnp.any(flags) for flags in marked]).any()
-    return lax.cond(all_in_batch(clear), lambda: False, search)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from sumout._base.arrays import take
-from sumout._base.semiring import finite_or_zero, logsumexp
+from sumout._base.semiring import finite_or_zero
 from sumout._discover.discover import Observed
 from sumout._execute.xla.messages import messages
 from sumout._graph.factors import FactorGroup
@@ -23,7 +23,7 @@ from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
 from sumout._marginal.filtering import Filter
-from sumout._marginal.graphs import Graph
+from sumout._marginal.graphs import Graph, log_mean
 from sumout._plan.times import Question, homes, in_order_of, latest_below, message_groups, with_hidden
 from sumout._plan.tree import elimination_tree
 from sumout.errors import SumoutError
@@ -108,15 +108,10 @@ class SoFar:
     def _scores(
         self, names: Sequence[str], analysis: Analysis, graph: Graph, alone: list[Array]
     ) -> dict[str, Array]:
-        kinds, found = analysis.traced.result[1], list(zip(analysis.alone, alone, strict=True))
         slices, observed, tables = self._ahead(names, analysis, graph)
-        for x, table, ahead in zip(observed, tables, slices.log_marginals() if slices else [], strict=True):
-            axes = tuple(range(table.ndim - 1))
-            found.append((x, logsumexp(ahead + table, axes) - logsumexp(ahead, axes)))
-        results = [jnp.zeros(kinds[name].size, analysis.dtype) for name in self._terms]
-        for (i, elements), score in found:
-            results[i] = results[i].at[elements].set(score, unique_indices=True)
-        return {name: results[self._terms.index(name)].reshape(kinds[name].shape) for name in names}
+        scores = [*map(log_mean, tables, slices.log_marginals() if slices else []), *alone]
+        found = queries.like_observations(analysis, [*observed, *analysis.alone], scores)
+        return {name: found[name] for name in names}
 
     def _group_scores(
         self,

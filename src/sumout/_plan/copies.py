@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import members, numbered, ragged_arange
+from sumout._base.arrays import members, numbered, ranks
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 
@@ -47,8 +47,7 @@ def _descriptions(
     variables: Variables, groups: Sequence[FactorGroup], component: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each variable and factor: a number for its role within its component, and that component."""
-    rank = np.empty(len(component), int)
-    rank[np.argsort(component, kind="stable")] = ragged_arange(np.bincount(component))
+    rank = ranks(component)
     parts = [(numbered([rank, variables.sizes[:-1]]), component)]
     for group in groups:
         parts.append((numbered([group.columns, *rank[group.scopes].T]), component[group.scopes[:, 0]]))

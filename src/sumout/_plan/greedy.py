@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from sumout._graph.factors import FactorGroup
+
 # A variable with more neighbours than this is not worth scoring: its table cannot fit any budget.
 _HUB_DEGREE = 48
 
@@ -32,6 +34,17 @@ class Patterned(NamedTuple):
         position[ids] = np.arange(len(ids))
         scopes = position[self.scopes]
         return Patterned(scopes[(scopes >= 0).sum(1) > 1], self.terms)
+
+
+def patterned(groups: Sequence[FactorGroup]) -> list[Patterned]:
+    """A pattern has about one term for each stretch of equal entries along its last axis."""
+    return [
+        Patterned(
+            group.scopes, 1 + int(np.count_nonzero((np.diff(x.entries) != 1) | (np.diff(x.classes) != 0)))
+        )
+        for group in groups
+        if (x := group.pattern) is not None
+    ]
 
 
 class Attempt(NamedTuple):

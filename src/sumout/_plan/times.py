@@ -20,7 +20,8 @@ from sumout._base.arrays import members, ragged_arange, unique_rows
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
 from sumout._plan import greedy
-from sumout._plan.order import Order, _interaction_graph, _runs
+from sumout._plan.interaction import interaction_graph
+from sumout._plan.order import Order
 from sumout._plan.tree import EliminationTree, earliest, tree_of
 from sumout.errors import IntractableError
 
@@ -87,20 +88,16 @@ def in_order_of(times: np.ndarray, best: EliminationTree) -> EliminationTree:
     variables, ids = best.variables, np.arange(len(best.variables))
     if not len(ids):
         return best
-    graph = _interaction_graph(variables, best.groups, ids)
+    graph = interaction_graph(variables, best.groups, ids)
     order = np.lexsort((np.diff(graph.indptr), times))
     limits = greedy.Limits(
         max(_MAX_EXTRA_WORK * best.work, _SMALL_WORK), variables.budget // variables.bytes_for(1)
     )
-    found = greedy.in_order(graph, variables.sizes[ids], _patterned(best.groups), order, limits)
+    found = greedy.in_order(graph, variables.sizes[ids], greedy.patterned(best.groups), order, limits)
     if found.is_complete:
         with contextlib.suppress(IntractableError):
             return tree_of(variables, best.groups, Order(found.order, found.counts, found.neighbours))
     return best
-
-
-def _patterned(groups: Sequence[FactorGroup]) -> list[greedy.Patterned]:
-    return [greedy.Patterned(x.scopes, _runs(x.pattern)) for x in groups if x.pattern is not None]
 
 
 class Source(NamedTuple):
@@ -193,9 +190,10 @@ def plan_slices(best: EliminationTree, times: Sequence[np.ndarray], questions: S
 def _slices(
     tree: EliminationTree, times: Sequence[np.ndarray], questions: Sequence[Question], done: np.ndarray
 ) -> Slices:
-    complete, children = latest_below(tree, done), np.flatnonzero(tree.parent >= 0)
-    root = latest(np.arange(len(complete)), tree.parent[children], children)
-    origin = root * (int(complete.max(initial=0)) + 1)  # Each component has a stretch of keys of its own.
+    complete = latest_below(tree, done)
+    origin = tree.root * (
+        int(complete.max(initial=0)) + 1
+    )  # Each component has a stretch of keys of its own.
     asked = [origin[tree.node_of[x.scopes[:, 0]]] + x.times for x in questions]
     keys = np.unique(np.concatenate(asked))
     sources = []

@@ -11,10 +11,11 @@ from functools import cached_property
 
 import numpy as np
 
-from sumout._base.arrays import ragged_arange
+from sumout._base.arrays import ragged_arange, tops
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
-from sumout._plan.order import Order, choose_order, refusal
+from sumout._plan.interaction import refusal
+from sumout._plan.order import Order, choose_order
 from sumout._plan.sparsity import Placed, Sparsity, find_sparsity, without_patterns
 from sumout.errors import IntractableError
 
@@ -45,6 +46,11 @@ class EliminationTree:
     def parent(self) -> np.ndarray:
         """Each node's parent, or -1 for the root of a component."""
         return earliest(self.scopes[:, 1:])
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """The root of each node's component."""
+        return tops(np.where(self.parent < 0, np.arange(len(self.parent)), self.parent))
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -101,6 +107,10 @@ class EliminationTree:
         """The error for a way to run this tree that holds this many entries."""
         return refusal(self.variables, self.groups, self.widest, entries)
 
+    def require_room(self, entries: int) -> None:
+        if not self.variables.fits(entries):
+            raise self.refusal(entries)
+
 
 def elimination_tree(
     variables: Variables, groups: Sequence[FactorGroup], copies: np.ndarray | None = None
@@ -127,10 +137,9 @@ def tree_of(
         around = around[np.lexsort((around, -variables.sizes[chosen.neighbours], rows))]
     scopes[rows, 1 + ragged_arange(chosen.counts)] = around
     tree = EliminationTree(variables, tuple(groups), chosen.variables, scopes, copies)
-    if has_patterns and not variables.fits(entries := tree.largest_table):
-        raise tree.refusal(entries)
-    if has_patterns and not variables.fits(entries := int(tree.sparsity.entries(tree.sizes).sum())):
-        raise tree.refusal(entries)
+    if has_patterns:
+        tree.require_room(tree.largest_table)
+        tree.require_room(int(tree.sparsity.entries(tree.sizes).sum()))
     return tree
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sumout._base.arrays import Array, broadcast
-from sumout._base.semiring import all_but_each, finite_or_zero, safe_log
+from sumout._base.semiring import all_but_each, segment_logsumexp
 from sumout.algebra import _monoids
 from sumout.algebra._indexing import checked_positions, flat_positions, positions
 from sumout.algebra._monoids import Monoid
@@ -212,8 +212,7 @@ def _segment_reduce(monoid: Monoid, count: int, fill: float, values: Array, segm
     if len(values) == 1:
         return start.at[segments].set(values, unique_indices=True)
     if monoid is _monoids.LOGADDEXP:
-        top = finite_or_zero(start.at[segments].max(lax.stop_gradient(values)))
-        return safe_log(jnp.zeros_like(start).at[segments].add(jnp.exp(values - top[segments]))) + top
+        return segment_logsumexp(values, segments, count)
     order = jnp.argsort(segments)
     last = jnp.full(count, -1).at[segments[order]].max(jnp.arange(len(order)))
     totals = _running(monoid, values[order], segments[order])[last]

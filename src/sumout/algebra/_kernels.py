@@ -4,12 +4,12 @@ import functools
 import math
 
 import jax
-import numpy as np
-from jax import lax
+import jax.numpy as jnp
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape, cut
-from sumout.algebra._monoids import Monoid, Semiring
+from sumout._base.arrays import Array, Shape
+from sumout._base.semiring import all_but_each
+from sumout.algebra._monoids import Monoid, Semiring, merged_last
 from sumout.algebra._names import Layout, lay_out
 from sumout.algebra._products import multiplier
 
@@ -37,25 +37,10 @@ def reduce(monoid: Monoid, axes: Layout, values: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def leave_one_out(monoid: Monoid, axes: Layout, values: Array) -> Array:
-    """For each entry, the product of the others along the axes. No division, so zeros are exact.
-
-    Halves are multiplied up a tree, and each is handed the product of its siblings on the way down.
-    """
-    axis = min(axes)
-    later = [other for other in range(axis, values.ndim) if other not in axes]
-    order, length = [*range(axis), *sorted(axes), *later], math.prod(values.shape[each] for each in axes)
-    moved = lax.transpose(monoid.cast(values), order)
-    level, siblings = moved.reshape(*moved.shape[:axis], length, *moved.shape[axis + len(axes) :]), []
-    while level.shape[axis] > 1:
-        halves = monoid.halves(level, axis)
-        siblings.append((halves, level.shape[axis]))
-        level = monoid.combine(*halves)
-    others = lax.full_like(level, monoid.unit)
-    for halves, length in reversed(siblings):
-        others = cut(
-            lax.concatenate([monoid.combine(others, x) for x in halves[::-1]], axis), axis, 0, length
-        )
-    return lax.transpose(others.reshape(moved.shape), np.argsort(order).tolist())
+    """For each entry, the product of the others along the axes."""
+    others = all_but_each(monoid.combine, monoid.unit, merged_last(monoid.cast(values), axes))
+    others = others.reshape(*others.shape[:-1], *(values.shape[axis] for axis in axes))
+    return jnp.moveaxis(others, tuple(range(-len(axes), 0)), axes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

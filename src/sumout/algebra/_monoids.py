@@ -6,12 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from sumout import dtypes
-from sumout._base.arrays import cut
-from sumout._base.semiring import Axes, Combine, finite_or_zero, logsumexp, safe_log, total
+from sumout._base.semiring import Axes, Combine, finite_or_zero, logsumexp, safe_log
 
 
 def logaddexp(left: Array, right: Array) -> Array:
@@ -38,31 +36,18 @@ class Monoid:
         values = self.cast(values)
         if self.reducer is not None:
             return self.reducer(values, axes)
-        values = _flatten_first(values, axes)
-        while len(values) != 1:
-            values = self.combine(*self.halves(values))
-        return values[0]
-
-    def halves(self, values: Array, axis: int = 0) -> tuple[Array, Array]:
-        """Two equal parts of an axis, padded with the unit."""
-        length = values.shape[axis]
-        half = max(1, (length + 1) // 2)
-        first, second = cut(values, axis, 0, min(half, length)), cut(values, axis, min(half, length), length)
-
-        def padded(part: Array) -> Array:
-            widths = [(0, (half - part.shape[axis]) * (a == axis), 0) for a in range(values.ndim)]
-            return (
-                part if part.shape[axis] == half else lax.pad(part, np.asarray(self.unit, part.dtype), widths)
-            )
-
-        return padded(first), padded(second)
+        values = merged_last(values, axes)
+        while (length := values.shape[-1]) != 1:
+            units = jnp.full((*values.shape[:-1], length % 2 if length else 2), self.unit, values.dtype)
+            values = self.combine(*jnp.split(jnp.concatenate([values, units], -1), 2, -1))
+        return values[..., 0]
 
 
-def _flatten_first(values: Array, axes: Axes) -> Array:
-    """Move the axes to the front, as one."""
+def merged_last(values: Array, axes: Axes) -> Array:
+    """Move the axes to the end, as one."""
     axes = (axes,) if isinstance(axes, int) else axes
-    values = jnp.moveaxis(values, axes, tuple(range(len(axes))))
-    return values.reshape(math.prod(values.shape[: len(axes)]), *values.shape[len(axes) :])
+    values = jnp.moveaxis(values, axes, tuple(range(-len(axes), 0)))
+    return lax.collapse(values, values.ndim - len(axes))
 
 
 def widen(values: Array) -> Array:
@@ -76,27 +61,22 @@ def _inexact(values: Array) -> Array:
     return values if dtypes.is_inexact(values.dtype) else dtypes.as_float(values)
 
 
-def _on_numbers(general: Combine, primitive: Combine) -> Combine:
-    def combine(left: Array, right: Array) -> Array:
-        if left.dtype == right.dtype and left.dtype.kind == "f" and left.ndim == right.ndim:
-            return primitive(left, right)
-        return general(widen(left), widen(right))
-
-    return combine
+def _on_numbers(combine: Combine) -> Combine:
+    return lambda left, right: combine(widen(left), widen(right))
 
 
 def _truth(values: Array) -> Array:
     return dtypes.convert(values, bool)
 
 
-ADD = Monoid("add", _on_numbers(jnp.add, lax.add), 0.0, _inexact, total)
-MUL = Monoid("mul", _on_numbers(jnp.multiply, lax.mul), 1.0, _inexact, jnp.prod)
+ADD = Monoid("add", _on_numbers(jnp.add), 0.0, _inexact, jnp.sum)
+MUL = Monoid("mul", _on_numbers(jnp.multiply), 1.0, _inexact, jnp.prod)
 LOGADDEXP = Monoid("logaddexp", logaddexp, -math.inf, reducer=logsumexp)
 MAXIMUM = Monoid(
-    "max", _on_numbers(jnp.maximum, lax.max), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
+    "max", _on_numbers(jnp.maximum), -math.inf, reducer=functools.partial(jnp.max, initial=-math.inf)
 )
 MINIMUM = Monoid(
-    "min", _on_numbers(jnp.minimum, lax.min), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
+    "min", _on_numbers(jnp.minimum), math.inf, reducer=functools.partial(jnp.min, initial=math.inf)
 )
 OR = Monoid("or_", jnp.logical_or, False, _truth, jnp.any)
 AND = Monoid("and_", jnp.logical_and, True, _truth, jnp.all)

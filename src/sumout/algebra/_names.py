@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax import lax
-
-from sumout._base.arrays import Array, is_known
+from sumout._base.arrays import Array, reshape, transpose
 from sumout.errors import AxisError
 
 type Sizes = Mapping[str, int]
@@ -86,10 +84,7 @@ def lay_out(values: Array, places: Layout, ndim: int) -> Array:
     sizes = dict(zip(places, values.shape, strict=True))
     shape = tuple(sizes.get(axis, 1) for axis in range(ndim))
     order = sorted(range(len(places)), key=places.__getitem__)
-    if is_known(values):
-        return values.transpose(order).reshape(shape)
-    # `lax` traces faster than an array's methods, and stages nothing for an identity.
-    return lax.reshape(lax.transpose(values, order), shape)
+    return reshape(transpose(values, order), shape)
 
 
 def align(values: Array, names: Iterable[str], within: Sequence[str]) -> Array:

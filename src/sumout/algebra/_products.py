@@ -9,7 +9,7 @@ from jax import lax
 
 from sumout._base.arrays import Array
 from sumout._base.batching import all_in_batch
-from sumout._base.semiring import finite_max, safe_log
+from sumout._base.semiring import escaped_underflow, finite_max, safe_log
 from sumout.algebra._monoids import LOG, REAL, Semiring
 
 # No more than about this many products of entries exist at once.
@@ -50,16 +50,15 @@ def _log_multiplier(right: Array) -> Callable[[Array], Array]:
         left_top = finite_max(left, 2)
         weights = _dot(jnp.exp(left - left_top), right_weights)
         # The margin keeps second derivatives, which divide by the square, in range too.
-        large = jnp.isfinite(weights) & (weights >= float(jnp.finfo(weights.dtype).tiny) ** 0.4)
+        floor = float(jnp.finfo(weights.dtype).tiny) ** 0.4
 
-        def zeros_are_true() -> Array:
-            routes = _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))
-            return (large | ((routes == 0) & (weights == 0))).all()
+        def routes(_: Array) -> Array:
+            return _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))
 
         def scaled() -> Array:
             return safe_log(weights) + left_top + right_top.swapaxes(1, 2)
 
-        exact = lax.cond(all_in_batch(large.all()), lambda: True, zeros_are_true)
+        exact = jnp.isfinite(weights).all() & escaped_underflow(weights, floor, lambda: weights, routes)
         return lax.cond(all_in_batch(exact), scaled, lambda: _in_chunks(LOG, left, right))
 
     return multiply

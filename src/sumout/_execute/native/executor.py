@@ -33,8 +33,7 @@ class NativeExecutor:
         if dtype != np.float64:  # The library works on copies, in double precision, of tables and results.
             doubles += 2 * sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
         self._stored = math.ceil(8 * doubles / tree.variables.bytes_for(1))
-        if not tree.variables.fits(self._stored):
-            raise tree.refusal(self._stored)
+        tree.require_room(self._stored)
 
     def cost(self) -> Cost:
         work = int(self.plan.sparsity.work(self.tree.sizes).sum())

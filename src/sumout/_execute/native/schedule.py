@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import numbered, ragged_arange
+from sumout._base.arrays import numbered, ragged_arange, tops
 from sumout._execute.native.inflows import Inflows
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
@@ -229,9 +229,7 @@ def _chains(
     has_children[parent[children]] = True
     for chosen in (children, children[has_children[children]]):
         heir[parent[chosen]] = chosen
-    top = np.where(heir[parent] == np.arange(len(parent)), parent, np.arange(len(parent)))
-    while not np.array_equal(top, higher := top[top]):
-        top = higher
+    top = tops(np.where(heir[parent] == np.arange(len(parent)), parent, np.arange(len(parent))))
     return np.where((np.bincount(top, minlength=len(top)) >= shortest)[top], top, -1)
 
 

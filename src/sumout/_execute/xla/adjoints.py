@@ -15,8 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, broadcast, concatenate, sum_into, take
-from sumout._base.semiring import all_but_each, finite_or_zero, logsumexp, safe_log
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, take
+from sumout._base.semiring import (
+    all_but_each,
+    finite_or_zero,
+    log_sum_into,
+    logsumexp,
+    safe_log,
+    segment_logsumexp,
+)
 from sumout._execute.xla import logspace
 from sumout._execute.xla.chain import Chain, Potentials, flat_index, if_active, spread
 from sumout._execute.xla.potentials import bundles, gathered, joined, laid_out
@@ -123,11 +130,11 @@ def _of_columns(inflow: Inflow, values: Array, adjoint: Array, chain: Chain) -> 
         adjoint = _log_unspread(adjoint, inflow.place, (*shape, adjoint.shape[-1]), chain.axes)
     else:
         tables, positions, strides, targets = gathered(inflow, values, chain)
-        adjoint = take(adjoint, positions) + _all_but_each(tables, positions)
+        adjoint = take(adjoint, positions) + all_but_each(lax.add, 0, tables, positions)
         adjoint = _log_unspread(adjoint, strides, (*shape, len(positions)), chain.axes)
     if inflow.shared is not None:
         return adjoint
-    return take(adjoint, targets) + _all_but_each(take(values, inflow.columns), targets)
+    return take(adjoint, targets) + all_but_each(lax.add, 0, take(values, inflow.columns), targets)
 
 
 def _log_sum_to(values: Array, shape: Shape) -> Array:
@@ -146,21 +153,4 @@ def _log_unspread(tables: Array, place: Array, shape: Shape, axes: Shape) -> Arr
         )[0]
     size, columns = math.prod(shape), shape[-1]
     index = (flat_index(place, axes).clip(max=size // columns - 1) * columns + np.arange(columns)).ravel()
-    top = finite_or_zero(jax.ops.segment_max(lax.stop_gradient(tables).ravel(), index, size))
-    sums = jax.ops.segment_sum(jnp.exp(tables.ravel() - top[index]), index, size)
-    return (safe_log(sums) + top).reshape(shape)
-
-
-def log_sum_into(values: Array, targets: np.ndarray, size: int, unread: float) -> Array:
-    """For each of `size` targets, the log-sum of the columns that go to it, or `unread` if none does."""
-    counts = np.bincount(targets, minlength=size)
-    add = functools.partial(sum_into, columns=np.arange(len(targets)), targets=targets, shape=(size,))
-    if counts.max() == 1:
-        return add(values) if counts.all() else jnp.where(counts > 0, add(values), unread)
-    top = jax.ops.segment_max(jnp.moveaxis(lax.stop_gradient(values), -1, 0), targets, size)
-    top = finite_or_zero(jnp.moveaxis(top, 0, -1))
-    return safe_log(add(jnp.exp(values - take(top, targets)))) + top
-
-
-def _all_but_each(values: Array, groups: np.ndarray) -> Array:
-    return all_but_each(jnp.add, 0, values, groups)
+    return segment_logsumexp(tables.ravel(), index, size).reshape(shape)

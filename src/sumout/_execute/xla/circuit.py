@@ -124,10 +124,7 @@ def _gates(tree: EliminationTree, sparsity: Sparsity) -> Iterator[_Gates]:
         for key, rows in zip(keys, members(which, len(keys)), strict=True):
             sizes, laid, ids = key[1 : 1 + axes], layouts[key[1 + axes :]], alike[rows]
             terms, entries = None if key[0] < 0 else sparsity.terms[key[0]], math.prod(sizes.tolist())
-            if not tree.variables.fits(
-                needed := (entries if terms is None else terms.work) * max(1, inflows)
-            ):
-                raise tree.refusal(needed)
+            tree.require_room((entries if terms is None else terms.work) * max(1, inflows))
             given = sources[own[rows]], items[own[rows]]
             if terms is None:
                 inputs = np.arange(entries).reshape(sizes[0], -1).T.ravel()

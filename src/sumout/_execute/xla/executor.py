@@ -31,7 +31,7 @@ class XlaExecutor:
 
     def __init__(self, tree: EliminationTree, dtype: np.dtype, mesh: Mesh | None = None) -> None:
         self.tree, self.schedule = tree, make_schedule(tree, np.dtype(dtype), mesh)
-        self._require_room(self.schedule.stored)
+        self.tree.require_room(self.schedule.stored)
 
     def cost(self) -> Cost:
         batches, mesh = self.schedule.batches, self.schedule.mesh
@@ -65,7 +65,7 @@ class XlaExecutor:
         return jax.value_and_grad(self.total)(list(tables))
 
     def adjoints(self, tables: Sequence[Array], wanted: Sequence[int]) -> tuple[Array, list[Array]]:
-        self._require_room(self.schedule.stored + stored_for_adjoints(self.schedule))
+        self.tree.require_room(self.schedule.stored + stored_for_adjoints(self.schedule))
         swept = self._forward(tables)
         return swept.total, adjoints(self.schedule, swept, tables, wanted)
 
@@ -76,10 +76,6 @@ class XlaExecutor:
     def sample(self, tables: Sequence[Array], keys: Array) -> tuple[Array, list[Array]]:
         swept = self._forward(lax.stop_gradient(tables))
         return swept.total, jax.vmap(functools.partial(self._decode, swept))(keys)
-
-    def _require_room(self, entries: int) -> None:
-        if not self.tree.variables.fits(entries):
-            raise self.tree.refusal(entries)
 
     def _forward(self, tables: Sequence[Array], maximize: bool = False) -> sweeps.Swept:
         return sweeps.forward(self.schedule, sweeps.from_factors(self.schedule, tables), maximize)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from sumout._base.arrays import concatenate, take, usual_promotion
 from sumout._execute.expanded import full_tables, full_tree
 from sumout._execute.xla import scaled, sweeps
-from sumout._execute.xla.cpu import on_cpu, once, summed
+from sumout._execute.xla.cpu import on_cpu, once
 from sumout._execute.xla.schedule import Schedule, make_schedule
 from sumout._execute.xla.sparse import SparseExecutor
 from sumout._plan.times import message_groups
@@ -31,15 +31,14 @@ def messages(
     full, tables = full_tree(tree, unused), full_tables(tree, unused, tables)
     if tree.sparsity.terms:
         executor = SparseExecutor(full, tree.sparsity, dtype)
-        total, buffer = executor._forward(tables, maximize)
+        total, buffer = executor.forward(tables, maximize)
         return total, [
             take(buffer, executor.circuit.starts[nodes] + np.arange(math.prod(shape)).reshape(*shape, 1))
             for group, nodes in message_groups(tree)
             for shape in [group.stored_shape]
         ]
     schedule = make_schedule(full, np.dtype(dtype), None)
-    if not tree.variables.fits(schedule.stored):
-        raise tree.refusal(schedule.stored)
+    tree.require_room(schedule.stored)
     factors = sweeps.from_factors(schedule, tables)
     total, by_batch = _in_log_space(schedule, factors, True) if maximize else _fastest(schedule, factors)
     results = []
@@ -64,11 +63,8 @@ def _sent(schedule: Schedule, swept: sweeps.Swept) -> tuple[Array, list[Any]]:
         if len((chain := batch.chain).axes) == 1:
             results.append(None)
         elif isinstance(own, scaled.Forward):
-            weights, steady = scaled._all_weights(chain, own)[:-1], jnp.moveaxis(own.steady, -2, 0)
-            sent = summed((chain.length, 1, *chain.message_shape), weights, steady)[:, 0]
-            results.append(
-                _log(once(jnp.moveaxis(sent, 0, -2).ravel())).reshape(*chain.axes[1:], chain.length, -1)
-            )
+            sent = jnp.moveaxis(scaled.sent_messages(chain, own), 0, -2)
+            results.append(_log(once(sent.ravel())).reshape(sent.shape))
         else:
             results.append(jnp.moveaxis(jnp.concatenate([own.incoming[1:], own.message[None]]), 0, -2))
     return swept.total, results
@@ -95,7 +91,7 @@ def _in_log_space(schedule: Schedule, factors: sweeps.Factors, maximize: bool = 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fastest(schedule: Schedule, factors: sweeps.Factors) -> tuple[Array, list[Any]]:
-    return sweeps._scaled_if_exact(schedule, factors, None, lambda _, swept: _sent(schedule, swept))
+    return sweeps.scaled_if_exact(schedule, factors, None, lambda _, swept: _sent(schedule, swept))
 
 
 @_fastest.defjvp

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import members, ragged_arange, unique_rows
+from sumout._base.arrays import members, ragged_arange, tops, unique_rows
 
 # Padding this many table entries costs less than one more batch in the compiled program.
 _FREE_PADDING = 4096
@@ -59,9 +59,7 @@ def _hanging_paths(parent: np.ndarray, nodes: np.ndarray) -> _Paths:
     itself, has_parent = np.arange(len(nodes)), parent[nodes] >= 0
     above = np.where(has_parent, np.searchsorted(nodes, parent[nodes]), itself)
     children = np.bincount(above[has_parent], minlength=len(nodes))
-    top = np.where(children[above] == 1, above, itself)
-    while not np.array_equal(top, jumped := top[top]):
-        top = jumped
+    top = tops(np.where(children[above] == 1, above, itself))
     hanging = np.zeros(len(nodes), bool)
     hanging[top[children == 0]] = True
     chosen = np.flatnonzero(hanging[top])

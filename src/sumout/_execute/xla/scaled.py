@@ -15,8 +15,7 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, Shape, contract, cut, pad, sum_to
-from sumout._base.batching import all_in_batch
-from sumout._base.semiring import finite_or_zero
+from sumout._base.semiring import escaped_underflow, finite_or_zero
 from sumout._execute.xla.chain import Chain, Potentials, if_active, spread
 from sumout._execute.xla.cpu import on_cpu, once, reduced, summed
 
@@ -141,19 +140,25 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     floor = 4 * math.prod(chain.axes) * float(limits.tiny) / float(limits.eps)
     possible = lax.optimization_barrier(potentials.varying > -jnp.inf)  # So the logs need not be kept.
 
-    def zeros_are_true() -> Array:
-        shape = (chain.length, 1, *chain.message_shape)
-        sent = summed(shape, _all_weights(chain, swept)[:-1], jnp.moveaxis(swept.steady, -2, 0))[:, 0]
-        large = jax.vmap(if_active, (0, 0, None))(chain.active, sent >= floor, True)
+    def sums() -> Array:
+        return jax.vmap(if_active, (0, 0, None))(chain.active, sent_messages(chain, swept), np.inf)
+
+    def routes(large: Array) -> Array:
         received = jnp.concatenate([jnp.ones_like(large[:1]), large[:-1]])
         reached = jax.vmap(lambda message: spread(message, chain.link, chain.axes))(received)
         reached &= jnp.moveaxis(possible, -2, 0)
-        allowed = jnp.moveaxis(potentials.steady > -jnp.inf, -2, 0)
-        routes = summed(shape, reached.astype(dtype), allowed.astype(dtype))
-        return (large | (routes[:, 0] == 0)).all()
+        return _sent(chain, reached.astype(dtype), (potentials.steady > -jnp.inf).astype(dtype))
 
-    all_large = all_in_batch((swept.least >= floor).all())
-    return jnp.isfinite(swept.offset).all() & lax.cond(all_large, lambda: True, zeros_are_true)
+    return jnp.isfinite(swept.offset).all() & escaped_underflow(swept.least, floor, sums, routes)
+
+
+def sent_messages(chain: Chain, swept: Forward) -> Array:
+    """Each position's message, of (length, *message axes, paths), up to a factor."""
+    return _sent(chain, _all_weights(chain, swept)[:-1], swept.steady)
+
+
+def _sent(chain: Chain, weights: Array, steady: Array) -> Array:
+    return summed((chain.length, 1, *chain.message_shape), weights, jnp.moveaxis(steady, -2, 0))[:, 0]
 
 
 def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:

@@ -12,10 +12,17 @@ from jax import lax
 from jax.tree_util import Partial
 
 from sumout._base.arrays import Array, index_dtype, usual_promotion
-from sumout._base.semiring import finite_or_zero, logsumexp, safe_log
+from sumout._base.semiring import (
+    all_but_each,
+    finite_or_zero,
+    log_sum_into,
+    logsumexp,
+    safe_log,
+    segment_logsumexp,
+    segment_weights,
+)
 from sumout._base.text import counted
 from sumout._execute.protocol import Cost
-from sumout._execute.xla.adjoints import log_sum_into
 from sumout._execute.xla.circuit import Loop, make_circuit
 from sumout._execute.xla.logspace import draw
 from sumout._execute.xla.sweeps import derivative
@@ -52,18 +59,6 @@ def _added(values: Array, index: Array, terms: Array) -> Array:
     return values.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _exponentials(logs: Array, segments: Array, count: int) -> tuple[Array, Array, Array]:
-    """Weights that peak at 1 in each segment; and by segment, their sum and the log of what was taken out."""
-    top = finite_or_zero(jax.ops.segment_max(lax.stop_gradient(logs).ravel(), segments.ravel(), count))
-    weights = jnp.exp(logs - _read(top, segments))
-    return weights, _added(jnp.zeros_like(top), segments, weights), top
-
-
-def _log_sums(logs: Array, segments: Array, count: int) -> Array:
-    _, sums, top = _exponentials(logs, segments, count)
-    return safe_log(sums) + top
-
-
 class SparseExecutor:
     """An `Executor` for any backend, on one device. Raises IntractableError if it would exceed the budget."""
 
@@ -79,9 +74,9 @@ class SparseExecutor:
         self._stored = 2 * int(self._ends[-1]) + sum(
             x.reads.size + 2 * x.per_step + x.items.size for x in loops
         )
-        self._require_room(self._stored)
+        self.tree.require_room(self._stored)
         self._roots = self.circuit.starts[np.flatnonzero(tree.parent < 0)]
-        self._total = jax.custom_jvp(lambda tables: self._forward(tables)[0])
+        self._total = jax.custom_jvp(lambda tables: self.forward(tables)[0])
         self._total.defjvp(self._total_jvp, symbolic_zeros=True)
 
     def cost(self) -> Cost:
@@ -99,14 +94,14 @@ class SparseExecutor:
 
     @usual_promotion()
     def _total_jvp(self, primals: Any, tangents: Any) -> tuple[Array, Array]:
-        total, buffer = self._forward(*primals)
+        total, buffer = self.forward(*primals)
         return total, derivative(total, [self._by_group(self._backward(buffer, by_state=False))], tangents)
 
     def maximum(self, tables: Sequence[Array]) -> Array:
-        return self._forward(lax.stop_gradient(tables), maximize=True)[0]
+        return self.forward(lax.stop_gradient(tables), maximize=True)[0]
 
     def marginals(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
-        blocks, (total, buffer) = self.tree.variables.blocks, self._forward(tables)
+        blocks, (total, buffer) = self.tree.variables.blocks, self.forward(tables)
         stops = np.cumsum([math.prod(block.shape) * block.size for block in blocks])
         parts = jnp.split(self._backward(buffer, by_state=True)[self._ends[-1] :], stops)
         return total, [x.reshape(*block.shape, block.size) for x, block in zip(parts, blocks, strict=False)]
@@ -115,16 +110,12 @@ class SparseExecutor:
         return jax.value_and_grad(self.total)(list(tables))
 
     def mode(self, tables: Sequence[Array]) -> tuple[Array, list[Array]]:
-        total, buffer = self._forward(lax.stop_gradient(tables), maximize=True)
+        total, buffer = self.forward(lax.stop_gradient(tables), maximize=True)
         return total, self._decode(buffer, None)
 
     def sample(self, tables: Sequence[Array], keys: Array) -> tuple[Array, list[Array]]:
-        total, buffer = self._forward(lax.stop_gradient(tables))
+        total, buffer = self.forward(lax.stop_gradient(tables))
         return total, jax.vmap(functools.partial(self._decode, buffer))(keys)
-
-    def _require_room(self, entries: int) -> None:
-        if not self.tree.variables.fits(entries):
-            raise self.tree.refusal(entries)
 
     def _bases(self, loop: Loop) -> np.ndarray:
         """Where each inflow starts in the buffer, which has the messages and then the tables' columns."""
@@ -159,7 +150,7 @@ class SparseExecutor:
         given = (*by_gate, bases, circuit.copies[loop.gates].astype(self.dtype), rows)
         return lax.scan(advance, start, given, reverse=reverse)
 
-    def _forward(self, tables: Sequence[Array], maximize: bool = False) -> tuple[Array, Array]:
+    def forward(self, tables: Sequence[Array], maximize: bool = False) -> tuple[Array, Array]:
         """log Z, and the buffer. Each message peaks at zero, which keeps its differences accurate."""
 
         def advance(buffer: Array, step: _Step, _: None) -> tuple[Array, Array]:
@@ -167,7 +158,7 @@ class SparseExecutor:
             if maximize:
                 message = jax.ops.segment_max(logs.ravel(), step.outputs.ravel(), count)
             else:
-                message = _log_sums(logs, step.outputs, count)
+                message = segment_logsumexp(logs, step.outputs, count)
             message = message.reshape(step.message.shape)[:, :-1]
             offset = message.max(1, keepdims=True)
             buffer = buffer.at[step.message[:, :-1]].add(message - finite_or_zero(offset), mode="drop")
@@ -192,7 +183,7 @@ class SparseExecutor:
         firsts = end + np.cumsum(sizes) - sizes
 
         def retreat(loop: Loop, marginals: Array, step: _Step, row: Any) -> tuple[Array, None]:
-            weights, sums, _ = _exponentials(_summed(step.inflows(buffer)), step.outputs, step.message.size)
+            weights, sums, _ = segment_weights(_summed(step.inflows(buffer)), step.outputs, step.message.size)
             joint = (
                 weights * step.of_message(marginals, 0) / _read(jnp.where(sums == 0, 1, sums), step.outputs)
             )
@@ -216,15 +207,18 @@ class SparseExecutor:
         groups, starts = self.tree.groups, np.full(len(self._sizes) + 1, -1)
         distinct = np.unique(np.array(wanted, int))
         ends = self._messages + np.cumsum([0, *(self._sizes[i] * len(groups[i].scopes) for i in distinct)])
-        self._require_room(self._stored + int(ends[-1]))
-        starts[distinct], (total, buffer) = ends[:-1], self._forward(tables)
+        self.tree.require_room(self._stored + int(ends[-1]))
+        starts[distinct], (total, buffer) = ends[:-1], self.forward(tables)
 
         def retreat(most: int, adjoints: Array, step: _Step, row: Any) -> tuple[Array, None]:
             inflows, after = step.inflows(buffer), step.of_message(adjoints, -np.inf)
             mass = logsumexp(_summed(inflows) + after, 1)[:, None]
-            others = _all_but_each(inflows) + (after + safe_log(step.copies) - finite_or_zero(mass))[:, None]
+            others = all_but_each(lax.add, 0, inflows.swapaxes(1, 2)).swapaxes(1, 2)
+            others += (after + safe_log(step.copies) - finite_or_zero(mass))[:, None]
             lanes = np.arange(step.bases.size).reshape(*step.bases.shape, 1) * most
-            own = _log_sums(others, lanes + step.reads, lanes.size * most).reshape(*step.bases.shape, most)
+            own = segment_logsumexp(others, lanes + step.reads, lanes.size * most).reshape(
+                *step.bases.shape, most
+            )
             index = jnp.where(
                 np.arange(most) < row[1][..., None], row[0][..., None] + np.arange(most), ends[-1]
             )
@@ -242,7 +236,7 @@ class SparseExecutor:
         found = {}
         for i, values in zip(distinct.tolist(), jnp.split(adjoints, ends)[1:], strict=False):
             by_factor = values.reshape(-1, self._sizes[i]).T.reshape(*groups[i].stored_shape, -1)
-            found[i] = log_sum_into(by_factor, groups[i].columns, groups[i].width, -np.inf)
+            found[i] = log_sum_into(by_factor, groups[i].columns, groups[i].width)
         return total, [found[i] for i in wanted]
 
     def _decode(self, buffer: Array, key: Array | None) -> list[Array]:
@@ -284,10 +278,3 @@ def _summed(inflows: Array) -> Array:
     return (
         functools.reduce(jnp.add, jnp.unstack(inflows, axis=1)) if inflows.shape[1] <= 8 else inflows.sum(1)
     )
-
-
-def _all_but_each(inflows: Array) -> Array:
-    """For each inflow the sum of the others, from the left and from the right, with nothing subtracted."""
-    padded = jnp.pad(inflows, ((0, 0), (1, 1), (0, 0)))
-    left = lax.associative_scan(jnp.add, padded[:, :-2], axis=1)
-    return left + lax.associative_scan(jnp.add, padded[:, 2:], reverse=True, axis=1)

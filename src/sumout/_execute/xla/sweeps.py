@@ -101,7 +101,7 @@ def _backward(schedule: Schedule, factors: Factors, swept: Swept) -> tuple[Array
     return swept.total, of_factors[::-1]
 
 
-def _scaled_if_exact[T](
+def scaled_if_exact[T](
     schedule: Schedule, factors: Factors, again: Again, finish: Callable[[Factors, Swept], T]
 ) -> T:
     """`finish` of the scaled sweep, or of the one in log space if that underflows."""
@@ -135,7 +135,7 @@ def _scaled_if_exact[T](
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def posterior(schedule: Schedule, factors: Factors, again: Again) -> tuple[Array, list[Potentials]]:
     """log Z, and the marginals in the shapes of the factors."""
-    return _scaled_if_exact(schedule, factors, again, functools.partial(_backward, schedule))
+    return scaled_if_exact(schedule, factors, again, functools.partial(_backward, schedule))
 
 
 @posterior.defjvp
@@ -153,7 +153,7 @@ def _posterior_jvp(schedule: Schedule, primals: Any, tangents: Any) -> Any:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def log_total(schedule: Schedule, factors: Factors, again: Again) -> Array:
     """log Z: the log of the sum, over all joint states, of the product of the factors."""
-    return _scaled_if_exact(schedule, factors, again, lambda _, swept: swept.total)
+    return scaled_if_exact(schedule, factors, again, lambda _, swept: swept.total)
 
 
 @functools.partial(log_total.defjvp, symbolic_zeros=True)
