@@ -45,8 +45,8 @@ class _WithDerived(SummedTerms):
             {**base.latents, **derived},
             [*base.coupled, *derived],
             {**base.places, **{name: f"`{name}`" for name in derived}},
-            base._inferred,
-            Settings(**base._off_mesh),
+            base.inferred,
+            Settings(**base.off_mesh),
             windows={},
         )
 

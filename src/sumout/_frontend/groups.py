@@ -1,6 +1,6 @@
 """Groups of observations to leave out together, from the user's labels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,25 @@ class Groups(NamedTuple):
     def name(self) -> str:
         """Of the one score that all the variables share."""
         return "+".join(self.of)
+
+
+def grouped_by(
+    by: Any, var_names: Any, named: Callable[[Any], list[str]], axes: Callable[[str], Collection[str]]
+) -> dict[str, Any]:
+    """The observed variables to score, each with its own part of `by`: labels, the name of an axis, or None.
+
+    `named` checks the user's names of observed variables, and gives all for None. `axes` gives the names of
+    one's axes, which are its dims or its plates.
+    """
+    if isinstance(by, Mapping):
+        if var_names is not None:
+            raise ValueError("The keys of `by` already name the observed variables. Leave out `var_names`.")
+        own = {named(name)[0]: labels for name, labels in by.items()}
+        return {name: own[name] for name in named(None) if name in own}
+    names = named(var_names)
+    if isinstance(by, str) and var_names is None:
+        names = [name for name in names if by in axes(name)] or names
+    return dict.fromkeys(names, by)
 
 
 def labels_for(name: str, labels: Any, shape: tuple[int, ...]) -> np.ndarray:

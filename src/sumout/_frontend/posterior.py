@@ -13,6 +13,8 @@ from sumout._frontend.batches import map_draws
 from sumout._frontend.groups import Groups
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._frontend.windows import until_stable
+from sumout._marginal.leave_groups_out import LeaveGroupsOut
+from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout.errors import ImpossibleModelError
 
 type Results = dict[str, np.ndarray]
@@ -46,31 +48,45 @@ class AtEachDraw:
     def marginals(self, names: Sequence[str]) -> Results:
         """The probabilities have a last axis over each variable's `Latent.values`."""
 
-        def shown(parameters: Any, _: Array) -> tuple[Arrays, Array]:
+        def shown(parameters: Any) -> Arrays:
             found = self.summed.marginal.marginals(parameters)
-            return _unless_nan({name: found[name] for name in names})
+            return {name: found[name] for name in names}
 
-        return self._map(shown, "Finding marginals")
+        return self.map(shown, "Finding marginals")
 
-    def leave_one_out(self, observed: Sequence[str]) -> Results:
-        def scores(summed: SummedTerms) -> Results:
-            pointwise = summed.leave_one_out(observed)
-            return replace(self, summed=summed)._map(
-                lambda x, _: _unless_nan(pointwise(x)), "Leaving one out", pointwise.explain, observed
-            )
+    def scores(self, observed: Sequence[str], groups: Groups | None = None) -> Results:
+        """Like these terms: each observation's log density given all the others.
 
-        return until_stable(self.summed, self.parameters, scores)
+        With `groups` there is one result, under their name, with a last axis over their labels.
+        """
 
-    def leave_groups_out(self, groups: Groups) -> np.ndarray:
-        """The scores have a last axis over `groups.labels`."""
+        def within(summed: SummedTerms) -> Results:
+            draws, logp = replace(self, summed=summed), summed.apart(observed)
+            if groups is None:
+                each = LeaveOneOut(logp, summed.states, **summed.off_mesh)
+                return draws.map(each, "Leaving one out", each.explain, observed)
+            joint = LeaveGroupsOut(logp, summed.states, groups.of, len(groups.labels), **summed.off_mesh)
+            return draws.map(lambda x: {groups.name: joint(x)}, "Leaving groups out", joint.explain, observed)
 
-        def scores(summed: SummedTerms) -> Results:
-            found = summed.leave_groups_out(groups)
-            return replace(self, summed=summed)._map(
-                lambda x, _: _unless_nan({"": found(x)}), "Leaving groups out", found.explain, list(groups.of)
-            )
+        return until_stable(self.summed, self.parameters, within)
 
-        return until_stable(self.summed, self.parameters, scores)[""]
+    def map(
+        self,
+        query: Callable[[Any], Arrays],
+        description: str,
+        explain: Callable[[Any], Any] | None = None,
+        observed: Sequence[str] = (),
+    ) -> Results:
+        """A query of the parameters at each draw. It must give NaN where there is no posterior.
+
+        `explain` is that of the query's own sum, if it has one, which also holds the `observed` terms.
+        """
+
+        def flagged(parameters: Any, _: Array) -> tuple[Arrays, Array]:
+            results = query(parameters)
+            return results, _everywhere(~jnp.isnan(x) for x in results.values())
+
+        return self._map(flagged, description, explain, observed)
 
     def term_shapes(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         return self.summed.term_shapes(names, self._one(0))
@@ -112,9 +128,7 @@ class AtEachDraw:
         if not exists.all():
             first = int(np.argmin(exists))
             summed.verify(self._one(first))
-            reason = summed.why_not_finite(
-                self._one(first), list(dict.fromkeys([*summed.coupled, *observed]))
-            )
+            reason = summed.why_not_finite(self._one(first), summed.coupled_and(observed))
             raise ImpossibleModelError(
                 f"There is no posterior at {self.place(first)}: {reason or 'a term is not finite'}. Check "
                 "that the draws are of this model and these data."
@@ -124,7 +138,3 @@ class AtEachDraw:
 
 def _everywhere(flags: Iterable[Array]) -> Array:
     return jnp.array([own.all() for own in flags], bool).all()
-
-
-def _unless_nan(results: Arrays) -> tuple[Arrays, Array]:
-    return results, _everywhere(~jnp.isnan(x) for x in results.values())

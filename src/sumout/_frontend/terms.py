@@ -5,7 +5,7 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
@@ -16,12 +16,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from sumout import dtypes
-from sumout._frontend.groups import Groups
 from sumout._frontend.supports import Latent
 from sumout._graph.support import Discrete
 from sumout._graph.variables import DEFAULT_BUDGET
-from sumout._marginal.leave_groups_out import LeaveGroupsOut
-from sumout._marginal.leave_one_out import LeaveOneOut
 from sumout._marginal.marginal import Marginal
 from sumout._marginal.partial import reword_what_fits
 from sumout._marginal.unbounded.density import UnboundedDensity
@@ -58,16 +55,16 @@ class SummedTerms(abc.ABC):
         settings: Settings,
         windows: Mapping[str, range] | None = None,
     ) -> None:
-        self.coupled, self.places, self._inferred, self._settings = coupled, places, inferred, settings
-        self._off_mesh = {name: x for name, x in settings._asdict().items() if name != "mesh"}
+        self.coupled, self.places, self.inferred, self._settings = coupled, places, inferred, settings
+        self.off_mesh = {name: x for name, x in settings._asdict().items() if name != "mesh"}
         self._sum_over(latents, windows)
 
     def _sum_over(self, latents: Mapping[str, Latent], windows: Mapping[str, range] | None) -> None:
         self.is_settled, windows = windows is not None, windows or {}
         self.latents = {name: x._replace(values=windows.get(name, x.values)) for name, x in latents.items()}
-        self._states = {name: latent.states for name, latent in self.latents.items()}
+        self.states = {name: latent.states for name, latent in self.latents.items()}
         watched = {name: x.unbounded for name, x in latents.items() if x.is_watched and not self.is_settled}
-        self.marginal = Marginal(self._log_density, self._states | watched, **self._settings._asdict())
+        self.marginal = Marginal(self._log_density, self.states | watched, **self._settings._asdict())
 
     def _log_density(self, z: Arrays, parameters: Any) -> Array:
         return self.total(self.terms(self.coupled, z, parameters))
@@ -94,7 +91,7 @@ class SummedTerms(abc.ABC):
         cut = {name: x for name, x in self.latents.items() if x.limits}
         if isinstance(own := self.marginal._density, UnboundedDensity) and len(own.leaves) == len(cut):
             return own
-        support = self._states | {name: x.unbounded for name, x in cut.items()}
+        support = self.states | {name: x.unbounded for name, x in cut.items()}
         return UnboundedDensity(self._log_density, support, *self._settings) if cut else None
 
     @property
@@ -137,24 +134,23 @@ class SummedTerms(abc.ABC):
 
     def summed(self, logp: Callable[..., Array], **more: Discrete) -> Marginal:
         """Another density's sum over the same states, and over any `more`."""
-        return Marginal(logp, self._states | more, **self._off_mesh)
+        return Marginal(logp, self.states | more, **self.off_mesh)
 
-    def leave_one_out(self, observed: Sequence[str]) -> LeaveOneOut:
-        return LeaveOneOut(self._apart(observed), self._states, **self._off_mesh)
-
-    def leave_groups_out(self, groups: Groups) -> LeaveGroupsOut:
-        logp = self._apart(list(groups.of))
-        return LeaveGroupsOut(logp, self._states, groups.of, len(groups.labels), **self._off_mesh)
-
-    def _apart(self, observed: Sequence[str]) -> Callable[[Arrays, Any], tuple[Array, Arrays]]:
-        """The log density as the total of the other terms, and these ones element by element."""
+    def apart(
+        self, observed: Collection[str], without: Collection[str] = ()
+    ) -> Callable[[Arrays, Any], tuple[Array, Arrays]]:
+        """The log density as the total of the other terms, and the `observed` ones element by element."""
+        names = [name for name in self.coupled_and(observed) if name not in without]
 
         def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
-            terms = self.terms(list(dict.fromkeys([*self.coupled, *observed])), z, parameters)
+            terms = self.terms(names, z, parameters)
             pointwise = {name: terms.pop(name) for name in observed}
             return self.total(terms), pointwise
 
         return logp
+
+    def coupled_and(self, observed: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys([*self.coupled, *observed]))
 
     def term_shapes(self, names: Sequence[str], parameters: Any) -> dict[str, tuple[int, ...]]:
         with self.precision():
@@ -180,7 +176,7 @@ class SummedTerms(abc.ABC):
             reword_what_fits(
                 error, lambda names: self.how_to_sum_only([x for x in self.latents if x in names])
             )
-            if inferred := [x for x in self._inferred if not error.refusal or x in error.refusal.arrays]:
+            if inferred := [x for x in self.inferred if not error.refusal or x in error.refusal.arrays]:
                 name = max(inferred, key=lambda name: len(self.latents[name].values))
                 values = self.latents[name].values
                 error.add_note(

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from sumout._frontend.groups import Groups
-from sumout._frontend.posterior import AtEachDraw, Results, _unless_nan
+from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._frontend.windows import until_stable
 from sumout._marginal.so_far import Evidence, SoFar
@@ -42,36 +41,25 @@ class Timeline:
             )
         return self._map(lambda model: model.marginals(names), "Filtering", summed)
 
-    def scores(self, observed: Sequence[str]) -> Results:
-        return self._scores(lambda model: model.scores(observed))
-
-    def group_scores(self, groups: Groups) -> np.ndarray:
-        """The scores have a last axis over `groups.labels`."""
+    def scores(self, observed: Sequence[str], groups: Groups | None = None) -> Results:
+        """As `AtEachDraw.scores`, but given only the evidence of earlier steps."""
 
         def ask(model: SoFar) -> Callable[[Any], Arrays]:
-            scores = model.group_scores(groups.of, len(groups.labels))
-            return lambda parameters: {"": scores(parameters)}
+            if groups is None:
+                return model.scores(observed)
+            joint = model.group_scores(groups.of, len(groups.labels))
+            return lambda parameters: {groups.name: joint(parameters)}
 
-        return self._scores(ask)[""]
-
-    def _scores(self, ask: Ask) -> Results:
         return until_stable(
             self.draws.summed, self.draws.parameters, functools.partial(self._map, ask, "Scoring each step")
         )
 
     def _map(self, ask: Ask, description: str, summed: SummedTerms) -> Results:
-        names = [x for x in dict.fromkeys([*summed.coupled, *self.evidence]) if x not in self.unread]
-
-        def logp(z: Arrays, parameters: Any) -> tuple[Array, Arrays]:
-            terms = summed.terms(names, z, parameters)
-            evidence = {name: terms.pop(name) for name in self.evidence}
-            return summed.total(terms), evidence
-
-        model = SoFar(logp, summed._states, self.steps, self.evidence, **summed._off_mesh)
-        answer, draws = ask(model), replace(self.draws, summed=summed)
+        logp = summed.apart(self.evidence, without=self.unread)
+        model = SoFar(logp, summed.states, self.steps, self.evidence, **summed.off_mesh)
         try:
-            return draws._map(
-                lambda x, _: _unless_nan(answer(x)), description, model.explain, list(self.evidence)
+            return replace(self.draws, summed=summed).map(
+                ask(model), description, model.explain, [*self.evidence]
             )
         except IntractableError as error:
             if events := [term.place for term in self.evidence.values() if term.has_events]:

@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 from sumout import dtypes
 from sumout._frontend.barren import find_barren
 from sumout._ir.intervals import Interval, intervals
-from sumout.numpyro._handlers import Call, Message, Visitor, is_reverse_scan, latent_shape, run_apart
+from sumout.numpyro._handlers import Call, Message, Visitor, is_reverse_scan, run_apart, zeros_for
 from sumout.numpyro._mass import normalized
 from sumout.numpyro._tracing import TracedModel
 
@@ -81,10 +81,7 @@ def draw_barren(
         elif name in values and msg["type"] != "plate":
             return jax.tree.map(jnp.asarray, values[name])
         elif msg["type"] == "sample" and msg["value"] is None:
-            is_discrete = msg["fn"].support.is_discrete
-            return jnp.zeros(
-                latent_shape(msg), dtypes.default_int() if is_discrete else dtypes.default_float()
-            )
+            return zeros_for(msg)
         return None
 
     backwards = _Backwards(call.model)

@@ -22,6 +22,7 @@ class Context:
     """The handlers that are active now, from the innermost out."""
 
     def __init__(self) -> None:
+        # NumPyro has no public list of them. A message sent to ask would use up keys, and enter traces.
         self.handlers = primitives._PYRO_STACK[::-1]
         factor = {"type": "sample", "name": "summed_out", "fn": dist.Unit(0.0), "is_observed": True}
         factor |= {"value": np.zeros(0), "infer": {"is_auxiliary": True}, "cond_indep_stack": []}

@@ -46,15 +46,6 @@ def _layers(fn: Any) -> Iterator[Any]:
         yield from _layers(fn.base_dist)
 
 
-def _innermost(fn: Any) -> Any:
-    return list(_layers(fn))[-1]
-
-
-def family(fn: Any) -> str:
-    fn = _innermost(fn)
-    return family(fn.parts[-1]) if isinstance(fn, Steps) else type(fn).__name__
-
-
 def base_constraint(fn: Any) -> Any:
     support = fn.support
     return support.base_constraint if isinstance(support, constraints.independent) else support
@@ -87,7 +78,7 @@ def limits(fn: Any, ndim: int) -> dict[str, Any]:
     else:
         sides = {"low": "lower_bound", "high": "upper_bound"}
         found = {side: getattr(support, name) for side, name in sides.items() if hasattr(support, name)}
-    found |= _covering_components(_innermost(fn), ndim)
+    found |= _covering_components([*_layers(fn)][-1], ndim)
     if not found:
         return {"other": [x for x in jax.tree.leaves(support) if isinstance(x, jax.Array)]}
     return {side: np.reshape(x, (1,) * (ndim - np.ndim(x)) + np.shape(x)) for side, x in found.items()}

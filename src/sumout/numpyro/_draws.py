@@ -101,7 +101,7 @@ class Draws:
                 windows[name] = range(least, latent.window.stop)
         return replace(found, summed=found.summed.within(windows)) if windows else found
 
-    def at_each_of(self, names: list[str] | None) -> tuple[AtEachDraw, list[str]]:
+    def at_each_of(self, names: Iterable[str] | None) -> tuple[AtEachDraw, list[str]]:
         """For the probabilities of these sites; and their names, in a list."""
         summed, traced = self.summed, self.summed.traced
         names = list(summed.latents if names is None else names)

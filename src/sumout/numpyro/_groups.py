@@ -1,27 +1,24 @@
 """Read `by`: which group each observation of a NumPyro model is in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from sumout._base.arrays import along
 from sumout._frontend.groups import Groups, labels_for, read_groups
+from sumout.numpyro._keywords import as_names
 from sumout.numpyro._tracing import Site
 
 
-def grouped_by(observed: Sequence[Site], by: Any, were_named: bool) -> dict[str, Any]:
-    """The observed sites to leave out, each with its own plate or labels."""
-    names = [site.name for site in observed]
-    if isinstance(by, Mapping):
-        if were_named:
-            raise ValueError("The keys of `by` already name the observed sites. Leave out `var_names`.")
-        if unknown := sorted(set(by).difference(names)):
-            raise ValueError(f"`by` names {unknown}, but the observed sites are {names}.")
-        return {name: by[name] for name in names if name in by}
-    if isinstance(by, str) and not were_named:
-        names = [site.name for site in observed if by in site.plates] or names
-    return dict.fromkeys(names, by)
+def observed_named(sites: Mapping[str, Site], names: str | Iterable[str] | None) -> list[str]:
+    """The observed sites of these names, by default all, in the model's order."""
+    every = [name for name, site in sites.items() if site.is_observed and not site.is_factor]
+    if (wanted := as_names(names)) is None:
+        return every
+    if unknown := sorted(set(wanted).difference(every)):
+        raise ValueError(f"`var_names` or `by` names {unknown}, but the observed sites are {every}.")
+    return [name for name in every if name in wanted]
 
 
 def groups_of(sites: Mapping[str, Site], by: Mapping[str, Any], shapes: Mapping[str, Any]) -> Groups:

@@ -66,6 +66,12 @@ def latent_shape(msg: Message) -> tuple[int, ...]:
     return tuple(msg["fn"].shape(msg["kwargs"]["sample_shape"]))
 
 
+def zeros_for(msg: Message) -> jax.Array:
+    """A stand-in for a latent site whose value does not matter."""
+    is_discrete = msg["fn"].support.is_discrete
+    return jnp.zeros(latent_shape(msg), dtypes.default_int() if is_discrete else dtypes.default_float())
+
+
 def _wrap_bodies(msg: Message, wrap: Callable[[Any], Any]) -> None:
     """A `scan` or `cond` hides its bodies from the handlers around it, so these are wrapped directly."""
     bodies = (0,) if is_scan(msg) else (1, 2)

@@ -1,9 +1,13 @@
-"""Options that share their keywords with the model's own arguments."""
+"""Read the options of the public functions, which share their keywords with the model's own arguments."""
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+
+def as_names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
 def own_keyword(model: Callable[..., Any], kwargs: dict[str, Any], name: str) -> Any:

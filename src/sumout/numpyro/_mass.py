@@ -19,7 +19,7 @@ _FAMILIES = ("numpyro.distributions.discrete", "numpyro.distributions.conjugate"
 def log_masses(fn: Any) -> list[Array] | None:
     """Terms that add up to the log of each batch element's total probability, or None if that is unknown."""
     if isinstance(fn, Steps):
-        parts = _of_all(fn.parts, mixed=True)
+        parts = _of_all(fn.parts)
         return parts and [x.sum() for x in parts]
     if isinstance(fn, dist.MaskedDistribution | dist.ExpandedDistribution | dist.Independent):
         parts = log_masses(fn.base_dist) or []
@@ -28,13 +28,13 @@ def log_masses(fn: Any) -> list[Array] | None:
         elif isinstance(fn, dist.Independent):
             parts = [x.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0))) for x in parts]
     elif isinstance(fn, dist.MixtureSameFamily):
-        parts = [x.sum(-1) for x in _of_all([fn.component_distribution], mixed=True) or []]
+        parts = [x.sum(-1) for x in _of_all([fn.component_distribution]) or []]
     elif isinstance(fn, dist.MixtureGeneral):
-        parts = _of_all(fn.component_distributions, mixed=True) or []
+        parts = _of_all(fn.component_distributions) or []
     elif type(fn).__module__ not in _FAMILIES:
         return None
     elif isinstance(fn, discrete.ZeroInflatedProbs | discrete.HurdleProbs):
-        parts = _of_all([fn.base_dist], mixed=True) or []
+        parts = _of_all([fn.base_dist]) or []
         parts = parts and parts + _of_parameters(fn)
     else:
         parts = [jnp.zeros(()), *_of_parameters(fn)]
@@ -45,10 +45,10 @@ def _spread(x: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(x, np.broadcast_shapes(x.shape, shape))
 
 
-def _of_all(fns: Any, mixed: bool = False) -> list[Array] | None:
+def _of_all(fns: Any) -> list[Array] | None:
     """A mixture's total is not the product of its components', unless each is zero or one."""
     found = [log_masses(fn) for fn in fns]
-    if None in found or (mixed and any(map(_is_unnormalized, jax.tree.leaves(fns, _is_unnormalized)))):
+    if None in found or any(map(_is_unnormalized, jax.tree.leaves(fns, _is_unnormalized))):
         return None
     return [x for own in found for x in own or ()]
 

@@ -18,6 +18,7 @@ from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context
 from sumout.numpyro._diagnosis import SummedOut
 from sumout.numpyro._handlers import Call
+from sumout.numpyro._keywords import as_names
 from sumout.numpyro._outer import run_for_caller
 from sumout.numpyro._summed import Options, SummedModel
 from sumout.numpyro._tracing import Input, kind_of, survey, trace_model
@@ -65,8 +66,7 @@ def marginalize(
     """
     if not callable(model):
         raise TypeError(f"The model must be a function, not {model!r:.60}.")
-    names = None if var_names is None else (var_names,) if isinstance(var_names, str) else tuple(var_names)
-    supports = read_supports(support)
+    names, supports = as_names(var_names), read_supports(support)
     if isinstance(model, MarginalModel):  # One sum over the sites of both calls keeps their structure.
         earlier, model = model.options, model.model
         names = None if names is None or earlier.var_names is None else (*earlier.var_names, *names)

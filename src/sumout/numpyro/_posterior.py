@@ -1,108 +1,26 @@
 """The discrete sites' posterior, and leave-one-out densities, at each draw of the other sites."""
 
+import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 from sumout import dtypes
+from sumout._frontend.groups import grouped_by
+from sumout._frontend.posterior import AtEachDraw
 from sumout._frontend.supports import Supports
-from sumout._frontend.windows import TRIAL, Named, sample_within_windows
+from sumout._frontend.timeline import Timeline, filtered_at
 from sumout.errors import IntractableError
 from sumout.numpyro._draws import Draws
 from sumout.numpyro._feedback import check_leave_one_out
-from sumout.numpyro._groups import grouped_by, groups_of
-from sumout.numpyro._handlers import Call, FullData
-from sumout.numpyro._keywords import own_keyword
-from sumout.numpyro._model import MarginalModel, as_marginal
+from sumout.numpyro._groups import groups_of, observed_named
+from sumout.numpyro._keywords import as_names, own_keyword
+from sumout.numpyro._model import as_marginal
 from sumout.numpyro._timeline import timeline
-from sumout.numpyro._tracing import survey
-
-
-def sample(
-    model: Callable[..., Any],
-    key: Array,
-    *args: Any,
-    num_warmup: int = 1000,
-    num_samples: int = 1000,
-    num_chains: int = 4,
-    support: Supports | None = None,
-    progress_bar: bool = True,
-    **kwargs: Any,
-) -> dict[str, Array]:
-    """Run NumPyro's NUTS on the marginal model, and then `recover`. Divergences give a warning.
-
-    Args:
-        model: the original model, or what `marginalize` made of it, whose options then apply.
-        key: a JAX random key.
-        *args: the model's arguments, with `**kwargs`.
-        num_warmup: the steps of adaptation in each chain.
-        num_samples: the draws of each chain.
-        num_chains: they run side by side if JAX has that many devices, and otherwise in turn.
-        support: as for `marginalize`.
-        progress_bar: whether to show one.
-
-    Returns:
-        The draws of each latent and deterministic site, of shape `(num_chains, num_samples, ...)`.
-
-    Raises:
-        IntractableError: if the sum needs more than the memory budget, or a count's posterior has no end.
-
-    Examples:
-        >>> import jax, numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
-        >>> def model(y):
-        ...     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([3]))
-        ...     numpyro.sample("y", dist.Normal(numpyro.sample("shift", dist.Normal()) * z), obs=y)
-        >>> options = dict(num_warmup=100, num_samples=100, num_chains=1, progress_bar=False)
-        >>> sumout.numpyro.sample(model, jax.random.key(0), np.array([0.1, 2.3, 1.9]), **options)["z"].shape
-        (1, 100, 3)
-    """
-    for_sampler, for_states = jax.random.split(dtypes.require_key(key))
-    marginal = as_marginal(model, support)
-    marginal = MarginalModel(FullData(marginal.model), marginal.options)
-
-    def start() -> Any:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # The counts, drawn from their prior, may be impossible.
-            first = handlers.substitute(handlers.seed(marginal.model, key), substitute_fn=init_to_uniform)
-            sites = handlers.trace(first).get_trace(*call.args, **call.kwargs)
-        point = {name: sites[name]["value"] for name, own in inputs.items() if own.is_required}
-        return Draws(marginal, point, args, kwargs, False, needed=()).parameters()
-
-    def run(windows: Named, is_trial: bool) -> tuple[tuple[MCMC, Draws], Any]:
-        settled = (
-            MarginalModel(marginal.model, marginal.options._replace(windows=windows)) if windows else marginal
-        )
-        shape = (1, TRIAL.draws) if is_trial else (num_chains, num_samples)
-        mcmc = MCMC(
-            NUTS(settled, max_tree_depth=TRIAL.depth) if is_trial else NUTS(settled),
-            num_warmup=TRIAL.tune if is_trial else num_warmup,
-            num_samples=shape[1],
-            num_chains=shape[0],
-            chain_method="parallel" if jax.local_device_count() >= shape[0] else "sequential",
-            progress_bar=progress_bar and not is_trial,
-        )
-        mcmc.run(for_sampler, *args, **kwargs)
-        draws = Draws(
-            settled, mcmc.get_samples(group_by_chain=True), args, kwargs, progress_bar, shape, needed=()
-        )
-        return (mcmc, draws), draws.parameters()
-
-    call, inputs = survey(Call(marginal.model, args, kwargs))
-    required = {name: own for name, own in inputs.items() if own.is_required}
-    (mcmc, draws), _ = sample_within_windows(marginal.summed(call, required)[0], start, run)
-    if divergences := int(mcmc.get_extra_fields()["diverging"].sum()):
-        warnings.warn(
-            f"{divergences} steps diverged, so the draws may miss part of the posterior.", stacklevel=2
-        )
-    return draws.drawn(for_states)
 
 
 def recover(
@@ -206,11 +124,60 @@ def marginals(
         >>> found["total"].round(2).tolist()
         [0.25, 0.5, 0.25]
     """
-    names = own_keyword(model, kwargs, "var_names")
-    names = None if names is None else [names] if isinstance(names, str) else list(names)
+    names = as_names(own_keyword(model, kwargs, "var_names"))
     draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
     return draws.shaped(draws.with_derived(at_each, shown).marginals(shown))
+
+
+def filtered(
+    model: Callable[..., Any],
+    samples: Mapping[str, Any],
+    *args: Any,
+    support: Supports | None = None,
+    progress_bar: bool = True,
+    **kwargs: Any,
+) -> dict[str, Array]:
+    """Like `marginals`, but a site of a `scan` is given only the observations up to its own step.
+
+    The draws of the other sites stay as they are. An observation outside the scan counts from the latest step
+    of the sites that it reads. A `factor` counts at its step if it is in the scan, and is otherwise part of
+    the prior, which counts whole. Observations may feed later terms, as in an autoregression.
+
+    The arguments are those of `marginals`, whose `var_names` applies too. A site outside the scan, such as a
+    label of all steps, is given every observation.
+
+    Returns:
+        For each site, probabilities of shape `(*draws, steps, ..., values)`.
+
+    Raises:
+        ValueError: if none of the sites is in a scan.
+        SumoutError: if one event of an observed site spans several steps.
+
+    Examples:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist, sumout.numpyro
+        >>> from numpyro.contrib.control_flow import scan
+        >>> def model(seen):
+        ...     def step(before, value):
+        ...         z = numpyro.sample("z", dist.Bernoulli(0.5 + 0.4 * before))
+        ...         numpyro.sample("seen", dist.Bernoulli(0.5 * z), obs=value)
+        ...         return z, None
+        ...     scan(step, 0, seen)
+        >>> found = sumout.numpyro.filtered(model, {}, np.array([0, 1]), progress_bar=False)
+        >>> [round(float(p), 2) for p in found["z"][:, 1]]
+        [0.33, 1.0]
+    """
+    names = as_names(own_keyword(model, kwargs, "var_names"))
+    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
+    at_each, shown = draws.at_each_of(names)
+
+    def along(own: AtEachDraw) -> Timeline:
+        found = timeline(draws.call, draws.summed, draws.with_derived(own, shown))
+        if found.steps.keys().isdisjoint(shown):
+            raise ValueError(f"None of {shown!s:.200} is in a scan, so none has steps. Use `marginals`.")
+        return found
+
+    return draws.shaped(filtered_at(at_each, along, shown)[0])
 
 
 def log_likelihood(
@@ -257,30 +224,17 @@ def log_likelihood(
     if not isinstance(given_past, bool | np.bool_ | None):
         raise TypeError(f"`given_past` must be True, for the steps of the scan, not {given_past!r:.60}.")
     draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
-    summed = draws.summed
-    observed = [name for name, site in summed.traced.sites.items() if site.is_observed and not site.is_factor]
-    if var_names is not None:
-        wanted = [var_names] if isinstance(var_names, str) else list(var_names)
-        if unknown := sorted(set(wanted).difference(observed)):
-            raise ValueError(f"`var_names` names {unknown}, but the observed sites are {observed}.")
-        observed = [name for name in observed if name in wanted]
-    if by is not None:
-        by = grouped_by([summed.traced.sites[name] for name in observed], by, var_names is not None)
-        observed = list(by)
-    posterior = draws.at_each(observed)
-    groups = None if by is None else groups_of(summed.traced.sites, by, posterior.term_shapes(observed))
+    summed, sites = draws.summed, draws.summed.traced.sites
+    labels = grouped_by(by, var_names, functools.partial(observed_named, sites), lambda x: sites[x].plates)
+    posterior = draws.at_each(observed := list(labels))
+    groups = None if by is None else groups_of(sites, labels, posterior.term_shapes(observed))
     if given_past:
-        along = timeline(draws.call, summed, posterior, observed)
-        return draws.shaped(
-            along.scores(observed) if groups is None else {groups.name: along.group_scores(groups)}
-        )
+        return draws.shaped(timeline(draws.call, summed, posterior, observed).scores(observed, groups))
     check_leave_one_out(draws.call, summed, jax.tree.map(lambda x: x[0], draws.values), observed)
     try:
-        if groups is None:
-            return draws.shaped(posterior.leave_one_out(observed))
-        return draws.shaped({groups.name: posterior.leave_groups_out(groups)})
+        return draws.shaped(posterior.scores(observed, groups))
     except IntractableError as error:
-        if events := [str(summed.traced.sites[n]) for n in observed if summed.traced.sites[n].event_dim]:
+        if events := [str(sites[name]) for name in observed if sites[name].event_dim]:
             error.add_note(
                 f"Each event of {', '.join(events)} is left out whole. If its elements are separate "
                 "observations, use a `plate` in place of `to_event`."

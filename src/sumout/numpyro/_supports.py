@@ -99,9 +99,8 @@ def _propagated(traced: TracedModel, name: str, known: Mapping[str, Discrete]) -
 
 
 def _outermost(extremes: Mapping[str, Bounds]) -> Bounds:
-    return extremes["low"][0] if "low" in extremes else -math.inf, extremes["high"][
-        1
-    ] if "high" in extremes else math.inf
+    endless = -math.inf, math.inf
+    return extremes.get("low", endless)[0], extremes.get("high", endless)[1]
 
 
 def _covering(bounds: Bounds, shape: tuple[int, ...]) -> Discrete:

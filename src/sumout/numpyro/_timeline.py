@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sumout._base.arrays import along
 from sumout._frontend.posterior import AtEachDraw
 from sumout._frontend.timeline import Timeline
 from sumout._marginal.so_far import Evidence
@@ -21,7 +22,7 @@ def timeline(call: Call, model: SummedModel, draws: AtEachDraw, observed: Sequen
     """Of the summed sites, the terms that read them, and those of the `observed` sites."""
     summed, traced, evidence, unread = draws.summed, model.traced, {}, []
     rows = _steps_of_rows(call, traced)
-    names = [name for name in dict.fromkeys([*summed.coupled, *observed]) if name not in summed.latents]
+    names = [name for name in summed.coupled_and(observed) if name not in summed.latents]
     if rows.keys().isdisjoint([*summed.latents, *names]):
         raise ValueError(
             "The steps are those of `numpyro.contrib.control_flow.scan`, but neither the discrete sites nor "
@@ -49,7 +50,7 @@ def timeline(call: Call, model: SummedModel, draws: AtEachDraw, observed: Sequen
 
 
 def _spread(steps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.broadcast_to(steps.reshape(-1, *[1] * (len(shape) - 1)), shape)
+    return np.broadcast_to(along(steps, 0, len(shape)), shape)
 
 
 def _steps_of_rows(call: Call, traced: TracedModel) -> dict[str, np.ndarray]:

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from sumout import dtypes
 from sumout._base.paths import argument_paths
 from sumout._ir.closure import detach
 from sumout._ir.compare import same_program
 from sumout._ir.program import Program, flatten
 from sumout._ir.source import current_origin, describe
-from sumout.numpyro._distributions import family, has_plain_bounds, is_zero_beyond_limits, limits, mask_of
+from sumout.numpyro._distributions import has_plain_bounds, is_zero_beyond_limits, limits, mask_of
 from sumout.numpyro._handlers import (
     Call,
     Message,
@@ -29,6 +28,7 @@ from sumout.numpyro._handlers import (
     is_subsample,
     latent_shape,
     run_apart,
+    zeros_for,
 )
 from sumout.numpyro._mass import log_masses
 
@@ -48,7 +48,6 @@ class Site:
     """What is static about a sample site."""
 
     name: str
-    family: str
     event_dim: int
     is_observed: bool
     is_factor: bool
@@ -99,9 +98,8 @@ def _inputs(call: Call) -> dict[str, Input]:
     def visit(name: str, msg: Message) -> Any:
         if msg["type"] != "sample" or msg["value"] is not None:
             return None
-        is_discrete = msg["fn"].support.is_discrete
-        found[name] = Input(None, is_discrete, is_required=True)
-        return jnp.zeros(latent_shape(msg), dtypes.default_int() if is_discrete else dtypes.default_float())
+        found[name] = Input(None, msg["fn"].support.is_discrete, is_required=True)
+        return zeros_for(msg)
 
     def run() -> None:
         visitor = Visitor(visit)
@@ -224,7 +222,6 @@ def _describe(site: Message, origin: Any, full_sizes: Mapping[str, int]) -> Site
     frames = [frame for frame in site["cond_indep_stack"] if frame.name in full_sizes]
     return Site(
         name=site["name"],
-        family=family(site["fn"]),
         event_dim=site["fn"].event_dim,
         is_observed=site["is_observed"],
         is_factor=bool(site["infer"].get("is_auxiliary")) and site["is_observed"],

@@ -85,7 +85,8 @@ class NonFiniteGradients:
             self.highest = np.append(value, point)
 
 
-def _parameters(summation: Summation, flat: Any) -> list[Any]:
+def parameters_in(summation: Summation, flat: Any) -> list[Any]:
+    """The parameters of the sum, in their shapes and dtypes, from one vector."""
     parts = split(flat, summation.shapes)
     return [x.astype(dtype) for x, dtype in zip(parts, summation.dtypes, strict=True)]
 
@@ -99,7 +100,7 @@ class _Widening:
         self._chosen: tuple[Sums, Windows] | None = None
 
     def __call__(self, flat: np.ndarray) -> np.ndarray:
-        parameters = _parameters(self._summation, flat)
+        parameters = parameters_in(self._summation, flat)
         sums, windows = self._chosen = self._chosen or self._choose(parameters)
         total, *gradient = sums.value_and_gradient(windows, parameters, self._active)
         given = dict(zip(self._active, gradient, strict=True))
@@ -133,7 +134,7 @@ class Evaluator(Remote):
         return type(self), (self.summation,)
 
     def _total(self, flat: Array) -> Array:
-        return self.summation.marginal(_parameters(self.summation, flat))
+        return self.summation.marginal(parameters_in(self.summation, flat))
 
     def _hessian_times(self, flat: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self._total), [flat], [direction])[1]
@@ -146,7 +147,7 @@ class Evaluator(Remote):
 
     @in_parent
     def verify(self, flat: np.ndarray) -> None:
-        self.summation.verify(_parameters(self.summation, flat))
+        self.summation.verify(parameters_in(self.summation, flat))
 
     @in_parent
     def value_and_gradient(self, flat: np.ndarray) -> np.ndarray:
@@ -157,7 +158,7 @@ class Evaluator(Remote):
         if not self._has_started:
             self._has_started = True
             if not np.isfinite(result[0]):
-                reason = self.summation.why_not_finite(_parameters(self.summation, flat))
+                reason = self.summation.why_not_finite(parameters_in(self.summation, flat))
                 names = listed(self.summation.joint.summed)
                 warnings.warn(
                     f"The sum over {names} is not finite at its first point: {reason}.", stacklevel=1

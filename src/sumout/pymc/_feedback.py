@@ -22,9 +22,9 @@ from sumout._frontend.feedback import fed_by_copy, refuse_feedback
 from sumout.pymc._graphs import ON_HOST, as_plain, described
 
 
-def check_leave_one_out(model: pm.Model, observed: Sequence[Variable]) -> None:
+def check_leave_one_out(model: pm.Model, names: Sequence[str]) -> None:
     """An observation may feed a term through its variable, its `pm.Data`, a recurrence, or a copy."""
-    named = set(model.basic_RVs)
+    named, observed = set(model.basic_RVs), [model[name] for name in names]
     reads = {rv.name: _read_by(rv.owner.inputs, named) for rv in model.basic_RVs}
     reads |= {x.name: _read_by([x], named) for x in model.potentials}
     places = {name: described(model[name]) for name in reads}

@@ -15,30 +15,19 @@ from sumout.pymc._graphs import ON_HOST, as_plain, listed, shapes_of
 from sumout.pymc._joint import Names, variables_named
 
 
-def grouped_by(model: pm.Model, by: Any, names: Names | None) -> dict[Variable, Any]:
-    """The observed variables to leave out, each with its own dim or labels."""
-    every = list(model.observed_RVs)
-
-    def named(names: Names) -> list[Variable]:
-        return variables_named(model, names, every, "an observed variable")
-
-    if isinstance(by, Mapping):
-        if names is not None:
-            raise ValueError("The keys of `by` already name the observed variables. Leave out `var_names`.")
-        own = {named(name)[0]: labels for name, labels in by.items()}
-        return {rv: own[rv] for rv in every if rv in own}
-    if names is None and _is_dim(model, by):
-        return dict.fromkeys([rv for rv in every if by in _dims(model, rv)] or every, by)
-    return dict.fromkeys(every if names is None else named(names), by)
+def observed_named(model: pm.Model, names: Names | None) -> list[str]:
+    """The observed variables of these names, by default all, in the model's order."""
+    every = model.observed_RVs
+    found = every if names is None else variables_named(model, names, every, "an observed variable")
+    return [rv.name for rv in found]
 
 
-def groups_of(model: pm.Model, by: Mapping[Variable, Any], shapes: Mapping[str, tuple[int, ...]]) -> Groups:
+def groups_of(model: pm.Model, by: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Groups:
     """`shapes` has those of the variables' terms."""
     labels = {}
-    for rv, own in by.items():
-        whole, is_observed = on_grid(model, rv, shapes[rv.name])
-        found = _labels(model, whole, own, is_observed.shape)[is_observed]
-        labels[rv.name] = found.reshape(shapes[rv.name])
+    for name, own in by.items():
+        whole, is_observed = on_grid(model, model[name], shapes[name])
+        labels[name] = _labels(model, whole, own, is_observed.shape)[is_observed].reshape(shapes[name])
     return read_groups(labels)
 
 
@@ -83,7 +72,7 @@ def _coordinate(model: pm.Model, dim: str) -> pd.Index:
     return pd.Index(labels, tupleize_cols=False)
 
 
-def _dims(model: pm.Model, variable: Variable) -> list[str]:
+def dims_of(model: pm.Model, variable: Variable) -> list[str]:
     whole = _with_missing(model, variable)
     return list(model.named_vars_to_dims.get((variable if whole is None else whole).name, ()))
 
@@ -96,7 +85,7 @@ def _with_missing(model: pm.Model, variable: Variable) -> Variable | None:
 
 
 def _labels(model: pm.Model, variable: Variable, by: Any, shape: tuple[int, ...]) -> np.ndarray:
-    dims = _dims(model, variable)[: len(shape)]  # Any further ones lie within an event.
+    dims = dims_of(model, variable)[: len(shape)]  # Any further ones lie within an event.
     if _is_dim(model, by):
         if by not in dims:
             raise ValueError(
@@ -109,7 +98,7 @@ def _labels(model: pm.Model, variable: Variable, by: Any, shape: tuple[int, ...]
         if (name := getattr(by, "name", by)) not in data:
             choices = listed([repr(own) for own in (*model.coords, *data)], 12) or "none"
             raise ValueError(f"`by` names {name!r}, which is no dim or data of the model. It has {choices}.")
-        by, own = as_plain(data[name]).eval(mode=ON_HOST), _dims(model, data[name])
+        by, own = as_plain(data[name]).eval(mode=ON_HOST), dims_of(model, data[name])
     else:
         own = list(map(str, by.dims)) if isinstance(by, xr.DataArray) else []
     if own and set(own) <= set(dims):

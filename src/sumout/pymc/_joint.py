@@ -76,9 +76,8 @@ class Joint:
         return self.settings.mesh
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "settings": self.settings._replace(mesh=None)
-        }  # Devices belong to their process.
+        # Devices belong to their process.
+        return vars(self) | {"settings": self.settings._replace(mesh=None)}
 
 
 class JointOp(Op):
@@ -169,6 +168,15 @@ def _shared(graphs: Iterable[Variable]) -> list[SharedVariable]:
     return [x for x in found if isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)]
 
 
+def log_densities(model: pm.Model) -> tuple[dict[Variable, Variable], dict[Variable, Variable]]:
+    """A new input for each free variable, on its own scale; and each variable's term as a graph of those."""
+    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    # Copies, because two variables may observe the same data.
+    every = values | {rv: model.rvs_to_values[rv].copy() for rv in model.observed_RVs}
+    by_value = conditional_logp(every, warn_rvs=False)
+    return values, {rv: by_value[value] for rv, value in every.items()}
+
+
 def read_joint(
     model: pm.Model,
     summed: list[Variable],
@@ -186,12 +194,8 @@ def read_joint(
         variables_named(model, name, summed, "a summed-out variable")[0].name: values
         for name, values in with_families(read_supports(support), [rv.name for rv in summed]).items()
     }
-    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    values, terms = log_densities(model)
     observed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
-    # Copies, because two variables may observe the same data.
-    keys = {rv: value.copy() for rv, value in observed.items()}
-    by_value = conditional_logp(values | keys, warn_rvs=False)
-    terms = {rv: by_value[value] for rv, value in (values | keys).items()}
     potentials = replace_rvs_by_values(model.potentials, rvs_to_values=values | observed)
     terms.update(zip(model.potentials, potentials, strict=True))
 

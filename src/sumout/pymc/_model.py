@@ -206,7 +206,9 @@ def _refuse_early(marginal: pm.Model, evaluators: Evaluators) -> None:
 
 def parameters_at(marginal: pm.Model, joint: Joint, point: dict[str, Any]) -> list[Any]:
     """The parameters of the sum at a point of the sampler's space."""
-    parameters = marginal.replace_rvs_by_values(_parameters(marginal, joint))
-    return marginal.compile_fn(
-        parameters, inputs=marginal.value_vars, mode=ON_HOST, on_unused_input="ignore"
-    )(point)
+    return at_point(marginal, marginal.replace_rvs_by_values(_parameters(marginal, joint)), point)
+
+
+def at_point(model: pm.Model, outputs: list[Variable], point: dict[str, Any]) -> list[Any]:
+    """The values of graphs of the model's value variables."""
+    return model.compile_fn(outputs, inputs=model.value_vars, mode=ON_HOST, on_unused_input="ignore")(point)

@@ -20,7 +20,7 @@ from pytensor.xtensor.basic import XOp
 
 from sumout.pymc._evaluator import Evaluator, join, split
 from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
-from sumout.pymc._joint import Joint, JointOp, sum_in
+from sumout.pymc._joint import Joint, JointOp
 from sumout.pymc._summation import Summation
 from sumout.pytensor._registry import Conversion, plans
 from sumout.pytensor._trace import Call, NeedsHostError
@@ -202,10 +202,6 @@ class HessianProduct(SummedOut):
             jnp.asarray(v, x.dtype) for v, x in zip(inputs[self.data.stop :], continuous, strict=True)
         ]
         return jax.jvp(jax.grad(function), [continuous], [directions])[1]
-
-
-def holds_sum(potential: Variable) -> bool:
-    return sum_in(potential) is not None
 
 
 @plans(Sum, SumAndGradient, HessianProduct)

@@ -23,11 +23,7 @@ def require_rows(summed: Summation) -> None:
     """Refuse a minibatch whose rows do not each have variables of their own."""
     if not (summed.joint.minibatch and (observed := summed.joint.minibatch.observed)):
         return
-    parameters = list(map(jax.ShapeDtypeStruct, summed.shapes, summed.dtypes))
-    z = {name: jax.ShapeDtypeStruct(x.shape, int) for name, x in summed.latents.items()}
-    with summed.precision():
-        terms = jax.eval_shape(lambda z, x: summed.terms(observed, z, x), z, parameters)
-    lengths = {x.shape[:1] for x in terms.values()}
+    lengths = {shape[:1] for shape in summed.term_shapes(observed, summed.kinds).values()}
     if len(lengths) > 1 or () in lengths:
         raise biased(f"the terms of {', '.join(summed.places[x] for x in observed)} share no axis of rows")
     ((rows,),) = lengths
@@ -35,19 +31,19 @@ def require_rows(summed: Summation) -> None:
         if rows not in latent.shape:
             raise biased(f"{summed.places[name]} has the shape {latent.shape}, and a batch has {rows} rows")
     try:
-        linked = _linked_rows(summed, observed, rows, parameters)
+        linked = _linked_rows(summed, observed, rows)
     except TracedStructureError as error:
         raise biased("the batch decides which of those variables a row reads") from error
     if linked:
         raise biased(f"those variables link the rows {linked[0]} and {linked[1]} of a batch")
 
 
-def _linked_rows(summed: Summation, names: Sequence[str], rows: int, parameters: Sequence[Any]) -> list[int]:
+def _linked_rows(summed: Summation, names: Sequence[str], rows: int) -> list[int]:
     """Rows, along the first axis of the named terms, that summed variables link. Empty if there are none.
 
     Each row's terms are made to read a switch of their own. Linked rows have theirs in one component.
     """
-    support = read_support([Discrete(2, rows), {name: x.states for name, x in summed.latents.items()}], "z")
+    support = read_support([Discrete(2, rows), summed.states], "z")
     count = len(support.leaves)
 
     def logp(*inputs: Any) -> Any:
@@ -64,8 +60,8 @@ def _linked_rows(summed: Summation, names: Sequence[str], rows: int, parameters:
         graph = GraphBuilder(
             support.variables(int(min(summed.joint.settings.memory_budget, 2**62))), dtypes.default_float()
         )
-        lows, program = [x.low for x in support.leaves], trace(logp, [*states, *parameters])
-        groups = discover(program, graph, lows, ["a batch"] * len(parameters)).groups
+        lows, program = [x.low for x in support.leaves], trace(logp, [*states, *summed.kinds])
+        groups = discover(program, graph, lows, ["a batch"] * len(summed.kinds)).groups
     edges = [np.stack([x.scopes[:, :-1].ravel(), x.scopes[:, 1:].ravel()]) for x in groups]
     ends, size = np.concatenate([np.zeros((2, 0), int), *edges], 1), len(graph.variables)
     _, labels = connected_components(coo_array((np.ones(ends.shape[1]), tuple(ends)), (size, size)))

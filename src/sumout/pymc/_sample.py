@@ -17,6 +17,7 @@ from pymc.util import RandomState, get_random_generator
 from sumout._frontend.terms import Settings
 from sumout._frontend.windows import TRIAL, Named, sample_within_windows
 from sumout._graph.variables import DEFAULT_BUDGET
+from sumout.pymc._at_draws import Posterior
 from sumout.pymc._draws import Draws
 from sumout.pymc._evaluator import Evaluator, NonFiniteGradients
 from sumout.pymc._joint import (
@@ -30,7 +31,6 @@ from sumout.pymc._joint import (
 )
 from sumout.pymc._model import marginal_model, parameters_at
 from sumout.pymc._op import Evaluators, register_backends
-from sumout.pymc._posterior import Posterior
 from sumout.pymc._recorded import record_ranges
 from sumout.pymc._sampling import results
 from sumout.pymc._sampling.diagnosis import warn_of_gradients

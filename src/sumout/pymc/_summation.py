@@ -29,7 +29,7 @@ _FAILURE_WEIGHT = 1e15
 
 
 class Summation(SummedTerms):
-    """The parameters are a list in the order of `joint.parameters`, with these `shapes` and `dtypes`.
+    """The parameters are a list in the order of `joint.parameters`. `kinds` has their `shapes` and `dtypes`.
 
     Trace the terms and call `marginal` under `precision()`.
     """
@@ -49,7 +49,7 @@ class Summation(SummedTerms):
         super().__init__(latents, joint.terms, joint.places, inferred, joint.settings, joint.windows)
         self.shapes = [shapes[name] for name in joint.parameters]
         self.dtypes = [np.dtype(draws[name].type.dtype) for name in joint.parameters]
-        self._kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
+        self.kinds = list(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
         self._ragged = ranges.ragged or any(
             x.is_given or -np.inf in (x.limits or ()) for x in latents.values()
         )
@@ -103,18 +103,20 @@ class Summation(SummedTerms):
 
     def explain(self) -> Explanation:
         """Plan the sum, which refuses an intractable one."""
-        return with_left_out(self.from_shapes(self.marginal.explain, self._kinds), self.joint.barren)
+        return with_left_out(self.from_shapes(self.marginal.explain, self.kinds), self.joint.barren)
 
     # Checks that raise: indices out of range, and asserts.
 
     @functools.cached_property
     def may_fail(self) -> bool:
         """False if every state passes every check, whatever the parameters are."""
+
         # The extra variable makes a factor even of a count that reads no other.
-        probe = self.summed(
-            lambda z, parameters: z["/"] * self._traced(_without(z, "/"), parameters)[1], **{"/": Discrete(2)}
-        )
-        return self.from_shapes(probe.explain, self._kinds).factors > 0
+        def failures(z: Arrays, parameters: list[Array]) -> Array:
+            return z["/"] * self._traced({name: z[name] for name in self.latents}, parameters)[1]
+
+        probe = self.summed(failures, **{"/": Discrete(2)})
+        return self.from_shapes(probe.explain, self.kinds).factors > 0
 
     @functools.cached_property
     def worst_state(self) -> Callable[[list[Array]], tuple[Arrays, Array]]:
@@ -163,10 +165,6 @@ class Summation(SummedTerms):
             fails = self.fails_check(parameters)
             jax.lax.cond(fails, lambda: jax.debug.callback(raise_if, fails), lambda: None)  # Python is slow.
         return self.marginal(parameters)
-
-
-def _without(z: Arrays, name: str) -> Arrays:
-    return {own: x for own, x in z.items() if own != name}
 
 
 def _raise_if(places: list[str], fails: Any) -> None:

@@ -37,7 +37,7 @@ def timeline(
 ) -> Timeline:
     """Of the summed variables, the terms that read them, and those of the `observed` variables."""
     summed, evidence, unread = draws.summed, {}, []
-    names = [name for name in dict.fromkeys([*summed.coupled, *observed]) if name not in summed.latents]
+    names = [name for name in summed.coupled_and(observed) if name not in summed.latents]
     if any(name not in model for name in summed.coupled):
         raise ValueError("This is a marginal model. Pass the original one, with its discrete variables.")
     every, shapes = set(model.basic_RVs), draws.term_shapes(names)

@@ -12,10 +12,10 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from sumout.pymc._evaluator import NonFiniteGradients, split
-from sumout.pymc._graphs import ON_HOST, as_plain, described, listed
-from sumout.pymc._model import parameters_at
-from sumout.pymc._op import holds_sum
+from sumout.pymc._evaluator import NonFiniteGradients, parameters_in, split
+from sumout.pymc._graphs import as_plain, described, listed
+from sumout.pymc._joint import sum_in
+from sumout.pymc._model import at_point, parameters_at
 from sumout.pymc._sampling.target import Target
 from sumout.pymc._summation import Summation
 
@@ -26,15 +26,12 @@ _DIVERGENCE = 1000
 def why_not_finite(target: Target, summation: Summation, position: np.ndarray) -> str:
     """What is wrong at a position where the value or the gradient is not finite."""
     marginal, point = target.marginal, target.as_point(position)
-    variables = [*marginal.basic_RVs, *(x for x in marginal.potentials if not holds_sum(x))]
+    variables = [*marginal.basic_RVs, *(x for x in marginal.potentials if not sum_in(x))]
     terms = dict(
         zip(variables, (as_plain(x).sum() for x in marginal.logp(variables, sum=False)), strict=True)
     )
-    totals = marginal.compile_fn(
-        list(terms.values()), inputs=marginal.value_vars, mode=ON_HOST, on_unused_input="ignore"
-    )
     with np.errstate(all="ignore"):
-        for variable, total in zip(terms, totals(point), strict=True):
+        for variable, total in zip(terms, at_point(marginal, list(terms.values()), point), strict=True):
             if not np.isfinite(total):
                 return f"{described(variable)} has log density {total}"
     parameters = parameters_at(marginal, summation.joint, point)
@@ -92,8 +89,7 @@ def warn_of_gradients(
     if seen.highest[0] <= seen.typical_value - _DIVERGENCE:
         return
     if target is None:
-        parts = zip(split(seen.highest[1:], summation.shapes), summation.dtypes, strict=True)
-        reason = _summed_term_without_gradient(summation, [x.astype(dtype) for x, dtype in parts])
+        reason = _summed_term_without_gradient(summation, parameters_in(summation, seen.highest[1:]))
     else:
         reason = why_not_finite(target, summation, seen.highest[1:])
     reason = reason or "the gradient is not finite"

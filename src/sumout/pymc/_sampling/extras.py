@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.logprob.basic import conditional_logp
 from pytensor.graph.basic import Variable
 
 from sumout._frontend.terms import Settings
 from sumout.pymc._draws import SAMPLE_DIMS, Draws, computed
-from sumout.pymc._joint import Supports, variables_named
-from sumout.pymc._posterior import left_out, log_likelihood
+from sumout.pymc._feedback import check_leave_one_out
+from sumout.pymc._groups import observed_named
+from sumout.pymc._joint import Supports, log_densities, variables_named
+from sumout.pymc._posterior import log_likelihood
 
 
 class Extras:
@@ -28,7 +29,9 @@ class Extras:
         if others:
             options["idata_kwargs"] = others
         self._model = model
-        self._observed = left_out(model, None if likelihood is True else likelihood) if likelihood else []
+        self._observed = observed_named(model, None if likelihood is True else likelihood or [])
+        if likelihood:
+            check_leave_one_out(model, self._observed)
         free = model.free_RVs
         self._priors = free if prior is True else variables_named(model, prior or [], free, "a free variable")
         self.reads = {rv.name for rv in free} if self._priors else set()
@@ -60,11 +63,8 @@ class Extras:
 
 def _log_prior(draws: Draws, variables: list[Variable]) -> xr.Dataset:
     """As `pm.stats.compute_log_prior`, which refuses a model with initial values."""
-    model = draws.model
-    values = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
-    observed = {rv: model.rvs_to_values[rv].copy() for rv in model.observed_RVs}
-    by_value = conditional_logp(values | observed, warn_rvs=False)
-    terms = [by_value[values[rv]] for rv in variables]
+    values, every = log_densities(draws.model)
+    terms = [every[rv] for rv in variables]
     arrays = [draws.read(rv.name) for rv in values]
     found = computed(list(values.values()), terms, arrays, draws.count, np.random.default_rng(0))
     return draws.as_dataset({rv.name: x for rv, x in zip(variables, found, strict=True)})
