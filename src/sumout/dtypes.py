@@ -17,13 +17,7 @@ __all__ = ["as_complex", "as_float", "convert", "map_inexact", "require_integer"
 type _Array = np.ndarray | jax.Array
 
 # Each kind holds the ones before it.
-_KINDS: Any = (
-    jnp.bool_,
-    jnp.unsignedinteger,
-    jnp.signedinteger,
-    jnp.floating,
-    jnp.complexfloating,
-)
+_KINDS: Any = (jnp.bool_, jnp.unsignedinteger, jnp.signedinteger, jnp.floating, jnp.complexfloating)
 
 
 def as_float(x: Any) -> jax.Array:

@@ -23,12 +23,16 @@ from sumout.errors import TracedStructureError
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Outputs:
+    """A result as named arrays."""
+
     arrays: OrderedDict[Any, Any]  # By path.
     # The tree and its other leaves. If None, two results are compared on the paths that they share.
     layout: str | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Finding(NamedTuple):
+    """What is wrong with the output at `path`."""
+
     path: Any
     text: str
     line: SourceLine | None = None
@@ -43,13 +47,12 @@ class Tolerance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
+    """A function of arrays, with the `inputs` to check it at and their `names`."""
+
     run: Callable[..., Outputs]
     inputs: Sequence[jax.Array]
     names: Sequence[str]
     tolerance: Tolerance | None
-
-    def with_(self, **changes: Any) -> "Case":
-        return dataclasses.replace(self, **changes)
 
     def call(self, fun: Callable[..., Any] | None = None, inputs: Sequence[Any] | None = None) -> Any:
         """Call `fun`, or else `run`, on copies, since it may donate its arguments."""
@@ -107,7 +110,7 @@ def _dtype(value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class SplitCall:
     """The user's arguments, split into the arrays that transforms act on and the leaves that stay put."""
 
     fun: Callable[..., Any]
@@ -117,7 +120,7 @@ class Call:
     moving: list[int]
 
     @classmethod
-    def of(cls, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
+    def of(cls, fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> "SplitCall":
         leaves, structure = jax.tree.flatten((args, kwargs))
         if is_traced(leaves):
             raise TypeError("check_transforms needs concrete arguments, so call it outside any transform.")
@@ -127,9 +130,8 @@ class Call:
 
     def apply(self, fun: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         moved = dict(zip(self.moving, inputs, strict=True))
-        args, kwargs = jax.tree.unflatten(
-            self.structure, [moved.get(*item) for item in enumerate(self.leaves)]
-        )
+        leaves = [moved.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+        args, kwargs = jax.tree.unflatten(self.structure, leaves)
         return fun(*args, **kwargs)
 
     def case(self, tolerance: Tolerance | None = None) -> Case:
@@ -137,10 +139,10 @@ class Call:
         names = [self.names[i] for i in self.moving]
         return Case(lambda *values: _outputs(self.apply(self.fun, values)), inputs, names, tolerance)
 
-    def holding_floats(self) -> "Call":
+    def holding_floats(self) -> "SplitCall":
         return self._holding(lambda leaf: not isinstance(leaf, jax.Array))
 
-    def holding_what_cannot_be_traced(self) -> "Call":
+    def holding_what_cannot_be_traced(self) -> "SplitCall":
         """A Python float beside arrays may be a setting, and integers may give a model its structure."""
         error = self._trace_error()
         if error is None or not self.holding_floats().moving:
@@ -152,7 +154,7 @@ class Call:
             (call for call in options if call.moving != self.moving and not call._trace_error()), self
         )
 
-    def _holding(self, is_held: Callable[[Any], bool]) -> "Call":
+    def _holding(self, is_held: Callable[[Any], bool]) -> "SplitCall":
         return dataclasses.replace(self, moving=[i for i in self.moving if not is_held(self.leaves[i])])
 
     def _trace_error(self) -> Exception | None:
@@ -183,9 +185,8 @@ def _is_data(leaf: Any) -> bool:
 
 
 def as_numbers(array: Any) -> Any:
-    return (
-        jax.random.key_data(array) if isinstance(array, jax.Array) and dtypes.is_key(array.dtype) else array
-    )
+    is_key = isinstance(array, jax.Array) and dtypes.is_key(array.dtype)
+    return jax.random.key_data(array) if is_key else array
 
 
 def _outputs(result: Any) -> Outputs:

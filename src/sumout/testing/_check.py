@@ -1,17 +1,17 @@
 """`check_transforms` and its report."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from sumout._debug.intercept import guards
 from sumout.testing import _precision, _transforms
-from sumout.testing._case import Call, Case, Finding, Tolerance
+from sumout.testing._case import Case, Finding, SplitCall, Tolerance
 from sumout.testing._derivatives import derivatives
 from sumout.testing._finite_differences import finite_differences
 from sumout.testing._locate import line_of_difference, line_of_error
 
-type _Check = Callable[[Case], Iterator[Finding]]
+type _Check = Callable[[Case], Iterable[Finding]]
 type _Names = str | Collection[str]
 
 _BY_DEFAULT: dict[str, _Check] = {
@@ -76,7 +76,7 @@ def check_transforms(
     """
     __tracebackhide__ = True
     guards.require_traceable(fun, "The function")
-    call, tolerance = Call.of(fun, args, kwargs), _tolerance(rtol, atol)
+    call, tolerance = SplitCall.of(fun, args, kwargs), _tolerance(rtol, atol)
     if reference is not None:
         guards.require_function(reference, "The reference")
     elif up_to_sign:
@@ -112,9 +112,8 @@ def _selected(checks: Collection[str], only: _Names | None, skip: _Names) -> lis
     picked, skipped = list(checks) if only is None else _as_names(only), _as_names(skip)
     for name in (*picked, *skipped):
         if name not in CHECKS:
-            close = "".join(
-                f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), CHECKS, 1)
-            )
+            matches = difflib.get_close_matches(str(name), CHECKS, 1)
+            close = f" Did you mean {matches[0]!r}?" if matches else ""
             raise ValueError(f"There is no check called {name!r}.{close} The checks are {', '.join(CHECKS)}.")
         if name not in checks and name not in skipped:
             raise ValueError(f"The check {name!r} needs the argument `{name}=`.")

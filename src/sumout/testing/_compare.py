@@ -46,7 +46,7 @@ def layout_findings(got: Outputs, want: Outputs, *, dtypes_too: bool = True) -> 
 
 
 def describe(got: Any, want: Any, apart: np.ndarray) -> str:
-    """`apart` is zero wherever the two agree well enough."""
+    """The largest difference, in words. `apart` has their shape, and is zero where they agree well enough."""
     index = tuple(int(i) for i in np.unravel_index(np.argmax(apart), apart.shape))
     where = f" at {list(index)}" if index else ""
     values = (f"{on_host(x)[index].item():.9g}" for x in (got, want))

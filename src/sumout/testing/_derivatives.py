@@ -5,7 +5,6 @@ A complex array is treated as two real ones, so nothing needs to be holomorphic.
 """
 
 import contextlib
-import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -85,6 +84,7 @@ class Line:
         return jax.tree.map(on_host, self._value(moved))
 
     def forward(self) -> Arrays | None:
+        """Each output's derivative along the line, in the output's shape. None if JAX has no such mode."""
         return _unless_refused(lambda: jax.tree.map(on_host, self._jvp(self.point, self._tangent)))
 
     def reverse(self) -> dict[Any, tuple[float, float]] | None:
@@ -100,6 +100,7 @@ class Line:
         return sum(map(np.sum, terms)), sum(np.abs(term).sum() for term in terms)
 
     def projection(self, path: Any, array: np.ndarray) -> np.ndarray:
+        """A random weighted sum of an array in an output's shape, over the output's finite elements."""
         return np.sum(np.where(self._weights[path] != 0, self._weights[path] * array, 0)).real
 
     def nan_line(self, path: Any, *, reverse: bool) -> SourceLine | None:
@@ -121,34 +122,24 @@ def all_finite(arrays: Arrays) -> bool:
     return all(np.isfinite(array).all() for array in arrays.values())
 
 
-def quietly[**P](check: Callable[P, Iterator[Finding]]) -> Callable[P, Iterator[Finding]]:
-    """Run a check to its end, with NumPy silent about infinities."""
-
-    @functools.wraps(check)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Iterator[Finding]:
-        with np.errstate(all="ignore"):
-            return iter(list(check(*args, **kwargs)))
-
-    return run
-
-
-@quietly
-def derivatives(case: Case) -> Iterator[Finding]:
-    """Forward mode against reverse mode."""
+@np.errstate(all="ignore")
+def derivatives(case: Case) -> list[Finding]:
+    """Forward mode against reverse mode. A disagreement counts only if it stays in float64."""
     if not is_differentiable(case):
-        return
+        return []
     line = Line(case)
     forward, reverse = line.forward(), line.reverse()
     if forward is None or reverse is None or not (all_finite(forward) and all_finite(line.values)):
-        return
-    lost = [path for path, (derivative, _) in reverse.items() if not np.isfinite(derivative)]
-    for path in lost[:1]:
-        text = f"has a finite derivative in forward mode, but {reverse[path][0]} in reverse mode"
-        yield Finding(path, text, line.nan_line(path, reverse=True))
-    if not lost and any(_disagreements(line, forward, reverse, strictly=True)):
-        with in_double_precision(case) as wide:
-            line = Line(wide)
-            yield from _disagreements(line, line.forward() or {}, line.reverse() or {}, strictly=False)
+        return []
+    for path, (derivative, _) in reverse.items():
+        if not np.isfinite(derivative):
+            text = f"has a finite derivative in forward mode, but {derivative} in reverse mode"
+            return [Finding(path, text, line.nan_line(path, reverse=True))]
+    if not any(_disagreements(line, forward, reverse, strictly=True)):
+        return []
+    with in_double_precision(case) as wide:
+        line = Line(wide)
+        return list(_disagreements(line, line.forward() or {}, line.reverse() or {}, strictly=False))
 
 
 def _disagreements(line: Line, forward: Arrays, reverse: Any, *, strictly: bool) -> Iterator[Finding]:

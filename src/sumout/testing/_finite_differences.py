@@ -10,33 +10,32 @@ from sumout import dtypes
 from sumout._ir.primitives import FREE_IN_SIGN
 from sumout.testing._case import Case, Finding
 from sumout.testing._compare import describe
-from sumout.testing._derivatives import Arrays, Line, all_finite, is_differentiable, quietly
+from sumout.testing._derivatives import Arrays, Line, all_finite, is_differentiable
 from sumout.testing._inputs import magnitude, shrunk
 from sumout.testing._precision import in_double_precision
 
 _STEPS = 4.0 ** np.arange(2, -4, -1)  # In units of the cube root of eps.
 
 
-@quietly
-def finite_differences(case: Case) -> Iterator[Finding]:
+@np.errstate(all="ignore")
+def finite_differences(case: Case) -> list[Finding]:
     """Compared just beside the given point, since tests tend to sit on kinks and ties."""
     if not is_differentiable(case) or _has_no_derivative_to_measure(case):
-        return
+        return []
     with in_double_precision(case) as wide:
         if wide.eps > 1e-4:
-            return
+            return []
         line, rng = Line(wide), np.random.default_rng(2)
-        yield from _missing_derivatives(line)
+        missing = list(_missing_derivatives(line))
         line.move_to(jax.tree.map(lambda x: shrunk(x, rng, 1e-2, move_zeros=True), line.point))
-        yield from _wrong_derivatives(line)
+        return [*missing, *_wrong_derivatives(line)]
 
 
 def _has_no_derivative_to_measure(case: Case) -> bool:
     """A gamma draw is differentiated as a quantile, and a complex eigenvector in JAX's own phase."""
     return (
-        case.uses("random_gamma", "reduce_precision")
+        case.uses("eig", "random_gamma", "reduce_precision")
         or case.uses("bitcast_convert_type", on=dtypes.is_inexact)
-        or case.uses("eig")
         or case.uses(*FREE_IN_SIGN, on=dtypes.is_complex)
     )
 
@@ -78,18 +77,13 @@ def _measure(line: Line, *, projected: bool) -> dict[Any, _Quotients]:
     except Exception:  # The function refuses inputs on one side.
         return {}
 
-    def view(path: Any, values: Arrays) -> np.ndarray:
-        return line.projection(path, values[path]) if projected else values[path]
+    def quotients(path: Any) -> _Quotients:
+        def view(values: Arrays) -> np.ndarray:
+            return line.projection(path, values[path]) if projected else values[path]
 
-    return {
-        path: _Quotients(
-            view(path, line.values),
-            [view(path, y) for y in ahead],
-            [view(path, y) for y in behind],
-            line.case.eps,
-        )
-        for path in line.values
-    }
+        return _Quotients(view(line.values), [*map(view, ahead)], [*map(view, behind)], line.case.eps)
+
+    return {path: quotients(path) for path in line.values}
 
 
 def _derivatives(line: Line) -> tuple[Arrays, bool]:
@@ -106,20 +100,16 @@ def _missing_derivatives(line: Line) -> Iterator[Finding]:
     measured = _measure(line, projected=False)
     if measured and all(quotients.is_smooth().all() for quotients in measured.values()):
         path = next(path for path, derivative in derivatives.items() if not np.isfinite(derivative).all())
-        yield Finding(
-            path, "is smooth here, but its derivative is not finite", line.nan_line(path, reverse=projected)
-        )
+        origin = line.nan_line(path, reverse=projected)
+        yield Finding(path, "is smooth here, but its derivative is not finite", origin)
 
 
 def _wrong_derivatives(line: Line) -> Iterator[Finding]:
     derivatives, projected = _derivatives(line)
     for path, quotients in _measure(line, projected=projected).items() if derivatives else ():
         derivative = derivatives[path]
-        measured, apart = quotients.contradiction(
-            derivative, line.tolerance(np.abs(derivative) + 0.01 * magnitude(derivative))
-        )
+        tolerance = line.tolerance(np.abs(derivative) + 0.01 * magnitude(derivative))
+        measured, apart = quotients.contradiction(derivative, tolerance)
         if apart.any():
-            mode = "reverse" if projected else "forward"
-            yield Finding(
-                path, f"{mode} mode against finite differences, {describe(derivative, measured, apart)}"
-            )
+            mode, text = "reverse" if projected else "forward", describe(derivative, measured, apart)
+            yield Finding(path, f"{mode} mode against finite differences, {text}")

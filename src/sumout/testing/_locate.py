@@ -2,7 +2,8 @@
 
 import collections
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,9 @@ class _Recorder:
         return result
 
 
-def line_of_difference(check: Callable[[Case], Iterator[Finding]], case: Case) -> SourceLine | None:
+def line_of_difference(check: Callable[[Case], Iterable[Finding]], case: Case) -> SourceLine | None:
+    """The first line whose results fail the check."""
+
     def line_by_line(*inputs: Any) -> Outputs:
         recorder, turns = _Recorder(), collections.Counter[SourceLine]()
         trace.call_with(recorder, case.run, *inputs)
@@ -50,7 +53,7 @@ def line_of_difference(check: Callable[[Case], Iterator[Finding]], case: Case) -
         return Outputs(arrays)
 
     try:
-        paths = (finding.path for finding in check(case.with_(run=line_by_line)))
+        paths = (finding.path for finding in check(replace(case, run=line_by_line)))
         return next((path.line for path in paths if isinstance(path, _Path)), None)
     except Exception:  # The failure itself is reported either way.
         return None

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from sumout import dtypes
 from sumout._debug.replay import bodies
 from sumout._ir.primitives import BIT_LEVEL, FREE_IN_SIGN
 from sumout._ir.source import SourceLine, source_line
-from sumout.testing._case import Call, Case, Finding, Outputs, as_numbers
+from sumout.testing._case import Case, Finding, Outputs, SplitCall, as_numbers
 from sumout.testing._compare import Allowance, Sensitivity, differences, distance, relative_tolerance
 from sumout.testing._inputs import like, magnitude, on_host
 from sumout.testing._locate import line_of_error
@@ -43,7 +44,7 @@ def _at_width(case: Case, bits: int) -> Case | None:
             return like(jnp.full(x.shape, 0j if is_complex else 0.0), on_host(x))
         return dtypes.convert(np.asarray(x), f"complex{2 * bits}" if is_complex else f"float{bits}")
 
-    other = case.with_(inputs=[converted(x) for x in case.inputs])
+    other = replace(case, inputs=[converted(x) for x in case.inputs])
     try:
         return other if other.eps else None
     except Exception:
@@ -122,7 +123,7 @@ def precision(case: Case) -> Iterator[Finding]:
         if wide is None:
             return
         if case.uses(*FREE_IN_SIGN):
-            got, wide = _moduli(got), wide.with_(run=lambda *inputs: _moduli(case.run(*inputs)))
+            got, wide = _moduli(got), replace(wide, run=lambda *inputs: _moduli(case.run(*inputs)))
         rtol = max(_LOSS, 2 * relative_tolerance(eps))
         allowance = _unavoidable(got, wide, wide.expected, eps, jumps=True)
         findings = list(differences(got, wide, rtol=rtol, allowance=allowance, dtypes_too=False))
@@ -168,7 +169,7 @@ def _unavoidable(got: Outputs, case: Case, want: Outputs, eps: float, *, jumps: 
     return allowance
 
 
-def reference(case: Case, call: Call, fun: Any, up_to_sign: bool) -> Iterator[Finding]:
+def reference(case: Case, call: SplitCall, fun: Any, up_to_sign: bool) -> Iterator[Finding]:
     """The reference gets NumPy arrays of the same dtypes; if it disagrees, it may try again in float64."""
     findings = list(_against(case, call.apply(fun, [_as_numpy(x) for x in case.inputs]), up_to_sign))
     if findings and _input_width(case) not in (None, 64):

@@ -1,6 +1,7 @@
 """The checks that expect a transform to change nothing."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._debug.intercept.callback import callback_transform
+from sumout._debug.replay import trace
 from sumout.testing._case import Case, Finding, Outputs
 from sumout.testing._compare import differences, layout_findings
 from sumout.testing._derivatives import gradient, is_differentiable
@@ -30,7 +32,7 @@ def remat(case: Case) -> Iterator[Finding]:
     yield from differences(case.call(jax.checkpoint(case.fresh())), case)
     if not is_differentiable(case):
         return
-    plain = case.with_(run=gradient(case, case.run))
+    plain = replace(case, run=gradient(case, case.run))
     try:
         expected = plain.expected
     except Exception:  # Not the fault of remat; the check of derivatives says whether it is one at all.
@@ -44,10 +46,7 @@ def named_scope(case: Case) -> Iterator[Finding]:
 
 
 def intercept(case: Case) -> Iterator[Finding]:
-    watched = callback_transform(
-        case.run, lambda primitive, values, params: primitive.bind(*values, **params)
-    )
-    return differences(case.call(watched), case)
+    return differences(case.call(callback_transform(case.run, trace.bind)), case)
 
 
 def eval_shape(case: Case) -> Iterator[Finding]:
@@ -62,7 +61,7 @@ def vmap(case: Case) -> Iterator[Finding]:
         results = [case.run(*(x[i] for x in stacked)) for i in range(_EXAMPLES)]
         return jax.tree.map(lambda *rows: jnp.stack(rows), *results)
 
-    looped = case.with_(run=loop, inputs=_stacked(case, [True] * len(case.inputs)))
+    looped = replace(case, run=loop, inputs=_stacked(case, [True] * len(case.inputs)))
     return differences(looped.call(jax.vmap(case.run)), looped)
 
 
@@ -70,7 +69,7 @@ def batched(case: Case, arguments: Collection[str] | None) -> Iterator[Finding]:
     """The function given a leading axis on `arguments`, or on all of them, against `vmap`."""
     mapped = [arguments is None or is_among(name, arguments) for name in case.names]
     run = jax.vmap(case.run, tuple(0 if is_mapped else None for is_mapped in mapped))
-    stacked = case.with_(run=run, inputs=_stacked(case, mapped))
+    stacked = replace(case, run=run, inputs=_stacked(case, mapped))
     try:
         own = stacked.call(case.run)
     except Exception:

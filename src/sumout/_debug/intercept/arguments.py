@@ -15,21 +15,14 @@ from sumout._base.paths import argument_paths
 from sumout._debug.intercept import guards
 from sumout._debug.replay import trace
 from sumout._debug.replay.trace import Handler, Params
-from sumout.errors import OpaqueBodyWarning, TracedStructureError
+from sumout.errors import OpaqueBodyWarning
 
 # What a function raises when it hashes a JAX array, writes to one, or needs its value while tracing.
-_NEEDS_PLAIN_VALUES = (
-    TypeError,
-    ValueError,
-    AttributeError,
-    LookupError,
-    AssertionError,
-    TracedStructureError,
-)
+_NEEDS_PLAIN_VALUES = (TypeError, ValueError, AttributeError, LookupError, AssertionError)
 
 
 def is_plain(leaf: Any) -> bool:
-    """Integer and Boolean scalars are left out: they are sizes, axes and flags."""
+    """A Python or NumPy value to convert. Integer and Boolean scalars are sizes and flags, so they stay."""
     if type(leaf) is np.ndarray and leaf.ndim:
         return dtypes.is_numeric(leaf.dtype)
     if type(leaf) is np.ndarray or isinstance(leaf, np.generic):
@@ -64,7 +57,7 @@ def call_on_arrays(handler: Handler, fun: Callable[..., Any], args: Any, kwargs:
 
     tried = None
     for chosen in (is_plain, _is_floating_array, lambda leaf: False):
-        conversion = _Conversion(chosen)
+        conversion = _ArrayCopies(chosen)
         converted = conversion.of(args), conversion.of(kwargs)
         if len(conversion.originals) == tried:
             continue
@@ -86,7 +79,7 @@ def call_on_arrays(handler: Handler, fun: Callable[..., Any], args: Any, kwargs:
     return result
 
 
-class _Conversion:
+class _ArrayCopies:
     """Copies only the containers that hold a chosen leaf. `jax.tree.map` would copy all, and sort dicts."""
 
     def __init__(self, chosen: Callable[[Any], bool]) -> None:

@@ -54,7 +54,7 @@ def find_by_value[**P, R](fun: Callable[P, R], queries: Any) -> Callable[P, R]:
 
     @guards.named_like(fun)
     def searched(*args: P.args, **kwargs: P.kwargs) -> R:
-        search = _Search(checked)
+        search = _ValueFinder(checked)
         with guards.reporting_compiled_calls():
             result = call_on_arrays(search, fun, args, kwargs)
         return search.finish(result)
@@ -81,7 +81,9 @@ def _checked_queries(queries: Any) -> _Queries:
 def _matches(array: Any, query: Any) -> Any:
     """Which elements equal the query, or None if the array's dtype cannot hold it."""
     aval = jax.typeof(array)
-    if not isinstance(aval, jax.core.ShapedArray) or not aval.size or (query.imag and not _is_complex(aval)):
+    if not isinstance(aval, jax.core.ShapedArray) or not aval.size:
+        return None
+    if query.imag and not dtypes.is_complex(aval.dtype):
         return None
     if dtypes.is_inexact(aval.dtype):
         if query != query:
@@ -92,18 +94,16 @@ def _matches(array: Any, query: Any) -> Any:
             return None
         rounded = np.asarray(query * 1.0, aval.dtype)
         return array == rounded if rounded != 0 or query == 0 else None
-    if dtypes.is_integral(aval.dtype) and not dtypes.is_bool(aval.dtype):
+    if dtypes.is_integer(aval.dtype):
         limits = jnp.iinfo(aval.dtype)
         if limits.min <= query <= limits.max and query == int(query):
             return array == np.asarray(int(query), aval.dtype)
     return None
 
 
-def _is_complex(aval: Any) -> bool:
-    return dtypes.is_complex(aval.dtype)
-
-
 class _Matcher(walk.Walker):
+    """Records the first result that holds a query. The clock stops there."""
+
     def __init__(self, queries: _Queries) -> None:
         super().__init__()
         self._queries = queries
@@ -144,11 +144,10 @@ def _first_lane(record: Record) -> Record:
 @_first_lane.def_vmap
 def _pick_first_lane(size: int, batched: Any, record: Record) -> Any:
     lanes = jax.tree.map(lambda x, has: x if has else lax.broadcast(x, (size,)), record, batched[0])
-    first = jnp.argmin(jnp.where(lanes.is_hit, lanes.clock, NEVER))
-    return _first_lane(jax.tree.map(lambda x: x[first], lanes)), jax.tree.map(lambda _: False, record)
+    return _first_lane(lanes.earliest()), jax.tree.map(lambda _: False, record)
 
 
-class _Search:
+class _ValueFinder:
     """The handler for one call."""
 
     def __init__(self, queries: _Queries) -> None:
@@ -188,6 +187,7 @@ class _Search:
         return primitive.bind(*values, **params)
 
     def _check(self, record: Record, sites: Sites) -> None:
+        """Raise for a hit. A traced record, and any hit after one, waits for `finish`."""
         for name in sites.unentered:
             guards.report_unentered(name)
         if not sites.numbered:

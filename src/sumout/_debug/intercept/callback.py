@@ -94,6 +94,8 @@ def _intercepted[**P, R](fun: Callable[P, R], interceptor: Handler) -> Callable[
 
 
 class _Interceptor:
+    """A handler that enters bodies, and gives `callback` the array primitives and those in `also_calls`."""
+
     def __init__(self, callback: Handler, strip_calls: bool, also_calls: Container[Any] = ()) -> None:
         self._callback, self._strip_calls, self._also_calls = callback, strip_calls, also_calls
         self._last_bodies: weakref.WeakKeyDictionary[Jaxpr, Jaxpr] = weakref.WeakKeyDictionary()
@@ -102,7 +104,7 @@ class _Interceptor:
         wanted = primitive in self._also_calls or primitive.name in self._also_calls
         if trace.has_python_bodies(params):
             params = trace.handle_python_bodies(self, params)
-            return (self._callback if wanted else _bind)(primitive, values, params)
+            return (self._callback if wanted else trace.bind)(primitive, values, params)
         if bodies.has_body(primitive, params):
             inlined = bodies.body_to_inline(primitive, params, strip_calls=self._strip_calls)
             if inlined is not None:
@@ -113,7 +115,7 @@ class _Interceptor:
             if replaced is not None:
                 values, params = replaced
                 if not (wanted or bodies.is_combiner(primitive)):
-                    return _bind(primitive, values, params)
+                    return primitive.bind(*values, **params)
             elif not wanted:
                 guards.report_unentered(primitive.name)
         expected, _ = primitive.abstract_eval(*map(jax.typeof, values), **params)
@@ -129,10 +131,6 @@ class _Interceptor:
             return last, extra
         self._last_bodies[body] = new
         return new, extra
-
-
-def _bind(primitive: Primitive, values: list[Any], params: Params) -> Any:
-    return primitive.bind(*values, **params)
 
 
 def _checked_result(primitive: Primitive, result: Any, expected: Any) -> Any:
@@ -156,6 +154,7 @@ def _checked_result(primitive: Primitive, result: Any, expected: Any) -> Any:
 
 
 def _checked_array(primitive: Primitive, result: Any, expected: Any) -> Any:
+    """A rule's result as a JAX array of the `expected` type. Only a weak dtype is converted."""
     if not isinstance(expected, jax.core.ShapedArray):
         return result
     wanted = f"`{primitive}` must return {_describe(expected)}"

@@ -44,7 +44,7 @@ def cause_of(eqn: JaxprEqn, operands: list[Any], causes: list[Any], result: Any)
     name, present = eqn.primitive.name, [cause for cause in causes if cause is not None]
     if present and (name in p.ELEMENTWISE or is_retyping(eqn, operands, result)):
         return functools.reduce(jnp.minimum, present)
-    if present and name in ("reduce_or", "reduce_and", "broadcast_in_dim", "reshape", "squeeze"):
+    if present and (name in p.REARRANGING or name in ("reduce_or", "reduce_and")):
         return result_tags(eqn, operands, causes, [result])[0]
     return None
 
@@ -63,13 +63,11 @@ def only_spreads_a_scalar(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
 
 
 def result_tags(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
-    """One entry for each result, which broadcasts to it. Those of other than floating results are junk."""
+    """The tags of each result, in a shape that broadcasts to it. They mean nothing unless it is floating."""
     name = eqn.primitive.name
     present = [tag for tag in tags if tag is not None]
     if not present:
         return [_NO_TAG] * len(results)
-    if name in _MOVE_TAGS:
-        return _move(eqn, operands, tags)
     if name in _RULES:
         return _RULES[name](eqn, operands, tags, results)
     if name in _BY_ELEMENT:
@@ -125,6 +123,7 @@ def _window(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[A
 
 
 def _dot(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
+    """The result's axes are (batch, left, right). Each side gives its least tag over the contracted axes."""
     contracted, batch = eqn.params["dimension_numbers"]
     shape, sides, start = jnp.shape(results[0]), [], len(batch[0])
     for operand, tag, summed, shared in zip(operands, tags, contracted, batch, strict=True):
@@ -144,7 +143,7 @@ def _sort(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any
 
 
 def _top_k(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
-    return [jnp.take_along_axis(tags[0], results[1], eqn.params.get("axis", -1)), None]
+    return [jnp.take_along_axis(tags[0], results[1], eqn.params["axis"]), None]
 
 
 def _fft(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: list[Any]) -> list[Any]:
@@ -182,6 +181,7 @@ def _by_probing(eqn: JaxprEqn, operands: list[Any], tags: list[Any], results: li
 
 
 _RULES: dict[str, Callable[[JaxprEqn, list[Any], list[Any], list[Any]], list[Any]]] = {
+    **dict.fromkeys(_MOVE_TAGS, _move),
     **dict.fromkeys(["device_put", "optimization_barrier"], _unchanged),
     "gather": _gather,
     **dict.fromkeys(p.SCATTERS, _scatter),

@@ -79,11 +79,10 @@ def _search(fun: Callable[..., Any], args: Any, kwargs: Any, *, on_arrays: bool)
         args, kwargs = jax.tree.unflatten(structure, [suspects.get(i, x) for i, x in enumerate(leaves)])
     tape = _Tape()
     with guards.reporting_compiled_calls(), jax.debug_nans(False):
-        result = (
-            call_on_arrays(tape, fun, args, kwargs)
-            if on_arrays
-            else trace.call_with(tape, fun, *args, **kwargs)
-        )
+        if on_arrays:
+            result = call_on_arrays(tape, fun, args, kwargs)
+        else:
+            result = trace.call_with(tape, fun, *args, **kwargs)
     named = zip(result_paths(result), jax.tree.leaves(result), strict=True)
     outputs = {name: leaf for name, leaf in named if _holds_nan(leaf)}
     return _locate(tape, {names[i]: leaf for i, leaf in suspects.items()}, outputs) if outputs else None
@@ -114,6 +113,8 @@ class _TapeEntry(NamedTuple):
 
 
 class _Tape:
+    """A handler that keeps each primitive that returns a NaN or touches a ref."""
+
     def __init__(self) -> None:
         self.steps: list[_TapeEntry] = []
         self.transcript = Transcript()
@@ -121,22 +122,22 @@ class _Tape:
     def __call__(self, primitive: Primitive, values: list[Any], params: Params) -> Any:
         if primitive.name in CUSTOM_DERIVATIVES:
             return trace.call_with(self, trace.primal_function(params), *values)
-        primitive, values, params = self.transcript.install(
-            primitive, values, bodies.without_donation(params)
-        )
+        params = bodies.without_donation(params)
+        primitive, values, params = self.transcript.install(primitive, values, params)
         eqn, inputs = walk.as_equation(primitive, values, params)
         operands, refs = walk.snapshot(inputs)
         result = primitive.bind(*values, **params)
         outputs = trace.results_of(primitive, result)
         results, _ = walk.snapshot(outputs)
         if any(refs) or any(map(_holds_nan, results)):
-            self.steps.append(
-                _TapeEntry(eqn, trace.current_source(), inputs, outputs, operands, refs, results)
-            )
+            source = trace.current_source()
+            self.steps.append(_TapeEntry(eqn, source, inputs, outputs, operands, refs, results))
         return result
 
 
 class _Hit(NamedTuple):
+    """The result at which a replay met its target. It `is_opaque` if its body could not be entered."""
+
     step: _TapeEntry
     site: walk.Site
     record: walk.Record
@@ -170,18 +171,19 @@ def _follow(tape: _Tape, arguments: list[Any], target: int) -> tuple[dict[int, A
 
 
 def _least(outputs: dict[str, Any], tags_of: dict[int, Any]) -> tuple[int, str]:
+    """The least tag among the outputs, and the name of the output that has it."""
     least = {name: int(np.asarray(tags_of.get(id(array), NEVER)).min()) for name, array in outputs.items()}
     name = min(least, key=least.__getitem__)
     return least[name], name
 
 
 def _locate(tape: _Tape, arguments: dict[str, Any], outputs: dict[str, Any]) -> NanOrigin:
+    """One replay finds when the earliest NaN that reaches an output was made, and a second finds where."""
     arrays = list(arguments.values())
     time, output = _least(outputs, _follow(tape, arrays, tags.NO_TARGET)[0])
     if time == NEVER:
-        return _marked_argument([outputs[output]], arguments, output) or _converted(
-            tape, arguments, outputs, output
-        )
+        origin = _marked_argument([outputs[output]], arguments, output)
+        return origin or _converted(tape, arguments, outputs, output)
     tags_of, hit = _follow(tape, arrays, time)
     flat_index, output = _least(outputs, tags_of)
     if hit is None:
@@ -230,6 +232,7 @@ def _marked_argument(values: list[Any], arguments: dict[str, Any], output: str) 
 
 
 def _operands(tape: _Tape, hit: _Hit, element: tuple[int, ...]) -> list[Any]:
+    """The operands of the hit's primitive, or their values at `element` if it is element-wise."""
     step, site, operands = hit.step, hit.site, hit.step.operands
     if site.path:
         tape.transcript.rewind()

@@ -66,10 +66,9 @@ class _HandoverTagger(Tagger):
         if by_solver[-1]:
             read = [tag[...].min(initial=NEVER) for tag in tags if tag is not None]
             least = functools.reduce(jnp.minimum, read, least)
+            record = record._replace(kept=(least, infinite))
         if by_solver[-1] or not any(by_solver) or not any(map(can_hold_nan, results)):
-            return [self.from_elsewhere(result) for result in results], record._replace(
-                kept=(least, infinite)
-            )
+            return [self.from_elsewhere(result) for result in results], record
         inherited = flow.result_tags(place.equations[-1], [x.array for x in operands], tags, results)
         claimed, after = self.claim(place, operands, results, inherited, record)
         if can_hold_nan(results[0]) and not walk.is_ref(results[0]):
@@ -77,6 +76,7 @@ class _HandoverTagger(Tagger):
         return claimed, after._replace(kept=(least, infinite))
 
     def from_elsewhere(self, array: Any) -> Tagged:
+        """An array that the user's function did not make: its infinities and NaNs are tagged `OTHER`."""
         if not can_hold_nan(array) or walk.is_ref(array):
             return self.wrap(array)
         return Tagged(array, laid_out_like(array, jnp.where(jnp.isfinite(array), np.int32(NEVER), OTHER)))

@@ -26,7 +26,7 @@ OTHER = NEVER - 1  # In the second pass, the tag of NaNs from any other origin.
 
 class Tagged(NamedTuple):
     array: Any
-    tags: Any  # None unless the array can hold a NaN.
+    tags: Any  # int32, of the array's shape; None unless the array can hold a NaN.
 
 
 def can_hold_nan(value: Any) -> bool:
@@ -42,6 +42,7 @@ def _untagged(array: Any) -> Any:
 
 
 def laid_out_like(array: Any, tags: Any) -> Any:
+    """The tags with the shape and the sharding of the array."""
     aval = jax.typeof(array)
     tags = jnp.broadcast_to(tags, aval.shape)
     return jax.reshard(tags, aval.sharding) if aval.sharding.mesh.explicit_axes else tags
@@ -53,6 +54,8 @@ def _spreads_a_constant_for_jax(eqn: JaxprEqn, arrays: list[Any]) -> bool:
 
 
 class Tagger(walk.Walker):
+    """Replays with a `Tagged` for each array. A NaN inherits its tag, or else is tagged where it is made."""
+
     stops_at_hit = False
     is_followed = staticmethod(jnp.isnan)
 
@@ -60,9 +63,8 @@ class Tagger(walk.Walker):
         super().__init__()
         self._target = target
         self._unclaimed: dict[int, Any] = {}  # By id: the arrays that may hold a NaN without a tag.
-        self._causes: dict[
-            int, tuple[Any, Any]
-        ] = {}  # By id: an array that cannot hold NaN, and the tags that decide it.
+        # By id: an array that cannot hold NaN, and the tags of the NaNs that decide its values.
+        self._causes: dict[int, tuple[Any, Any]] = {}
 
     def wrap(self, array: Any) -> Tagged:
         if can_hold_nan(array) and (is_traced(array) or walk.is_ref(array) or np.isnan(array).any()):
@@ -80,11 +82,8 @@ class Tagger(walk.Walker):
             self._note_cause(eqn, operands, results[0])
             return [Tagged(result, None) for result in results], record
         inherited = flow.result_tags(eqn, arrays, [operand.tags for operand in operands], results)
-        if (
-            results
-            and flow.is_retyping(eqn, arrays, results[0])
-            and (cause := self._cause(operands[0])) is not None
-        ):
+        is_retyped = results and flow.is_retyping(eqn, arrays, results[0])
+        if is_retyped and (cause := self._cause(operands[0])) is not None:
             inherited = [cause]  # `ldexp` and `frexp` pass a NaN on by way of its bits.
         if not any(id(array) in self._unclaimed for array in arrays):
             passes_on = flow.makes_no_nan(eqn, results)
@@ -161,6 +160,8 @@ def _read(tags: Any) -> Any:
 
 
 class _OperandReader(walk.Walker):
+    """Puts the operands of one site, at one position of its loops, in `Record.kept`."""
+
     def __init__(self, site: walk.Site, position: Any) -> None:
         super().__init__()
         self._site, self._position = site, position

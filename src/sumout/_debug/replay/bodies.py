@@ -15,7 +15,7 @@ from sumout._ir.source import is_stale, source_line
 
 # A new body, and the values that it takes before the old body's operands.
 type Replace = Callable[[Jaxpr], tuple[Jaxpr, list[Any]]]
-type _Call = tuple[list[Any], Params]
+type _Binding = tuple[list[Any], Params]
 
 
 def evaluate(body: Jaxpr, values: Sequence[Any]) -> list[Any]:
@@ -109,7 +109,7 @@ def _items(value: Any) -> Iterator[Any]:
 
 def replace_bodies(
     primitive: Primitive, values: list[Any], params: Params, replace: Replace, handler: Handler
-) -> _Call | None:
+) -> _Binding | None:
     """Operands and parameters for the same primitive with other bodies, or None if it is not known.
 
     Rules that JAX will call later run under `handler`.
@@ -117,24 +117,34 @@ def replace_bodies(
     name = primitive.name
     if name in _REPLACERS:
         return _REPLACERS[name](values, params, replace)
-    key = CALLS.get(name) or COMBINERS.get(name)
+    key = "jaxpr" if name == "scan" else CALLS.get(name) or COMBINERS.get(name)
     if key is None:
         return None
-    params = dict(params, **{key: _without_operands(name, *replace(params[key]))})
+    body, extra = replace(params[key])
+    params = params | {key: body} | (_for_more_operands(name, params, len(extra)) if extra else {})
     if name == "custom_vmap_call":
         params["rule"] = functools.partial(call_with, handler, params["rule"])
     if name == "linear_call":
         params["transpose_thunk"] = functools.partial(_transposed, params["transpose_thunk"], replace)
-    return values, params
+    return [*extra, *values], params
 
 
-def _without_operands(name: str, body: Jaxpr, extra: list[Any]) -> Jaxpr:
-    if extra:
-        raise TypeError(
-            f"Inside `{name}`, a rule cannot use an array or a traced value from outside: "
-            "JAX has no way to pass it in. Use Python scalars there."
-        )
-    return body
+def _for_more_operands(name: str, params: Params, count: int) -> Params:
+    """The parameters that change when a primitive with one body takes `count` new operands first."""
+    if name == "jit":
+        blanks = {"in_shardings": _unspecified(), "in_layouts": None, "donated_invars": False}
+        return {key: (blank,) * count + tuple(params[key]) for key, blank in blanks.items()}
+    if name == "scan":
+        group, (consts, carry, xs) = type(params["ft_in"]), params["ft_in"].unpack()
+        return {"ft_in": group(group(*[_one_operand()] * count, consts), carry, xs)}
+    if name == "remat2" and isinstance(params["prevent_cse"], tuple):
+        return {"prevent_cse": (False,) * count + params["prevent_cse"]}
+    if name in PLAIN_CALLS:
+        return {}
+    raise TypeError(
+        f"Inside `{name}`, a rule cannot use an array or a traced value from outside: "
+        "JAX has no way to pass it in. Use Python scalars there."
+    )
 
 
 def _transposed(thunk: Callable[[], tuple[Jaxpr, list[Any]]], replace: Replace) -> tuple[Jaxpr, list[Any]]:
@@ -149,35 +159,6 @@ def _unspecified() -> Any:
     return jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns[0].params["in_shardings"][0]
 
 
-def _replace_jit(values: list[Any], params: Params, replace: Replace) -> _Call:
-    body, extra = replace(params["jaxpr"])
-    blanks = {"in_shardings": _unspecified(), "in_layouts": None, "donated_invars": False}
-    padded = {key: (blank,) * len(extra) + tuple(params[key]) for key, blank in blanks.items()}
-    return [*extra, *values], dict(params, jaxpr=body, **padded)
-
-
-def _replace_remat(values: list[Any], params: Params, replace: Replace) -> _Call:
-    body, extra = replace(params["jaxpr"])
-    prevent_cse = params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * len(extra) + prevent_cse
-    return [*extra, *values], dict(params, jaxpr=body, prevent_cse=prevent_cse)
-
-
-def _replace_call(values: list[Any], params: Params, replace: Replace) -> _Call:
-    body, extra = replace(params["call_jaxpr"])
-    return [*extra, *values], dict(params, call_jaxpr=body)
-
-
-def _replace_scan(values: list[Any], params: Params, replace: Replace) -> _Call:
-    body, extra = replace(params["jaxpr"])
-    layout = params["ft_in"]
-    if extra:
-        group, (consts, carry, xs) = type(layout), layout.unpack()
-        layout = group(group(*[_one_operand()] * len(extra), consts), carry, xs)
-    return [*extra, *values], dict(params, jaxpr=body, ft_in=layout)
-
-
 @functools.cache
 def _one_operand() -> Any:
     """The entry for a single array in a scan's operand layout, which has no public constructor."""
@@ -185,7 +166,7 @@ def _one_operand() -> Any:
     return scan.params["ft_in"].unpack()[1]
 
 
-def _replace_while(values: list[Any], params: Params, replace: Replace) -> _Call:
+def _replace_while(values: list[Any], params: Params, replace: Replace) -> _Binding:
     predicate, for_predicate = replace(params["cond_jaxpr"])
     body, for_body = replace(params["body_jaxpr"])
     split = params["cond_nconsts"]
@@ -198,7 +179,7 @@ def _replace_while(values: list[Any], params: Params, replace: Replace) -> _Call
     )
 
 
-def _replace_cond(values: list[Any], params: Params, replace: Replace) -> _Call:
+def _replace_cond(values: list[Any], params: Params, replace: Replace) -> _Binding:
     replaced = [replace(branch) for branch in params["branches"]]
     extra = [value for _, own in replaced for value in own]
     branches, start = [], 0
@@ -212,7 +193,7 @@ def _replace_cond(values: list[Any], params: Params, replace: Replace) -> _Call:
     return [values[0], *extra, *values[1:]], dict(params, branches=tuple(branches))
 
 
-def _replace_linear_solve(values: list[Any], params: Params, replace: Replace) -> _Call:
+def _replace_linear_solve(values: list[Any], params: Params, replace: Replace) -> _Binding:
     bodies, lengths, operands = [], [], []
     for body, length in zip(params["jaxprs"], params["const_lengths"], strict=True):
         body, extra = (None, []) if body is None else replace(body)
@@ -224,12 +205,5 @@ def _replace_linear_solve(values: list[Any], params: Params, replace: Replace) -
     return [*operands, *values], dict(params, jaxprs=group(bodies), const_lengths=group(lengths))
 
 
-_REPLACERS = {
-    "jit": _replace_jit,
-    "remat2": _replace_remat,
-    "eval_jaxpr": _replace_call,
-    "scan": _replace_scan,
-    "while": _replace_while,
-    "cond": _replace_cond,
-    "custom_linear_solve": _replace_linear_solve,
-}
+# The primitives with several bodies.
+_REPLACERS = {"while": _replace_while, "cond": _replace_cond, "custom_linear_solve": _replace_linear_solve}

@@ -64,6 +64,7 @@ class _FoldingTrace(_HandlerTrace):
 
 
 def _fold(primitive: Primitive, values: list[Any], params: Params) -> Any:
+    """Compute a primitive now if its operands are known and it has no effects. Otherwise stage it."""
     if is_traced(values) or primitive.name == "shard_map":
         return primitive.bind(*values, **params)
     if has_python_bodies(params):
@@ -117,6 +118,11 @@ def forget_primal_call(params: Params) -> None:
     for store in params["subfuns"][0].stores:
         if store:
             store.reset()
+
+
+def bind(primitive: Primitive, values: list[Any], params: Params) -> Any:
+    """The handler that changes nothing."""
+    return primitive.bind(*values, **params)
 
 
 def results_of(primitive: Primitive, result: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, new_jaxpr_eqn, no_effects
 from jax.sharding import PartitionSpec
 
+from sumout._base.arrays import usual_promotion
 from sumout._debug.replay import bodies
 from sumout._debug.replay.trace import Params, has_python_bodies
 from sumout._ir import views
@@ -26,7 +27,7 @@ from sumout._ir.primitives import CALLBACKS
 from sumout._ir.source import SourceLine, is_stale, source_line
 
 NEVER = np.iinfo(np.int32).max
-_MAX_DEPTH = 16
+_MAX_DEPTH = 16  # Of nested loops. A record is a loop's carry, so its `position` has a fixed length.
 
 
 class Record(NamedTuple):
@@ -34,13 +35,18 @@ class Record(NamedTuple):
 
     clock: Any = np.int32(0)  # Orders events. Each subclass decides when it advances.
     site: Any = np.int32(-1)  # The first hit's position in `Sites.numbered`.
-    element: Any = np.int32(0)
+    element: Any = np.int32(0)  # The hit's flat index in its result.
     position: Any = np.zeros(_MAX_DEPTH, np.int32)  # The step of each loop around the hit, or the device.
     kept: Any = ()  # Further arrays, for a subclass's own use.
 
     @property
     def is_hit(self) -> Any:
         return self.site >= 0
+
+    def earliest(self) -> "Record":
+        """Of records stacked along a first axis, the one that was hit first."""
+        first = jnp.argmin(jnp.where(self.is_hit, self.clock, NEVER))
+        return jax.tree.map(lambda stacked: stacked[first], self)
 
 
 class Place(NamedTuple):
@@ -109,43 +115,34 @@ def as_equation(primitive: Primitive, values: list[Any], params: Params) -> tupl
     return new_jaxpr_eqn([], [], primitive, params, no_effects, source), values
 
 
+@dataclass(frozen=True)
+class _ByContent:
+    """An equation as a cache key."""
+
+    eqn: JaxprEqn = field(compare=False)
+    content: Hashable
+
+
 def compiled(replay: Callable[..., Any], eqn: JaxprEqn, *static: Hashable) -> Callable[..., Any]:
     """`replay` with its first arguments fixed, jitted once for all equal equations."""
-    return _compiled(replay, _ByContent(eqn), *static)
+    content: Hashable = (eqn.primitive, eqn.ctx, tuple(eqn.params.items()))
+    try:
+        hash(content)
+    except TypeError:
+        content = object()
+    return _compiled(replay, _ByContent(eqn, content), *static)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(replay: Callable[..., Any], key: "_ByContent", *static: Hashable) -> Callable[..., Any]:
+def _compiled(replay: Callable[..., Any], key: _ByContent, *static: Hashable) -> Callable[..., Any]:
     return _with_default_settings()(jax.jit(functools.partial(replay, key.eqn, *static)))
 
 
 @contextlib.contextmanager
 def _with_default_settings() -> Iterator[None]:
     """The user's strictness is meant for the user's code."""
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-    ):
+    with usual_promotion(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         yield
-
-
-class _ByContent:
-    def __init__(self, eqn: JaxprEqn) -> None:
-        self.eqn = eqn
-        self.content: Any = (eqn.primitive, eqn.ctx, tuple(eqn.params.items()))
-        try:
-            hash(self.content)
-        except TypeError:
-            self.content = object()
-
-    def __hash__(self) -> int:
-        return hash(self.content)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByContent) and self.content == other.content
 
 
 def is_ref(value: Any) -> bool:
@@ -228,6 +225,7 @@ class Walker:
     def _step(
         self, jaxpr: Jaxpr, operands: list[Any], record: Record, place: Place, step: Any, branch: int = 0
     ) -> tuple[list[Any], Record]:
+        """Replay one step of a loop, and note the step if the first hit falls within it."""
         depth = len(place.position)
         if depth == _MAX_DEPTH:
             raise ValueError(f"Cannot search loops nested more than {_MAX_DEPTH} deep.")
@@ -294,10 +292,8 @@ class Walker:
             device = lax.axis_index(axes)
             record = record._replace(clock=record.clock + place.tick * device)
             results, record = self._step(params["jaxpr"], operands, record, inside, device)
-            records = jax.tree.map(lambda field: lax.all_gather(field, axes), record)
-            first = jnp.argmin(jnp.where(records.is_hit, records.clock, NEVER))
-            record = jax.tree.map(lambda field: field[first], records)
-            return results, record._replace(clock=records.clock.max())
+            records = jax.tree.map(lambda x: lax.all_gather(x, axes), record)
+            return results, records.earliest()._replace(clock=records.clock.max())
 
         return jax.shard_map(
             body,
@@ -323,6 +319,8 @@ def _bind(eqn: JaxprEqn, arrays: list[Any]) -> list[Any]:
 
 
 def _by_lane(going: Any, ours: list[Any], theirs: list[Any]) -> list[Any]:
+    """`ours` in the lanes where `going` holds, and `theirs` elsewhere. Lanes are the leading axes."""
+
     def select(a: Any, b: Any) -> Any:
         return lax.select(lax.broadcast_in_dim(going, jnp.shape(a), tuple(range(going.ndim))), a, b)
 

@@ -15,7 +15,7 @@ from sumout import dtypes
 from sumout._base.keys import Key, structure_key, value_key
 from sumout._base.paths import argument_paths
 from sumout._debug.intercept import guards
-from sumout._debug.static.search import Search, Specialization, fits_default_int, is_array
+from sumout._debug.static.search import Specialization, StaticSearch, fits_default_int, is_array
 
 # For one signature: the positions of the needed leaves, then their values, lead to a program.
 type _Specializations = dict[tuple[int, ...], dict[Key, Specialization]]
@@ -103,7 +103,7 @@ class Jitted[**P, R]:
                 if program is not None and program.arithmetic.is_exact(leaves):
                     self._by_age.move_to_end(id(program))
                     return program, leaves
-        program = Search(self._fun, structure, leaves).run()
+        program = StaticSearch(self._fun, structure, leaves).run()
         signature = self._signature(structure, leaves)  # Tracing may have set an attribute of an argument.
         return self._remember(signature, _values(leaves, program.needed), program), leaves
 

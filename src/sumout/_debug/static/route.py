@@ -23,29 +23,29 @@ _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TracedStruc
 
 
 class Route:
-    """Installed packages are trusted to handle tracers, except the one that `fun` is from."""
+    """The branches taken in the user's code. Installed packages, but for that of `fun`, are trusted."""
 
     def __init__(self, fun: Callable[..., Any]) -> None:
         self._home = _home(fun)
-        self._turns: dict[tuple[CodeType, int], set[int]] = {}
+        self._taken: dict[tuple[CodeType, int], set[int]] = {}
         self.caught = False  # Whether the user's code met an error about a tracer.
 
     def recording(self) -> AbstractContextManager[None]:
         return watching(BRANCH=self._on_branch, EXCEPTION_HANDLED=self._on_handled)
 
     @property
-    def has_turns(self) -> bool:
-        return bool(self._turns)
+    def has_branches(self) -> bool:
+        return bool(self._taken)
 
     def departs_from(self, other: "Route") -> bool:
-        return any(other._turns.get(fork, taken) != taken for fork, taken in self._turns.items())
+        return any(other._taken.get(fork, taken) != taken for fork, taken in self._taken.items())
 
     def _is_the_users(self, filename: str) -> bool:
         return not is_machinery(filename) and (not is_installed(filename) or filename.startswith(self._home))
 
     def _on_branch(self, code: CodeType, offset: int, destination: int) -> Any:
         if self._is_the_users(code.co_filename):
-            self._turns.setdefault((code, offset), set()).add(destination)
+            self._taken.setdefault((code, offset), set()).add(destination)
         return sys.monitoring.DISABLE if is_machinery(code.co_filename) else None
 
     def _on_handled(self, code: CodeType, offset: int, error: BaseException) -> None:

@@ -21,7 +21,7 @@ from sumout._debug.static.route import Route
 _LONG_LIST = 32  # From this length, the numbers of a list are static or traced together.
 
 
-class Kind(enum.IntEnum):
+class LeafKind(enum.IntEnum):
     """Kinds of leaf, from the likeliest to be static."""
 
     STATIC = 0
@@ -38,18 +38,18 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.Ref)
 
 
-def kind_of(leaf: Any) -> Kind:
+def kind_of(leaf: Any) -> LeafKind:
     if isinstance(leaf, jax.core.Tracer | jax.Ref):
-        return Kind.TRACED
+        return LeafKind.TRACED
     if type(leaf) is int:
-        return Kind.PYTHON_INTEGER if fits_default_int(leaf) else Kind.STATIC
+        return LeafKind.PYTHON_INTEGER if fits_default_int(leaf) else LeafKind.STATIC
     if type(leaf) in (float, complex):
-        return Kind.SCALAR
+        return LeafKind.SCALAR
     if not is_array(leaf):
-        return Kind.STATIC
+        return LeafKind.STATIC
     if not leaf.shape and not dtypes.is_key(leaf.dtype):
-        return Kind.SCALAR
-    return Kind.INTEGER_ARRAY if dtypes.is_integral(leaf.dtype) else Kind.ARRAY
+        return LeafKind.SCALAR
+    return LeafKind.INTEGER_ARRAY if dtypes.is_integral(leaf.dtype) else LeafKind.ARRAY
 
 
 def fits_default_int(value: int) -> bool:
@@ -88,21 +88,21 @@ def _as_result(leaf: Any) -> Any:
     return leaf if is_array(leaf) or isinstance(leaf, int | float | complex | np.bool_) else _Constant(leaf)
 
 
-class _Attempt(NamedTuple):
+class _Trial(NamedTuple):
     outcome: Specialization | Exception
     route: Route
 
 
-class Search:
-    """The search for one call."""
+class StaticSearch:
+    """The search for one call. A set of leaves is a set of positions in the flattened arguments."""
 
     def __init__(self, fun: Callable[..., Any], structure: Any, leaves: list[Any]) -> None:
         self._fun, self._structure, self._leaves = fun, structure, leaves
         self._kinds = [kind_of(leaf) for leaf in leaves]
-        self._numbers = self._up_to(Kind.SCALAR) & {
+        self._numbers = self._up_to(LeafKind.SCALAR) & {
             i for i, leaf in enumerate(leaves) if isinstance(leaf, int | float | complex | np.generic)
         }
-        self._attempts: dict[tuple[frozenset[int], bool], _Attempt] = {}
+        self._attempts: dict[tuple[frozenset[int], bool], _Trial] = {}
 
     def run(self) -> Specialization:
         static, fold = self._enough()
@@ -113,34 +113,35 @@ class Search:
                 static = self._free(static, groups, fold)
         return self._program(static, fold and not self._works(static, False))
 
-    def _up_to(self, last: Kind) -> frozenset[int]:
-        return frozenset(i for i, kind in enumerate(self._kinds) if Kind.STATIC < kind <= last)
+    def _up_to(self, last: LeafKind) -> frozenset[int]:
+        return frozenset(i for i, kind in enumerate(self._kinds) if LeafKind.STATIC < kind <= last)
 
     def _enough(self) -> tuple[frozenset[int], bool]:
         """Leaves that suffice, and whether JAX operations on them must be done while tracing."""
-        for kind, fold in itertools.product(list(Kind)[: Kind.TRACED], (False, True)):
+        for kind, fold in itertools.product(list(LeafKind)[: LeafKind.TRACED], (False, True)):
             if self._works(self._up_to(kind), fold):
                 return self._up_to(kind), fold
         # With everything static this is the unwrapped call, so its error is the user's own.
-        self._program(self._up_to(Kind.ARRAY), True)
-        return self._up_to(Kind.ARRAY), True
+        self._program(self._up_to(LeafKind.ARRAY), True)
+        return self._up_to(LeafKind.ARRAY), True
 
     def _groups(self, static: frozenset[int]) -> Iterator[list[frozenset[int]]]:
         """For each kind, the sets of leaves to free one by one."""
         call = jax.tree.unflatten(self._structure, self._leaves)
         paths = [path for path, _ in jax.tree.leaves_with_path(call)]
-        for kind in reversed(Kind):
+        for kind in reversed(LeafKind):
             groups = []
             chosen = sorted(i for i in static if self._kinds[i] is kind)
             for _, run in itertools.groupby(chosen, lambda i: paths[i][:2]):
                 members = list(run)
-                together = kind <= Kind.SCALAR and len(members) >= _LONG_LIST
+                together = kind <= LeafKind.SCALAR and len(members) >= _LONG_LIST
                 together &= all(isinstance(paths[i][-1], jax.tree_util.SequenceKey) for i in members)
                 groups += [frozenset(members)] if together else [frozenset({i}) for i in members]
             if groups:
                 yield groups
 
     def _free(self, static: frozenset[int], groups: Sequence[frozenset[int]], fold: bool) -> frozenset[int]:
+        """The static leaves without the groups that may be traced, which are found by bisection."""
         fewer = static.difference(*groups)
         if self._works(fewer, fold):
             return fewer
@@ -150,10 +151,11 @@ class Search:
         return self._free(self._free(static, groups[:half], fold), groups[half:], fold)
 
     def _works(self, static: frozenset[int], fold: bool) -> bool:
+        """Whether the function traces with only these leaves static, and does what it does on numbers."""
         outcome, route = self._attempt(static, fold)
         if isinstance(outcome, Exception) or route.caught or not outcome.arithmetic.is_exact(self._leaves):
             return False
-        if self._numbers <= static or not route.has_turns:
+        if self._numbers <= static or not route.has_branches:
             return True
         if not route.departs_from(self._attempt(static | self._numbers, fold).route):
             return True
@@ -167,16 +169,16 @@ class Search:
             raise outcome
         return outcome
 
-    def _attempt(self, static: frozenset[int], fold: bool) -> _Attempt:
+    def _attempt(self, static: frozenset[int], fold: bool) -> _Trial:
         if (static, fold) not in self._attempts:
             self._attempts[static, fold] = self._try(static, fold)
         return self._attempts[static, fold]
 
-    def _try(self, static: frozenset[int], fold: bool) -> _Attempt:
+    def _try(self, static: frozenset[int], fold: bool) -> _Trial:
         fixed = {
             i: _frozen(leaf)
             for i, (leaf, kind) in enumerate(zip(self._leaves, self._kinds, strict=True))
-            if i in static or kind is Kind.STATIC
+            if i in static or kind is LeafKind.STATIC
         }
         traced = tuple(i for i in range(len(self._leaves)) if i not in fixed)
         jitted = jax.jit(_specialised(self._fun, self._structure, fixed, traced, fold))
@@ -185,11 +187,11 @@ class Search:
             with route.recording():
                 staged = jitted.trace(*[self._leaves[i] for i in traced])
         except Exception as error:
-            return _Attempt(error, route)
-        integers = {at: i for at, i in enumerate(traced) if self._kinds[i] is Kind.PYTHON_INTEGER}
+            return _Trial(error, route)
+        integers = {at: i for at, i in enumerate(traced) if self._kinds[i] is LeafKind.PYTHON_INTEGER}
         constants = any(map(_is_constant, jax.tree.leaves(staged.out_info, is_leaf=_is_constant)))
         arithmetic = IntegerArithmetic(staged.jaxpr, integers)
-        return _Attempt(Specialization(tuple(sorted(static)), traced, jitted, arithmetic, constants), route)
+        return _Trial(Specialization(tuple(sorted(static)), traced, jitted, arithmetic, constants), route)
 
 
 def _frozen(leaf: Any) -> Any:
