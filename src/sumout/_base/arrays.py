@@ -122,6 +122,16 @@ def along(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
     return vector.reshape([len(vector) if a == axis else 1 for a in range(ndim)])
 
 
+def grid(shape: Shape) -> list[np.ndarray]:
+    """For each axis, the positions along it, as an array that broadcasts to `shape`."""
+    return [along(np.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
+
+
+def bits_of(values: np.ndarray) -> np.ndarray:
+    """Compare by bits, so that NaN equals itself and 0.0 differs from -0.0."""
+    return values.view(f"u{values.itemsize}") if values.itemsize <= 8 else values
+
+
 def shrink(array: np.ndarray) -> np.ndarray:
     """Cut every axis along which an integer or boolean array is constant down to size 1."""
     for axis in range(array.ndim):
@@ -168,6 +178,27 @@ def numbered(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np
     return first[first < count], (np.cumsum(first < count) - 1)[code]
 
 
+def numbered_in_order(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `numbered`, but in the order in which the rows first appear."""
+    first, number = numbered(columns)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[number]
+
+
+def are_among(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each row of an integer matrix, whether another matrix has it."""
+    number = numbered(np.concatenate([others, rows]).T)[1]
+    return np.isin(number[len(others) :], number[: len(others)])
+
+
+def ranks(labels: np.ndarray) -> np.ndarray:
+    """For each position, how many earlier ones have its label."""
+    order = np.argsort(labels, kind="stable")
+    rank = np.empty(len(labels), int)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return rank
+
+
 def members(labels: np.ndarray, count: int) -> list[np.ndarray]:
     """For each of `count` labels, the positions that hold it, in order."""
     if count == 1:
@@ -178,13 +209,6 @@ def members(labels: np.ndarray, count: int) -> list[np.ndarray]:
 def ragged_arange(counts: np.ndarray) -> np.ndarray:
     """`arange(c)` for each count, end to end."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def ranks(labels: np.ndarray) -> np.ndarray:
-    """For each position, how many earlier ones have its label. Labels are from 0 up."""
-    rank = np.empty(len(labels), int)
-    rank[np.argsort(labels, kind="stable")] = ragged_arange(np.bincount(labels))
-    return rank
 
 
 def tops(above: np.ndarray) -> np.ndarray:

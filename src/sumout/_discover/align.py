@@ -6,20 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import (
-    shrink,
-)
+from sumout._base.arrays import shrink
 from sumout._discover.hidden import revealed_together
-from sumout._discover.slots import Layout, Place, common_layout, place_slot
-from sumout._discover.table import (
-    Slot,
-    Table,
-    merged_runs,
-    require_room,
-    runs_of,
-    tidy,
-    trimmed,
-)
+from sumout._discover.slots import Place, common_layout, layout_of, place_slot
+from sumout._discover.table import Slot, Table, require_room, tidy, trimmed
 from sumout._graph.refusals import Cause, refuse
 from sumout._graph.variables import Variables, joint_states
 from sumout._ir.elementwise import SELECT, Op
@@ -36,12 +26,9 @@ def apply(op: Op, *tables: Table) -> Table:
     """An element-wise function of tables of one shape."""
     tables = tuple(revealed_together(tables))
     layout = common_layout(tables)
-    require_room(layout.slots, layout.entries, layout.entries > _LARGE or not all(x.known for x in tables))
-    if (
-        layout.entries > _LARGE
-        and layout.slots
-        and not layout.slots[0].variables.fits(_HOST_TABLES * layout.entries)
-    ):
+    is_large = layout.entries > _LARGE
+    require_room(layout.slots, layout.entries, is_large or not all(x.known for x in tables))
+    if is_large and layout.slots and not layout.slots[0].variables.fits(_HOST_TABLES * layout.entries):
         tables = tuple(x.holding(lax.optimization_barrier(x.values)) if x.known else x for x in tables)
     values = layout.values(tables)
     if all(table.known for table in tables):
@@ -103,9 +90,7 @@ def widen(table: Table, axes: Sequence[int]) -> Table:
         places = [place_slot(slot, slots) for slot in collapsed]
     else:
         slots, places = _packed(table, axes)
-    options = [table.runs, *(runs_of(place, table.shape) for place in places if not isinstance(place, int))]
-    runs = tuple(merged_runs([own[axis] for own in options], size) for axis, size in enumerate(table.shape))
-    layout = Layout(table.shape, tuple(slots), runs, [places])
+    layout = layout_of([table], slots, [places])
     require_room(slots, layout.entries, not table.known)
     return layout.table(layout.values([table])[0])
 

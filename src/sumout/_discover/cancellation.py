@@ -16,9 +16,9 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._discover import linear
+from sumout._discover import moves
 from sumout._discover.align import choose
-from sumout._discover.lazy import Demand, Sum, in_order, size_of
+from sumout._discover.lazy import Demand, Number, Sum, in_order, size_of
 from sumout._discover.table import Table, plain, tidy
 
 # Forcing may tie together variables with this many joint states: in all, or for each shared element.
@@ -60,13 +60,13 @@ class Cancellation:
     """Follows one walk back through `nodes`, which are in the order in which they were made."""
 
     def __init__(self, nodes: Sequence[Sum], variables: int, may_force: bool = True) -> None:
-        self._summaries: dict[Table | Sum, _Summary | None] = {}
+        self._summaries: dict[Number, _Summary | None] = {}
         self._centred: list[tuple[Sum, Demand]] = []
         self._variables, self._room, self._may_force = variables, _MAX_FORCED_WIDTH, may_force
         for node in nodes:
             self._summaries[node] = self._of_sum(node)
 
-    def _summary(self, value: Table | Sum) -> _Summary | None:
+    def _summary(self, value: Number) -> _Summary | None:
         if isinstance(value, Table) and value not in self._summaries:
             self._summaries[value] = _of_table(value)
         return self._summaries[value]
@@ -116,7 +116,7 @@ class Cancellation:
         if (summary := self._cancelling(node, demand)) is None or not summary.offset:
             return demand
         self._centred.append((node, demand))
-        return replace(demand, use=demand.use._replace(centred=True))
+        return demand.used(centred=True)
 
     def with_references(self, leaves: Sequence[tuple[Table, Demand]]) -> Iterator[tuple[Table, Demand]]:
         """The tables to add up: centred ones less their references, then the Sums at those references."""
@@ -128,7 +128,7 @@ class Cancellation:
         def favoured(table: Table, at_least: Table, at_most: Table) -> Table:
             rises = weights.get(table, 0) > 0
             rises = np.asarray(rises) if isinstance(rises, bool) else rises
-            return choose(linear.stretch(plain(rises), table.shape), at_least, at_most)
+            return choose(moves.stretch(plain(rises), table.shape), at_least, at_most)
 
         for table, demand in leaves:
             if not demand.use.centred:
@@ -139,10 +139,10 @@ class Cancellation:
                 yield replace(favoured(table, *distances), origin=table.origin), demand
 
         @functools.cache
-        def at_reference(value: Table | Sum) -> Table:
+        def at_reference(value: Number) -> Table:
             if isinstance(value, Sum):
                 return value.build(*map(at_reference, value.operands))
-            extremes = (tidy(Table(x, value.shape, (), value.runs)) for x in _extremes(value, value.values))
+            extremes = (tidy(value.without_slots(x)) for x in _extremes(value, value.values))
             return favoured(value, *extremes) if value.slots else value
 
         for node, demand in self._centred:
@@ -152,7 +152,7 @@ class Cancellation:
 
 def _extremes(table: Table, values: Array) -> list[Array]:
     """Each element's least value over all states, then its greatest."""
-    states = tuple(range(len(table.slots)))
+    states = table.state_axes
     return [
         x.reshape(table.run_counts)
         for x in (values.min(states, keepdims=True), values.max(states, keepdims=True))

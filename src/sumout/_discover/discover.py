@@ -14,8 +14,8 @@ from sumout._discover import linear
 from sumout._discover.factors import factors, observations
 from sumout._discover.hidden import without_lone_variables
 from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import Value, force
-from sumout._discover.table import Slot, Table, filled, plain, runs_from
+from sumout._discover.lazy import Value, force, number
+from sumout._discover.table import Slot, Table, filled, plain, uniform
 from sumout._discover.terms import terms
 from sumout._discover.written import interpreter_as_written
 from sumout._graph.builder import GraphBuilder
@@ -72,7 +72,7 @@ def discover(
         root, *pointwise = (linear.cast(x, graph.dtype) for x in interpreter.run(program, given))
         alone_values = []
         observed = [force(value) for value in pointwise]
-        found = [term for term in terms(linear.number(root), graph) if not term.table.is_all(0)]
+        found = [term for term in terms(number(root), graph) if not term.table.is_all(0)]
         tables = without_lone_variables([*observed, *(term.table for term in found)])
         for i in range(len(observed)):
             for group, values, positions in observations(tables[i], graph.variables):
@@ -104,8 +104,7 @@ def every_state(graph: GraphBuilder, which: int, low: int) -> Table:
         return filled(low, kind, block.shape)
     ids = (graph.variables.starts[which] + np.arange(count)).astype(np.int32).reshape(block.shape)
     values = (low + np.arange(block.size, dtype=kind)).reshape(block.size, *[1] * len(block.shape))
-    runs = tuple(runs_from([0], size) for size in block.shape)
-    return Table(values, block.shape, (Slot(ids, block.size, graph),), runs)
+    return Table(values, block.shape, (Slot(ids, block.size, graph),), uniform(block.shape))
 
 
 def _lifted(value: Array, name: str) -> Table:

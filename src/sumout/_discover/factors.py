@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout._base.arrays import Array, cut, members, reshape, take, unique_rows
-from sumout._discover.movement import by_column, columns_at, ids_at, unravel
+from sumout._discover.movement import by_column, flat_columns, scopes_at
 from sumout._discover.table import Table
 from sumout._graph.factors import FactorGroup
 from sumout._graph.refusals import Cause, refuse
@@ -19,7 +19,7 @@ from sumout._ir.source import describe
 _SAMPLE = 2**20
 
 
-class Factors(NamedTuple):
+class FactorsAt(NamedTuple):
     """Factors of one shape, which is () if they read no variable, and their positions among the elements."""
 
     group: FactorGroup
@@ -27,12 +27,11 @@ class Factors(NamedTuple):
     positions: np.ndarray
 
 
-def factors(table: Table, elements: np.ndarray, variables: Variables) -> Iterator[Factors]:
+def factors(table: Table, elements: np.ndarray, variables: Variables) -> Iterator[FactorsAt]:
     """One factor for each of these flat elements. Equal elements share a column."""
     if len(table.slots) > 1 and len(elements) > 2 * _SAMPLE:
-        _refuse_if_dense(table, _scopes(table, elements[:_SAMPLE]), variables)
-    columns = np.broadcast_to(columns_at(table, unravel(elements, table.shape), 1), len(elements))
-    scopes = _scopes(table, elements)
+        _refuse_if_dense(table, scopes_at(table, elements[:_SAMPLE]), variables)
+    scopes, columns = scopes_at(table, elements), flat_columns(table, elements)
     shapes, which = unique_rows(variables.sizes[scopes])
     for sizes, positions in zip(shapes.tolist(), members(which, len(shapes)), strict=True):
         values, shape = by_column(table), tuple(size for size in sizes if size > 1)
@@ -43,15 +42,7 @@ def factors(table: Table, elements: np.ndarray, variables: Variables) -> Iterato
         read = scopes[positions][:, np.array(sizes, int) > 1]
         lines = [line] if shape and (line := describe(table.origin)) else []
         group = FactorGroup(read, (np.cumsum(used) - 1)[columns[positions]], shape, values.shape[-1], lines)
-        yield Factors(group, values, positions)
-
-
-def _scopes(table: Table, elements: np.ndarray) -> np.ndarray:
-    """The variable in each slot of each element, or -1; of shape (elements, slots)."""
-    where, scopes = unravel(elements, table.shape), np.empty((len(elements), len(table.slots)), np.int32)
-    for i, slot in enumerate(table.slots):
-        scopes[:, i] = ids_at(slot, where, 1)
-    return scopes
+        yield FactorsAt(group, values, positions)
 
 
 def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> None:
@@ -63,9 +54,9 @@ def _refuse_if_dense(table: Table, scopes: np.ndarray, variables: Variables) -> 
             raise refuse(Cause.DENSE_GRAPH, variables, ids, entries, [describe(table.origin)])
 
 
-def observations(table: Table, variables: Variables) -> Iterator[Factors]:
+def observations(table: Table, variables: Variables) -> Iterator[FactorsAt]:
     """Every element of a table as a factor with a column of its own."""
     elements = np.arange(math.prod(table.shape))
     for group, values, positions in factors(table, elements, variables) if len(elements) else ():
         unshared = replace(group, columns=np.arange(len(positions)), width=len(positions))
-        yield Factors(unshared, take(values, group.columns), positions)
+        yield FactorsAt(unshared, take(values, group.columns), positions)

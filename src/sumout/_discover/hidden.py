@@ -12,21 +12,21 @@ from dataclasses import replace
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Shape, along, broadcast, cut, numbered, reshape, shrink, take
-from sumout._discover.slots import common_layout
-from sumout._discover.table import (
-    Slot,
-    Table,
-    at_runs,
+from sumout._base.arrays import (
+    Shape,
+    along,
     bits_of,
-    require_room,
-    runs_from,
-    runs_of,
-    tidy,
-    trimmed,
+    broadcast,
+    cut,
+    numbered_in_order,
+    reshape,
+    shrink,
+    take,
 )
+from sumout._discover.slots import common_layout
+from sumout._discover.table import Slot, Table, at_runs, require_room, runs_of, tidy, trimmed, uniform
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.hidden import Definition
+from sumout._graph.ties import Definition
 from sumout._ir.source import describe
 
 # A variable is worth its tie if it has at most this share of its inputs' joint states.
@@ -49,9 +49,8 @@ def hidden(table: Table) -> Table:
         return table
 
     kind_runs = tuple(runs if n > 1 else range(1) for runs, n in zip(table.runs, lanes, strict=True))
-    kinds = Table(
-        np.arange(len(counts)).reshape([len(runs) for runs in kind_runs]), lanes, (), kind_runs
-    ).dense()
+    kind_counts = tuple(map(len, kind_runs))
+    kinds = Table(np.arange(len(counts)).reshape(kind_counts), lanes, (), kind_runs).dense()
     inputs = np.stack(
         [np.where(own[kinds], s.ids, -1) for s, own in zip(table.slots, matters, strict=True)], -1
     )
@@ -64,7 +63,7 @@ def hidden(table: Table) -> Table:
     examples[states, np.arange(len(counts))] = np.arange(len(states))[:, None]
     examples = np.take_along_axis(examples, np.minimum(np.arange(len(examples))[:, None], counts - 1), 0)
     by_state = table.values.reshape(len(states), *table.run_counts)
-    values = np.take_along_axis(by_state, examples.reshape(-1, *map(len, kind_runs)), 0)
+    values = np.take_along_axis(by_state, examples.reshape(-1, *kind_counts), 0)
     return trimmed(replace(table, values=values, slots=(Slot(ids, len(values), graph),)))
 
 
@@ -79,8 +78,7 @@ def _partitions(table: Table, lanes: Shape) -> tuple[np.ndarray, np.ndarray, np.
     count = math.prod(table.values.shape[axis] for axis in varying)
     codes = np.unique(bits_of(table.values), return_inverse=True)[1].reshape(table.values.shape)
     codes = codes.transpose([*shared, *varying, *range(lead)]).reshape(-1, count * joint)
-    first, number = numbered([np.repeat(np.arange(count), joint), *codes])
-    number = np.argsort(np.argsort(first))[number].reshape(count, joint)
+    number = numbered_in_order([np.repeat(np.arange(count), joint), *codes])[1].reshape(count, joint)
     states = (number - number[:, :1]).T.reshape(*table.slot_sizes, count)
     matters = np.stack([(states != cut(states, a, 0, 1)).any(tuple(range(lead))) for a in range(lead)])
     for axis, size in enumerate(table.slot_sizes):
@@ -96,16 +94,12 @@ def _defined(
 ) -> np.ndarray:
     """The variables for elements with these `inputs`, of (*shape, slots). Equal elements get the same one."""
     rows, flat = inputs.reshape(kinds.size, -1), kinds.ravel()
-    distinct, which = numbered(maps.reshape(-1, maps.shape[-1]))
-    order = np.argsort(distinct)
-    maps, flat = maps[..., distinct[order]], np.argsort(order)[which][flat]
-    first, which = numbered([flat, *rows.T])
-    order = np.argsort(first)
-    definition = Definition(rows[first[order]], flat[first[order]], maps, line)
+    distinct, which = numbered_in_order(maps.reshape(-1, maps.shape[-1]))
+    maps, flat = maps[..., distinct], which[flat]
+    first, which = numbered_in_order([flat, *rows.T])
     shape = tuple(n for n in kinds.shape if n > 1) if len(first) == len(rows) else (len(first),)
-    return np.asarray(graph.find_or_define(size, shape, definition)[np.argsort(order)[which]]).reshape(
-        kinds.shape
-    )
+    ids = graph.find_or_define(size, shape, Definition(rows[first], flat[first], maps, line))
+    return ids[which].reshape(kinds.shape)
 
 
 def revealed_together(tables: Sequence[Table]) -> Sequence[Table]:
@@ -147,7 +141,7 @@ def _overlap(inputs: np.ndarray, others: np.ndarray, where: np.ndarray) -> bool:
 
 
 def _outline(slots: Sequence[Slot], shape: Shape) -> Table:
-    return Table(None, shape, tuple(slots), tuple(runs_from([0], size) for size in shape))
+    return Table(None, shape, tuple(slots), uniform(shape))
 
 
 def _joint_states(tables: Sequence[Table]) -> int:
@@ -160,7 +154,7 @@ def revealed(table: Table, chosen: Sequence[Slot]) -> Table:
     if not any(is_chosen):
         return table
     shape, stride = table.shape, math.prod(table.run_counts)
-    parts = [Table(np.arange(stride).reshape(table.run_counts), shape, (), table.runs)]
+    parts = [table.without_slots(np.arange(stride).reshape(table.run_counts))]
     for slot, is_hidden in reversed(list(zip(table.slots, is_chosen, strict=True))):
         own = along(np.arange(slot.size), 0, 1 + len(shape))
         states = _source(slot, shape) if is_hidden else _outline([slot], shape).holding(own)

@@ -1,7 +1,7 @@
 """Run a program on tables: one rule for each family of primitives."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,11 +9,21 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import along
-from sumout._discover import folds, linear
+from sumout._discover import folds, linear, logic, moves
 from sumout._discover.align import apply, is_level
 from sumout._discover.hidden import hidden
-from sumout._discover.lazy import All, Sum, Value, force, reads_variables, size_of
-from sumout._discover.linear import number
+from sumout._discover.lazy import (
+    All,
+    Sum,
+    Value,
+    force,
+    is_all,
+    is_data,
+    number,
+    reads_variables,
+    size_of,
+    violations,
+)
 from sumout._discover.rebind import along_core, call_plain
 from sumout._discover.rules import control, custom, indexing, products, scans
 from sumout._discover.rules.cancelling.run import run_cancelling
@@ -25,6 +35,7 @@ from sumout._graph.variables import Variables
 from sumout._ir import axes
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import MAXIMUM, MINIMUM, MULTIPLY, op_of
+from sumout._ir.intervals import extremes
 from sumout._ir.primitives import (
     CUMULATIVE,
     ELEMENTWISE,
@@ -76,7 +87,7 @@ class Interpreter:
     def _dispatch(self, step: Step, values: list[Value]) -> Sequence[Value]:
         if step.name == "iota":
             return [_iota(step)]
-        if step.name == "cond" and control.is_data(values[0]):
+        if step.name == "cond" and is_data(values[0]):
             return control.cond(self, step, values)
         if not any(map(reads_variables, values)):
             tables = [force(value) for value in values]
@@ -89,15 +100,20 @@ class Interpreter:
         if step.name in RULES and (result := RULES[step.name](step, *values)) is not None:
             return [result]
         if step.name in ELEMENTWISE:
-            values = [linear.stretch(x, step.result_types[0].shape) for x in values]
+            values = [moves.stretch(x, step.result_types[0].shape) for x in values]
             return [with_zeros(step.name, values, _elementwise(step, values))]
         if step.name in REARRANGING and (order := axes.rearrangement(step)) is not None:
-            return [linear.rearrange(values[0], order, step.result_types[0].shape)]
+            return [moves.rearrange(values[0], order, step.result_types[0].shape)]
         if step.name in MOVES:
             return [_move(step, values[0], i) for i in range(len(step.outputs))]
         if (lanes := axes.lanes(step)) is not None:
             return along_core(step.bind, [force(value) for value in values], *lanes)
         return custom.call(self, step, values)
+
+
+def on_data(step: Step, operands: Iterable[np.ndarray]) -> list[Table]:
+    """The results of a step on known arrays. The rules use NumPy, and keep equal elements shared."""
+    return [force(value) for value in Interpreter().apply(step, [plain(x) for x in operands])]
 
 
 def _may_hide_nan(step: Step, values: Sequence[Value]) -> bool:
@@ -136,7 +152,7 @@ def _as_written(step: Step, tables: Sequence[Table]) -> list[Table]:
     results = call_plain(step.bind, tables)
     # A loop may count steps beside its other work, and the count may be an index later.
     known = {i for i, table in enumerate(tables) if table.known}
-    from_data = [i for i, own in enumerate(step.sources()) if step.outputs[i] is not None and own <= known]
+    from_data = [i for i, own in enumerate(step.sources()) if i in step.wanted and own <= known]
     if from_data and len(known) < len(tables):
         found = eagerly(lambda: step.bind(*(x.dense() if x.known else zeros(x) for x in tables)), [])
         return [plain(found[i]) if i in from_data else result for i, result in enumerate(results)]
@@ -153,19 +169,19 @@ def _iota(step: Step) -> Table:
 def _elementwise(step: Step, values: list[Value]) -> Value:
     name, op, dtype = step.name, op_of(step), step.result_types[0].dtype
     if name == "select_n":
-        return linear.select(*values)
+        return logic.select(*values)
     if name == "convert_element_type":
         return linear.cast(values[0], dtype, op)
     if name == "log" and isinstance(values[0], All):
-        return linear.log_of_flags(values[0])
-    with_zero = name in ("eq", "ne", "gt") and isinstance(values[1], Table) and values[1].is_all(0)
-    if with_zero and (flags := linear.compare_with_zero(values[0], name == "eq")) is not None:
+        return logic.log_of_flags(values[0])
+    with_zero = name in ("eq", "ne", "gt") and is_all(values[1], 0)
+    if with_zero and (flags := logic.compare_with_zero(values[0], name == "eq")) is not None:
         return flags
     if dtypes.is_bool(dtype):
         if name in ("and", "or", "min", "max"):
-            return linear.conjoin(values[0], values[1], name in ("or", "max"), op)
+            return logic.conjoin(values[0], values[1], name in ("or", "max"), op)
         if name == "not":
-            return linear.invert(values[0])
+            return logic.invert(values[0])
     if name == "stop_gradient":
         return values[0] if isinstance(values[0], All) else linear.stop_gradient(values[0])
     if dtypes.is_numeric(dtype) and not dtypes.is_bool(dtype) and all(x.dtype == dtype for x in values):
@@ -183,15 +199,15 @@ def _move(step: Step, value: Value, result: int) -> Any:
     kind = step.result_types[result]
     if step.outputs[result] is None or math.prod(kind.shape) == 0:
         return plain(zeros(kind))
-    return linear.pick(value, axes.coordinates(step, result), kind.shape)
+    return moves.pick(value, axes.coordinates(step, result), kind.shape)
 
 
 def _join(step: Step, *values: Value) -> Value:
     axis = axes.named_axis(step)
     if step.name == "stack":
         order = [*range(axis), None, *range(axis, len(values[0].shape))]
-        values = tuple(linear.rearrange(value, order) for value in values)
-    return linear.join(values, axis)
+        values = tuple(moves.rearrange(value, order) for value in values)
+    return moves.join(values, axis)
 
 
 def _pad(step: Step, operand: Value, padding: Value) -> Value:
@@ -225,7 +241,7 @@ def _accumulate(step: Step, value: Value) -> Value | None:
 
 def _reduce_flags(step: Step, value: Value) -> Value:
     negated = step.name in ("reduce_or", "reduce_max")
-    return linear.flags(linear.total(linear.violations(value, negated), axes.worked_axes(step)), negated)
+    return logic.flags(linear.total(violations(value, negated), axes.worked_axes(step)), negated)
 
 
 def _reduce_window(step: Step, value: Value) -> Value | None:
@@ -235,15 +251,11 @@ def _reduce_window(step: Step, value: Value) -> Value | None:
         return linear.total(number(products.patches(value, 0, axes.window_positions(step))), window)
     if dtypes.is_bool(value.dtype):
         return None
-    low, high = (-np.inf, np.inf) if dtypes.is_inexact(value.dtype) else _integer_range(value.dtype)
+    low, high = extremes(value.dtype)
     is_max = step.name == "reduce_window_max"
     patches = force(products.patches(value, low if is_max else high, axes.window_positions(step)))
     lanes = tuple(range(count))
     return along_core(lambda x: [x.max(window) if is_max else x.min(window)], [patches], lanes, lanes)[0]
-
-
-def _integer_range(dtype: Any) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 _FOLDS = {

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +22,7 @@ from sumout._discover.table import Slot, Table, filled, plain, require_trackable
 from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Op, cast_to
 from sumout._ir.source import current_origin
 
-_BOOL = np.dtype(bool)
+_BOOL, COUNT = np.dtype(bool), np.dtype(np.int32)
 _serial = itertools.count()
 
 
@@ -67,13 +67,18 @@ class Demand:
     def only(self, wanted: np.ndarray) -> "Demand":
         return self if wanted.all() else self.at(self.elements[wanted], np.flatnonzero(wanted))
 
+    def used(self, **use: bool) -> "Demand":
+        """With some fields of its `use` changed."""
+        return replace(self, use=self.use._replace(**use))
+
+    def converted(self, table: Table) -> Table:
+        """In the demand's dtype, and with no derivative if that is frozen."""
+        table = table if table.dtype == self.dtype else apply(cast_to(self.dtype), table)
+        return apply(STOP_GRADIENT, table) if self.use.frozen else table
+
     def times(self, table: Table, op: Op = MULTIPLY) -> "Demand":
         """Multiply or divide by the elements of a table of the value's shape."""
-        factor = pick_flat(table, self.elements)
-        if factor.dtype != self.dtype:
-            factor = apply(cast_to(self.dtype), factor)
-        if self.use.frozen:
-            factor = apply(STOP_GRADIENT, factor)
+        factor = self.converted(pick_flat(table, self.elements))
         if self.weight is None and op is MULTIPLY:
             return replace(self, weight=factor)
         return replace(self, weight=apply(op, self.weight or filled(1, self.dtype, factor.shape), factor))
@@ -84,8 +89,8 @@ class Demand:
             return self.only(mask.dense())
         result = replace(self, mask=mask if self.mask is None else apply(AND, self.mask, mask))
         if mask.known:
-            possible = mask.values.any(tuple(range(len(mask.slots))))
-            return result.only(Table(possible, mask.shape, (), mask.runs).dense())
+            possible = mask.values.any(mask.state_axes)
+            return result.only(mask.without_slots(possible).dense())
         return result
 
 
@@ -165,10 +170,27 @@ class All:
         return self.violations.shape
 
 
+type Number = Table | Sum
 type Value = Table | Sum | All
 
 
-def in_order(root: Sum, below: Callable[[Sum], Sequence[Table | Sum]]) -> Iterator[Sum]:
+def sum_of(
+    like: Value, parts: Sequence[Part], build: Callable[..., Table], shape: Shape | None = None
+) -> Sum:
+    """A Sum whose operands are its parts' values."""
+    return Sum(like.shape if shape is None else shape, like.dtype, parts, [p.value for p in parts], build)
+
+
+def as_sum(table: Table) -> Sum:
+    """As a Sum, it is merged with nothing unless it is forced."""
+    return sum_of(table, [Part(table)], lambda forced: forced)
+
+
+def _added(node: Sum) -> list[Number]:
+    return [part.value for part in node.parts]
+
+
+def in_order(root: Sum, below: Callable[[Sum], Sequence[Number]] = _added) -> Iterator[Sum]:
     """The Sums under the root, each after those that it is made from. No recursion: loops make deep ones."""
     seen, waiting = {root}, [root]
     while waiting:
@@ -194,6 +216,18 @@ def force(value: Value) -> Table:
     return value.forced  # type: ignore[return-value]
 
 
+def number(value: Value) -> Number:
+    return force(value) if isinstance(value, All) else value
+
+
+def violations(flags: Value, negated: bool = False) -> Number:
+    """Counts that are zero where the flags are true, or, if negated, false."""
+    if isinstance(flags, All) and flags.negated == negated:
+        return flags.violations
+    table = force(flags)
+    return apply(cast_to(COUNT), table if negated else apply(NOT, table))
+
+
 def magnitude(value: Sum) -> Any:
     """A bound on an integer Sum's absolute value if nothing wrapped. It is traced if a term is."""
     bounds: dict[Table | Sum, Any] = {}
@@ -203,7 +237,7 @@ def magnitude(value: Sum) -> Any:
             bounds[term] = abs(term.values.astype(float if term.known else dtypes.default_float())).max()
         return bounds[term]
 
-    for node in in_order(value, lambda node: [part.value for part in node.parts]):
+    for node in in_order(value):
         bounds[node] = sum(p.fan_in * bound(p.value) * (bound(p.scale) if p.scale else 1) for p in node.parts)
     return bounds[value]
 
@@ -212,11 +246,10 @@ def is_count(value: Sum) -> bool:
     """Whether it only adds up known integers, none of them negative."""
     if not dtypes.is_integer(value.dtype):
         return False
-    nodes = in_order(value, lambda node: [part.value for part in node.parts])
     return all(
         part.scale is None
         and (isinstance(term := part.value, Sum) or (term.known and term.values.min() >= 0))
-        for node in nodes
+        for node in in_order(value)
         for part in node.parts
     )
 
@@ -242,6 +275,14 @@ def tables_under(value: Value) -> list[Table]:
     nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
     tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
     return [x for x in tables if isinstance(x, Table)]
+
+
+def is_data(value: object) -> TypeGuard[Table]:
+    return isinstance(value, Table) and value.is_data
+
+
+def is_all(value: object, constant: float) -> bool:
+    return isinstance(value, Table) and value.is_all(constant)
 
 
 def reads_variables(value: Value) -> bool:

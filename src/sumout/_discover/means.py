@@ -15,12 +15,12 @@ import numpy as np
 from sumout._base.arrays import Array, contract, members, take, unique_rows
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
-from sumout._discover.lazy import Demand, Value
+from sumout._discover.lazy import Demand, Value, number, size_of
 from sumout._discover.movement import pick_flat
 from sumout._discover.table import Table, filled, plain, require_room
 from sumout._discover.terms import demanded
 from sumout._graph.builder import GraphBuilder
-from sumout._ir.elementwise import STOP_GRADIENT, Op, cast_to
+from sumout._ir.elementwise import Op, cast_to
 
 # From scopes of (n, axes), each array of one shape: anything else, and their probabilities, of (*shape, n).
 type Marginals = Callable[[list[np.ndarray]], tuple[Any, Sequence[Array]]]
@@ -28,15 +28,15 @@ type Marginals = Callable[[list[np.ndarray]], tuple[Any, Sequence[Array]]]
 
 def means(values: Sequence[Value], graph: GraphBuilder, marginals: Marginals) -> tuple[Any, list[Array]]:
     """What else `marginals` gave, and each value's mean. States of probability zero do not count."""
-    numbers = [linear.number(linear.cast(value, graph.dtype)) for value in values]
+    numbers = [number(linear.cast(value, graph.dtype)) for value in values]
 
     def weighted_total(weights: list[Array]) -> tuple[Array, Any]:
         terms = [
             _term(table, demand)
-            for number, weight in zip(numbers, weights, strict=True)
+            for value, weight in zip(numbers, weights, strict=True)
             if weight.size
             for table, demand in demanded(
-                number, Demand(np.arange(weight.size), graph.dtype, plain(weight)), graph
+                value, Demand(np.arange(weight.size), graph.dtype, plain(weight)), graph
             )
         ]
         scopes = [list(_scopes(table)) for table, _, _ in terms]
@@ -49,9 +49,9 @@ def means(values: Sequence[Value], graph: GraphBuilder, marginals: Marginals) ->
             total += (mean if weight is None else weight * take(mean.ravel(), elements)).sum()
         return total, extra
 
-    ones = [jnp.ones(math.prod(number.shape), graph.dtype) for number in numbers]
+    ones = [jnp.ones(size_of(value), graph.dtype) for value in numbers]
     results, extra = jax.grad(weighted_total, has_aux=True)(ones)
-    return extra, [x.reshape(number.shape) for x, number in zip(results, numbers, strict=True)]
+    return extra, [x.reshape(value.shape) for x, value in zip(results, numbers, strict=True)]
 
 
 def _term(table: Table, demand: Demand) -> tuple[Table, np.ndarray, Array | None]:
@@ -59,8 +59,7 @@ def _term(table: Table, demand: Demand) -> tuple[Table, np.ndarray, Array | None
     elements, zero = demand.elements, filled(0, demand.dtype, table.shape)
     if demand.use.violation:
         table = choose(apply(cast_to(np.dtype(bool)), table), zero, filled(-np.inf, zero.dtype, zero.shape))
-    table = table if table.dtype == demand.dtype else apply(cast_to(demand.dtype), table)
-    table = apply(STOP_GRADIENT, table) if demand.use.frozen else table
+    table = demand.converted(table)
     weight = demand.weight or filled(1, demand.dtype, elements.shape)
     if weight.slots or demand.mask is not None or 2 * len(elements) < math.prod(table.shape):
         table, elements = pick_flat(table, elements), np.arange(len(elements))
@@ -103,10 +102,8 @@ def _scopes(table: Table) -> Iterator[tuple[np.ndarray, np.ndarray, list[int]]]:
 def _laid_out(table: Table, parts: Sequence[tuple[Array, np.ndarray, list[int]]], dtype: Any) -> Array:
     """The probability of each state of the slots, of (*slot_sizes, *lanes). An empty slot is at state 0."""
     sizes, count = table.slot_sizes, math.prod(_lanes(table))
-    place, columns = (
-        np.zeros(count, int),
-        [(np.arange(math.prod(sizes)) == 0).astype(dtype).reshape(*sizes, 1)],
-    )
+    place = np.zeros(count, int)
+    columns = [(np.arange(math.prod(sizes)) == 0).astype(dtype).reshape(*sizes, 1)]
     for probabilities, lanes, own in parts:
         place[lanes] = sum(x.shape[-1] for x in columns) + np.arange(len(lanes))
         widths = [(0, size - n) for size, n in zip(sizes, own, strict=True)]

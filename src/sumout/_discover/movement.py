@@ -1,42 +1,24 @@
-"""Move the elements of tables, and add elements up."""
+"""Move the elements of tables, and find the variables and the column that an element has."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from sumout._base.arrays import (
-    Shape,
-    along,
-    broadcast,
-    concatenate,
-    members,
-    reshape,
-    shrink,
-    sum_axes,
-    sum_into,
-    take,
-    transpose,
-    unique_rows,
-)
-from sumout._discover.align import apply, choose, require_few, widen
+from sumout._base.arrays import Shape, broadcast, concatenate, reshape, shrink, take, transpose
 from sumout._discover.slots import relaid
 from sumout._discover.table import (
     Slot,
     Table,
     at_runs,
-    filled,
     merged_runs,
-    plain,
     require_room,
     run_index,
     runs_from,
     runs_of,
     tidy,
     trimmed,
-    whole,
 )
-from sumout._ir.elementwise import ADD
 
 type Coordinates = Sequence[np.ndarray]
 
@@ -61,7 +43,7 @@ def rearrange(table: Table, axes: Sequence[int | None], shape: Shape) -> Table:
     return Table(moved(table.values, lead), shape, slots, runs, table.origin, zeros=zeros)
 
 
-def ids_at(slot: Slot, coordinates: Coordinates, ndim: int) -> np.ndarray:
+def _ids_at(slot: Slot, coordinates: Coordinates, ndim: int) -> np.ndarray:
     """The slot's variable at these coordinates, as an array with `ndim` axes."""
     if slot.ids.size == 1:
         return slot.ids.reshape((1,) * ndim)
@@ -89,7 +71,7 @@ def pick(table: Table, coordinates: Coordinates, shape: Shape) -> Table:
     column = columns_at(table, coordinates, len(shape))
     runs = runs_of(column, shape)
     column, counts = at_runs(column, runs), tuple(map(len, runs))
-    slots = tuple(slot._replace(ids=ids_at(slot, coordinates, len(shape))) for slot in table.slots)
+    slots = tuple(slot._replace(ids=_ids_at(slot, coordinates, len(shape))) for slot in table.slots)
     require_room(slots, math.prod(table.slot_sizes) * column.size, not table.known)
     if column.size == math.prod(table.run_counts) and (column.ravel() == np.arange(column.size)).all():
         values = reshape(table.values, (*table.slot_sizes, *column.shape))
@@ -99,28 +81,25 @@ def pick(table: Table, coordinates: Coordinates, shape: Shape) -> Table:
     return tidy(trimmed(Table(values, shape, slots, runs, table.origin)))
 
 
-def rows(table: Table, positions: np.ndarray | int) -> Table:
-    """`table[positions]`."""
-    return pick(table, *row_coordinates(table.shape, positions))
-
-
-def row_coordinates(shape: Shape, positions: np.ndarray | int) -> tuple[Coordinates, Shape]:
-    positions = np.asarray(positions)
-    result = (*positions.shape, *shape[1:])
-    first = positions.reshape(positions.shape + (1,) * (len(shape) - 1))
-    return [first, *grid(result)[positions.ndim :]], result
-
-
-def grid(shape: Shape) -> list[np.ndarray]:
-    return [along(np.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
-
-
 def unravel(elements: np.ndarray, shape: Shape) -> Coordinates:
     return [elements] if len(shape) == 1 else np.unravel_index(elements, shape) if shape else []
 
 
 def pick_flat(table: Table, elements: np.ndarray) -> Table:
     return pick(table, unravel(elements, table.shape), elements.shape)
+
+
+def scopes_at(table: Table, elements: np.ndarray) -> np.ndarray:
+    """The variable in each slot of each flat element, or -1; of shape (elements, slots)."""
+    where, scopes = unravel(elements, table.shape), np.empty((len(elements), len(table.slots)), np.int32)
+    for i, slot in enumerate(table.slots):
+        scopes[:, i] = _ids_at(slot, where, 1)
+    return scopes
+
+
+def flat_columns(table: Table, elements: np.ndarray) -> np.ndarray:
+    """For each flat element, its column in `by_column`."""
+    return np.broadcast_to(columns_at(table, unravel(elements, table.shape), 1), len(elements))
 
 
 def join(tables: Sequence[Table], axis: int) -> Table:
@@ -171,61 +150,3 @@ def _joined_slot(tables: Sequence[Table], places: list[list[int]], which: int, s
         for table, slot in zip(tables, found, strict=True)
     ]
     return Slot(shrink(np.concatenate(parts, axis)), size, present[0].graph)
-
-
-def sum_level(table: Table, axes: Sequence[int]) -> Table:
-    """Sum along axes on which `is_level` holds, and keep them at size 1."""
-    table = widen(table, axes)
-    values, lead = table.values, len(table.slots)
-    for axis in axes:
-        if len(table.runs[axis]) < table.shape[axis]:
-            counts = np.diff(table.runs[axis], append=table.shape[axis]).astype(table.dtype)
-            values = values * along(counts, lead + axis, values.ndim)
-    with np.errstate(all="ignore"):
-        values = sum_axes(values, [lead + axis for axis in axes])
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(table.shape))
-    runs = tuple(range(1) if axis in axes else own for axis, own in enumerate(table.runs))
-    return tidy(Table(values, shape, table.slots, runs))
-
-
-def ranks(targets: np.ndarray) -> np.ndarray:
-    """How many earlier entries have the same target."""
-    order = np.argsort(targets, kind="stable")
-    rank = np.empty(len(targets), int)
-    rank[order] = np.arange(len(targets)) - np.searchsorted(targets[order], targets[order])
-    return rank
-
-
-def layers(sources: np.ndarray, targets: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
-    """Arrays of `shape` with each target's first source, its second, and so on; then -1."""
-    rank = ranks(targets)
-    for chosen in members(rank, rank.max() + 1) if len(rank) else ():
-        layer = np.full(math.prod(shape), -1)
-        layer[targets[chosen]] = sources[chosen]
-        yield layer.reshape(shape)
-
-
-def summed(table: Table, sources: np.ndarray, targets: np.ndarray, shape: Shape) -> Table:
-    """Zeros of `shape`, with the flat elements `sources` added at the flat `targets`."""
-    result = filled(0, table.dtype, shape)
-    if not len(sources):
-        return result
-    coordinates = unravel(sources, table.shape)
-    ids = [np.broadcast_to(ids_at(slot, coordinates, 1), sources.shape) for slot in table.slots]
-    if table.slots:
-        variables, found = table.slots[0].variables, np.stack(ids)
-        pairs = np.unique((targets * len(variables) + found)[found >= 0])
-        require_few(variables, *np.divmod(pairs, len(variables)))
-    # Elements with the same target and variables add up without any widening.
-    kinds, which = unique_rows(np.column_stack([targets, *ids]))
-    if len(kinds) < len(sources):
-        columns = np.broadcast_to(columns_at(table, coordinates, 1), sources.shape)
-        values = sum_into(by_column(table), columns, which, (len(kinds),))
-        slots = tuple(s._replace(ids=kinds[:, 1 + i].astype(np.int32)) for i, s in enumerate(table.slots))
-        table = Table(values, (len(kinds),), slots, whole((len(kinds),)))
-        sources, targets = np.arange(len(kinds)), kinds[:, 0]
-    zero = result
-    for layer in layers(sources, targets, shape):
-        term = choose(plain(layer >= 0), zero, pick_flat(table, np.asarray(layer.clip(0))))
-        result = term if result is zero else apply(ADD, result, term)
-    return result

@@ -15,6 +15,7 @@ from sumout._graph.support import Discrete, read_support
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._ir.program import Program, zeros
 
+# An integer Sum whose table would be larger than this is bounded term by term.
 _FORCED_ENTRIES = 2**20
 
 

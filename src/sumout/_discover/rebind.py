@@ -12,16 +12,7 @@ from jax import lax
 from sumout._base.arrays import Array, Shape, is_known, reshape, shrink
 from sumout._discover.align import require_few, widen
 from sumout._discover.slots import common_layout, relaid
-from sumout._discover.table import (
-    Slot,
-    Table,
-    plain,
-    require_room,
-    runs_from,
-    tidy,
-    trimmed,
-    whole,
-)
+from sumout._discover.table import Slot, Table, plain, require_room, tidy, trimmed, uniform, whole
 from sumout._ir.axes import Axes, other_axes
 from sumout._ir.program import eagerly
 
@@ -101,9 +92,8 @@ def _among(array: np.ndarray, lanes: Axes, ndim: int) -> np.ndarray:
 
 def stand_in(slots: Sequence[Slot], shape: Shape, dtype: Any) -> Table:
     """A table of unknown values, for finding out what reads what. The equations that use it are dropped."""
-    runs = tuple(runs_from([0], size) for size in shape)
-    sizes = (*(slot.size for slot in slots), *map(len, runs))
-    return Table(jnp.zeros(sizes, dtype), shape, tuple(slots), runs)
+    sizes = (*(slot.size for slot in slots), *map(len, uniform(shape)))
+    return Table(jnp.zeros(sizes, dtype), shape, tuple(slots), uniform(shape))
 
 
 def joint_slots(tables: Sequence[Table]) -> tuple[Slot, ...]:

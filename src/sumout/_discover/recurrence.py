@@ -14,10 +14,10 @@ from scipy.sparse import csgraph
 
 from sumout import dtypes
 from sumout._base.arrays import along
-from sumout._discover import movement
-from sumout._discover.table import Slot, Table, runs_from, trimmed
+from sumout._discover import movement, moves
+from sumout._discover.table import Slot, Table, trimmed, uniform
 from sumout._graph.builder import GraphBuilder
-from sumout._graph.hidden import Definition
+from sumout._graph.ties import Definition
 from sumout._ir.source import current_origin, describe
 from sumout.errors import IntractableError
 
@@ -46,8 +46,7 @@ def history(graph: GraphBuilder, start: Sequence[Table], length: int, advance: A
         after = _advanced(carries, advance)
     for first, later, carry, codes in zip(start, after, carries, reached, strict=True):
         if carry.slots:
-            first = movement.rearrange(first, [None, *range(len(first.shape))], (1, *first.shape))
-            _define(carry.slots[0], movement.join([first, later], 0), codes, is_whole)
+            _define(carry.slots[0], moves.prepended(first, later), codes, is_whole)
     return carries
 
 
@@ -96,10 +95,9 @@ def _codes(values: np.ndarray) -> np.ndarray:
 
 
 def _values(codes: np.ndarray, dtype: Any) -> np.ndarray:
-    is_float = dtypes.is_inexact(dtype)
-    return (np.where(codes < 0, codes ^ (2**63 - 1), codes).view(np.float64) if is_float else codes).astype(
-        dtype
-    )
+    if not dtypes.is_inexact(dtype):
+        return codes.astype(dtype)
+    return np.where(codes < 0, codes ^ (2**63 - 1), codes).view(np.float64).astype(dtype)
 
 
 def _as_variables(
@@ -109,13 +107,13 @@ def _as_variables(
     for table, own in zip(start, codes, strict=True):
         shape = (length + 1, *table.shape)
         ids = graph.add_hidden("carry", len(own), shape) if len(own) > 1 else np.full((1,) * len(shape), -1)
-        values, runs = along(_values(own, table.dtype), 0, 1 + len(shape)), [runs_from([0], n) for n in shape]
-        tables.append(trimmed(Table(values, shape, (Slot(ids, len(own), graph),), tuple(runs))))
+        values = along(_values(own, table.dtype), 0, 1 + len(shape))
+        tables.append(trimmed(Table(values, shape, (Slot(ids, len(own), graph),), uniform(shape))))
     return tables
 
 
 def _advanced(carries: Sequence[Table], advance: Advance) -> Sequence[Table]:
-    return advance([movement.rows(table, np.arange(table.shape[0] - 1)) for table in carries])
+    return advance([moves.rows(table, np.arange(table.shape[0] - 1)) for table in carries])
 
 
 def _reached(
@@ -148,8 +146,8 @@ def _reached(
         sources = sources or [edges[0][1].ravel()[0]]
         edges += [np.broadcast_arrays(source, node(i, results[i])) for source in sources]
     pairs = tuple(np.concatenate([edge[end].ravel() for edge in edges]) for end in (0, 1))
-    moves = sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(offsets[-1],) * 2)
-    steps = csgraph.dijkstra(moves, indices=0, unweighted=True) - 1
+    transitions = sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(offsets[-1],) * 2)
+    steps = csgraph.dijkstra(transitions, indices=0, unweighted=True) - 1
     in_time = steps <= length
     found = [own[in_time[first : first + len(own)]] for own, first in zip(nodes, offsets, strict=False)]
     return found, steps[in_time].max()
@@ -178,17 +176,9 @@ def _widened(reached: np.ndarray, guess: np.ndarray, dtype: Any, growth: float) 
 def _define(slot: Slot, table: Table, codes: np.ndarray, is_whole: bool) -> None:
     found = _codes(movement.by_column(table))
     states = np.searchsorted(codes, found).clip(max=len(codes) - 1)
-    count, everywhere = (
-        math.prod(table.shape),
-        movement.unravel(np.arange(math.prod(table.shape)), table.shape),
-    )
-    inputs = np.full((count, len(table.slots)), -1, np.int32)
-    for i, own in enumerate(table.slots):
-        inputs[:, i] = movement.ids_at(own, everywhere, 1)
-    kinds = np.broadcast_to(movement.columns_at(table, everywhere, 1), count)
+    elements = np.arange(math.prod(table.shape))
+    inputs, kinds = movement.scopes_at(table, elements), movement.flat_columns(table, elements)
     # If no value is missing, a transition that leads elsewhere comes too late to be taken. Any state will do.
     maps = states if is_whole else np.where(codes[states] == found, states, -1)
-    slot.graph.define(
-        slot.ids,
-        Definition(inputs, kinds, maps, describe(current_origin()), is_carried=True, is_cut=not is_whole),
-    )
+    line = describe(current_origin())
+    slot.graph.define(slot.ids, Definition(inputs, kinds, maps, line, is_carried=True, is_cut=not is_whole))

@@ -64,12 +64,17 @@ class Layout(NamedTuple):
 
 def common_layout(tables: Sequence[Table]) -> Layout:
     """For tables of one shape. The first keeps its slots."""
-    shape, slots = tables[0].shape, list(tables[0].slots)
+    slots = list(tables[0].slots)
     if len(given := [slot for table in tables for slot in table.slots]) > 1:
         require_trackable(given, math.prod(map(max, zip(*(slot.ids.shape for slot in given), strict=True))))
     places: list[list[Place]] = [list(range(len(slots)))]
     places += [[place_slot(slot, slots) for slot in table.slots] for table in tables[1:]]
-    options = [table.runs for table in tables]
+    return layout_of(tables, slots, places)
+
+
+def layout_of(tables: Sequence[Table], slots: Sequence[Slot], places: list[list[Place]]) -> Layout:
+    """With runs that are fine enough for the tables, and for places that differ by element."""
+    shape, options = tables[0].shape, [table.runs for table in tables]
     options += [runs_of(place, shape) for own in places for place in own if not isinstance(place, int)]
     runs = tuple(merged_runs([own[axis] for own in options], size) for axis, size in enumerate(shape))
     return Layout(shape, tuple(slots), runs, places)
@@ -134,7 +139,7 @@ def relaid(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequence[R
 def _gathered(table: Table, places: Sequence[Place], sizes: Shape, runs: Sequence[Runs]) -> Array:
     """The index is as large as the result, so it is built in place, in the narrowest dtype that XLA takes."""
     stride, ndim, kind = math.prod(table.run_counts), len(sizes) + len(runs), index_dtype(table.values.size)
-    columns = Table(np.arange(stride, dtype=kind).reshape(table.run_counts), table.shape, (), table.runs)
+    columns = table.without_slots(np.arange(stride, dtype=kind).reshape(table.run_counts))
     parts = [(columns.refined(runs), np.True_)]
     for slot, place in reversed(list(zip(table.slots, places, strict=True))):
         place = np.asarray(place) if isinstance(place, int) else at_runs(place, runs)

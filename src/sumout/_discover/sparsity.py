@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, is_known
+from sumout._base.arrays import Array
 from sumout._discover.align import apply, choose
 from sumout._discover.lazy import Value, size_of
 from sumout._discover.table import Table, Zeros, plain
@@ -28,14 +28,13 @@ def zeros_of(table: Table) -> Zeros | None:
 
 def not_finite(table: Table) -> tuple[Table, Table]:
     """Flags for the elements that are infinite or NaN in every state, and for those that are in only some."""
-    states = tuple(range(len(table.slots)))
-    if dtypes.is_inexact(table.dtype):
-        flags = ~(np if table.known else jnp).isfinite(table.values)
-        always, sometimes = flags.all(states), flags.any(states) & ~flags.all(states)
-    else:
-        always = sometimes = np.zeros(table.run_counts, bool)
-    always, sometimes = (np.asarray(x) if is_known(x) else x for x in (always, sometimes))
-    return Table(always, table.shape, (), table.runs), Table(sometimes, table.shape, (), table.runs)
+    if not dtypes.is_inexact(table.dtype):
+        nowhere = table.without_slots(np.zeros(table.run_counts, bool))
+        return nowhere, nowhere
+    xp, states = np if table.known else jnp, table.state_axes
+    flags = ~xp.isfinite(table.values)
+    always, sometimes = flags.all(states), flags.any(states) & ~flags.all(states)
+    return table.without_slots(xp.asarray(always)), table.without_slots(xp.asarray(sometimes))
 
 
 def note_shortcut(table: Table, met_infinity: Array) -> None:
@@ -60,7 +59,7 @@ def product(left: Table, right: Table) -> Table:
         if other.slots:
             note_shortcut(other, not_finite(other)[1].values)
     # Added over the states, a product with zero is still zero, or still NaN.
-    zero = Table(dense.values.sum(tuple(range(len(dense.slots)))), dense.shape, (), dense.runs)
+    zero = dense.without_slots(dense.values.sum(dense.state_axes))
     sparse = choose(plain(np.broadcast_to(where, dense.shape)), dense, zero)
     return replace(sparse, zeros=Zeros(where) if sparse.slots else None, with_all_slots=dense)
 
@@ -101,9 +100,8 @@ def _kept_zeros(name: str, tables: Sequence[Table]) -> np.ndarray | None:
         return where(tables[0])
     if name == "div":
         divisor = tables[1].values
-        return (
-            where(tables[0]) if ((abs(divisor) > 0).all() if tables[1].known else divisor.size == 1) else None
-        )
+        keeps_zeros = (abs(divisor) > 0).all() if tables[1].known else divisor.size == 1
+        return where(tables[0]) if keeps_zeros else None
     if name in ("add", "sub") and any(table.zeros is not None for table in tables):
         left, right = map(where, tables)
         return None if left is None or right is None else left & right

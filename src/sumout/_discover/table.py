@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, shrink
+from sumout._base.arrays import Array, Shape, bits_of, broadcast, concatenate, cut, is_known, shrink
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.refusals import FEW_VARIABLES, Cause, refuse
 from sumout._graph.variables import Variables
@@ -84,6 +84,10 @@ class Table:
         return tuple(slot.size for slot in self.slots)
 
     @property
+    def state_axes(self) -> tuple[int, ...]:
+        return tuple(range(len(self.slots)))
+
+    @property
     def run_counts(self) -> Shape:
         return tuple(map(len, self.runs))
 
@@ -95,6 +99,10 @@ class Table:
     def holding(self, values: Array) -> "Table":
         """The same slots and runs with other values."""
         return Table(values, self.shape, self.slots, self.runs)
+
+    def without_slots(self, values: Array) -> "Table":
+        """The same runs with values, of shape `run_counts`, that read no variable."""
+        return Table(values, self.shape, (), self.runs)
 
     def is_all(self, value: float) -> bool:
         return self.known and bool((self.values == value).all())
@@ -127,6 +135,11 @@ def _repeat(values: Array, counts: np.ndarray, axis: int) -> Array:
 
 def whole(shape: Shape) -> tuple[Runs, ...]:
     return tuple(map(range, shape))
+
+
+def uniform(shape: Shape) -> tuple[Runs, ...]:
+    """The runs of an array whose elements are all alike."""
+    return tuple(runs_from([0], size) for size in shape)
 
 
 def plain(values: Array) -> Table:
@@ -183,11 +196,6 @@ def run_index(runs: Runs, positions: Any) -> Any:
     return positions if isinstance(runs, range) else np.searchsorted(runs, positions, side="right") - 1
 
 
-def bits_of(values: np.ndarray) -> np.ndarray:
-    """Compare by bits, so that NaN equals itself and 0.0 differs from -0.0."""
-    return values.view(f"u{values.itemsize}") if values.itemsize <= 8 else values
-
-
 def trimmed(table: Table) -> Table:
     """Without the slots, and the states of slots, that no variable needs."""
     values, slots = table.values, []
@@ -208,14 +216,13 @@ def tidy(table: Table) -> Table:
         return table
     values, runs, lead = table.values, list(table.runs), len(table.slots)
     for axis, size in enumerate(table.shape):
-        starts = changes(bits_of(values), lead + axis)
-        if starts is not None and len(fewer := runs_from((runs[axis][i] for i in starts), size)) < len(
-            runs[axis]
-        ):
+        if (starts := changes(bits_of(values), lead + axis)) is None:
+            continue
+        if len(fewer := runs_from((runs[axis][i] for i in starts), size)) < len(runs[axis]):
             values, runs[axis] = values[(slice(None),) * (lead + axis) + (starts,)], fewer
     slots, bits = list(table.slots), bits_of(values)
     for axis, slot in enumerate(slots):
-        matters = (bits != cut(bits, axis, 0, 1)).any(tuple(range(lead)))
+        matters = (bits != cut(bits, axis, 0, 1)).any(table.state_axes)
         if not matters.all():
             matters = Table(matters, table.shape, (), tuple(runs)).spread()
             slots[axis] = slot._replace(ids=np.where(matters, slot.ids, -1))

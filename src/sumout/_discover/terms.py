@@ -10,11 +10,10 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array, sum_into
-from sumout._discover import linear
+from sumout._discover import moves
 from sumout._discover.align import apply, choose
 from sumout._discover.cancellation import Cancellation
-from sumout._discover.lazy import Demand, Sum, Use, combined, force, in_order, size_of
-from sumout._discover.linear import Number
+from sumout._discover.lazy import Demand, Number, Sum, Use, combined, force, in_order, size_of
 from sumout._discover.movement import pick_flat
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled
@@ -39,7 +38,7 @@ def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
 def demanded(root: Number, wanted: Demand, graph: GraphBuilder) -> Iterator[tuple[Table, Demand]]:
     """The tables that a demand on the root reaches, each with what is wanted of it."""
     demands: dict[Number, list[Demand]] = {root: [wanted]}
-    nodes = list(in_order(root, lambda node: [x.value for x in node.parts])) if isinstance(root, Sum) else []
+    nodes = list(in_order(root)) if isinstance(root, Sum) else []
     cancellation = Cancellation(nodes, len(graph.variables), may_force=not graph.as_written)
     for node in reversed(nodes):
         for demand in _merged(demands.pop(node, [])):
@@ -119,7 +118,7 @@ def _term(table: Table, demand: Demand) -> Term:
     is_finite = not dtypes.is_inexact(table.dtype) or (table.known and np.isfinite(table.values).all())
     given = demand.weight, demand.mask, None if is_finite and not demand.use.violation else demand.mixed
     if all(x is None or (x.run_counts == (1,) and not x.slots) for x in given):
-        weight, mask, mixed = (x and linear.stretch(linear.rows(x, 0), table.shape) for x in given)
+        weight, mask, mixed = (x and moves.stretch(moves.rows(x, 0), table.shape) for x in given)
     else:
         (weight, mask, mixed), table, elements = given, pick_flat(table, elements), np.arange(len(elements))
     zero = filled(0, demand.dtype, table.shape)
@@ -129,10 +128,7 @@ def _term(table: Table, demand: Demand) -> Term:
             penalty = apply(MULTIPLY, apply(STOP_GRADIENT, weight), penalty)
         table = choose(apply(cast_to(np.dtype(bool)), table), zero, penalty)
     else:
-        if table.dtype != demand.dtype:
-            table = apply(cast_to(demand.dtype), table)
-        if demand.use.frozen:
-            table = apply(STOP_GRADIENT, table)
+        table = demand.converted(table)
         if weight is not None:
             table = apply(MULTIPLY if weight.known or table.known else _WEIGHTED, weight, table)
     if mixed is not None:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sumout._base.arrays import shrink
-from sumout._discover import linear
+from sumout._discover import moves
 from sumout._discover.align import apply
 from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import Part, Sum, Value, force
+from sumout._discover.lazy import Sum, Value, as_sum, force
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table
 from sumout._graph.builder import GraphBuilder
@@ -33,9 +33,9 @@ class _AsWritten(Interpreter):
     def _dispatch(self, step: Step, values: list[Value]) -> Sequence[Value]:
         tables = [x for x in values if isinstance(x, Table) and x.slots and x.dtype.kind in "fi"]
         if step.name in ("add", "sub") and len(tables) == 2:
-            left, right = (linear.stretch(x, step.result_types[0].shape) for x in tables)
+            left, right = (moves.stretch(x, step.result_types[0].shape) for x in tables)
             if step in self.apart:
-                values = [_lazy(left), right]
+                values = [as_sum(left), right]
             elif len(common_layout([left, right]).slots) <= max(2, len(left.slots), len(right.slots)):
                 return [apply(op_of(step), left, right)]
         results = super()._dispatch(step, values)
@@ -61,11 +61,6 @@ def _running(step: Step, operand: Value, result: Value) -> Value:
         build = result.build
         result.build = lambda table: narrowed(table, build(table))
     return narrowed(force(operand), result) if isinstance(result, Table) else result
-
-
-def _lazy(table: Table) -> Sum:
-    """As a Sum, it is merged with nothing unless it is forced."""
-    return Sum(table.shape, table.dtype, [Part(table)], [table], lambda forced: forced)
 
 
 def interpreter_as_written(graph: GraphBuilder, program: Program, arrays: int) -> Interpreter:

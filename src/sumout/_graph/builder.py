@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, Shape, concatenate, is_known
-from sumout._graph import hidden
+from sumout._graph import ties
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
 
@@ -34,10 +34,13 @@ class Values(NamedTuple):
     met_infinity: Array | None = None
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
+    """The arguments of `add_factors`."""
+
     group: FactorGroup
     values: Array
     guarded: bool
+    pool: bool = True
 
 
 class GraphBuilder:
@@ -59,7 +62,7 @@ class GraphBuilder:
     ) -> None:
         self.variables, self.dtype, self.shortcuts = variables, dtype, shortcuts
         self.hides, self.could_hide, self.most_values = hides, False, most_values
-        self.definitions: dict[int, hidden.Definition] = {}  # by block
+        self.definitions: dict[int, ties.Definition] = {}  # by block
         self._defined: dict[object, np.ndarray] = {}
         self._arrays: dict[int, list[str]] = {}  # by block, the user's arrays that it comes from
         self.met_infinity: Array | None = None
@@ -68,7 +71,7 @@ class GraphBuilder:
         # Set to a list by a caller that will look for patterns, and raise these refusals if it finds none.
         self.postponed: list[Exception] | None = None
         self.as_written = False  # If set, no term may be merged into one that reads more variables.
-        self._pools: dict[object, list[_Factors]] = {}
+        self._pools: dict[object, list[Factors]] = {}
         self._constants: dict[bool, list[Array]] = {False: [], True: []}
         self._recording = True
 
@@ -78,7 +81,7 @@ class GraphBuilder:
         self.variables = replace(self.variables, blocks=(*self.variables.blocks, Block(name, size, shape)))
         return (first + np.arange(math.prod(shape), dtype=np.int32)).reshape(shape)
 
-    def define(self, ids: np.ndarray, definition: hidden.Definition) -> None:
+    def define(self, ids: np.ndarray, definition: ties.Definition) -> None:
         """Make a block of hidden variables a function of others, after whose arrays it is named."""
         block, blocks = int(self.variables.block_of(ids.ravel()[0])), list(self.variables.blocks)
         sources = np.unique(self.variables.block_of(definition.inputs[definition.inputs >= 0])).tolist()
@@ -89,7 +92,7 @@ class GraphBuilder:
         blocks[block] = replace(blocks[block], name=name)
         self.variables, self.definitions[block] = replace(self.variables, blocks=tuple(blocks)), definition
 
-    def find_or_define(self, size: int, shape: Shape, definition: hidden.Definition) -> np.ndarray:
+    def find_or_define(self, size: int, shape: Shape, definition: ties.Definition) -> np.ndarray:
         """The flat numbers of the variables with this definition, new unless it was given before."""
         key = definition.maps.shape, *(array.astype(np.int32).tobytes() for array in definition[:3])
         if key not in self._defined:
@@ -108,7 +111,7 @@ class GraphBuilder:
 
     def needed(self, read: np.ndarray) -> np.ndarray:
         """By variable, whether the graph must have it if factors read those that are flagged."""
-        return hidden.needed(self.variables, self.definitions, read)
+        return ties.needed(self.variables, self.definitions, read)
 
     def add_factors(
         self, group: FactorGroup, values: Array, guarded: bool = False, pool: bool = True
@@ -122,7 +125,7 @@ class GraphBuilder:
             # A pool has one pattern, so a large mask stays apart from the values that it rules out.
             kind = group.shape, guarded, is_known(values) and math.prod(group.shape) >= _MIN_MASK
             key = kind if pool and len(group.scopes) < _FEW_FACTORS else len(self._pools)
-            self._pools.setdefault(key, []).append(_Factors(group, values, guarded))
+            self._pools.setdefault(key, []).append(Factors(group, values, guarded))
 
     @property
     def group_count(self) -> int:
@@ -177,8 +180,8 @@ class GraphBuilder:
         if self.definitions:
             read = np.concatenate([np.zeros(0, int), *(x.group.scopes.ravel() for x in pooled)])
             used = self.needed(np.bincount(read, minlength=len(used)) > 0)
-            ties = hidden.ties(self.variables, self.definitions, used, self.dtype)
-            pooled += [_Factors(group, values, False) for group, values in ties]
+            defining = ties.defining(self.variables, self.definitions, used)
+            pooled += [Factors(group, np.zeros((1, 1), self.dtype), False) for group in defining]
         pairs = [_unmarked(x.values, -np.inf) if x.guarded else (x.values, None) for x in pooled]
         with np.errstate(invalid="ignore"):
             guarded, marked = _unmarked(sum(self._constants[True], np.zeros((), self.dtype)), 0)
@@ -187,10 +190,10 @@ class GraphBuilder:
         # Derivative rules keep tables, and so this builder, after the trace has ended.
         self._pools, self._constants, self.met_infinity, self._recording = {}, {}, None, False
         self.hides, self.definitions, self._defined = False, {}, {}
-        return *hidden.compacted(self.variables, [x.group for x in pooled], used), values
+        return *ties.compacted(self.variables, [x.group for x in pooled], used), values
 
 
-def _pooled(pool: Sequence[_Factors]) -> _Factors:
+def _pooled(pool: Sequence[Factors]) -> Factors:
     if len(pool) == 1:
         return pool[0]
     groups = [x.group for x in pool]

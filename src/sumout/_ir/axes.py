@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Shape, along
+from sumout._base.arrays import Shape, along, grid
 from sumout._ir.primitives import CUMULATIVE, FACTORIZATIONS, READS, REDUCTIONS, WRITES
 from sumout._ir.program import Step
 
@@ -58,19 +58,19 @@ def coordinates(step: Step, result: int) -> list[np.ndarray]:
         order = params["dimensions"] or range(len(given))
         found = reshape_coordinates(tuple(given[axis] for axis in order), shape)
         return [found[i] for i in np.argsort(order)]
-    grid = [along(np.arange(size), axis, len(shape)) for axis, size in enumerate(shape)]
+    at = grid(shape)
     if step.name == "slice":
         strides = params["strides"] or [1] * len(shape)
-        return [a + b * i for a, b, i in zip(params["start_indices"], strides, grid, strict=True)]
+        return [a + b * i for a, b, i in zip(params["start_indices"], strides, at, strict=True)]
     if step.name == "rev":
-        return [shape[axis] - 1 - i if axis in params["dimensions"] else i for axis, i in enumerate(grid)]
+        return [shape[axis] - 1 - i if axis in params["dimensions"] else i for axis, i in enumerate(at)]
     if step.name == "tile":
-        return [i % size for i, size in zip(grid, given, strict=True)]
+        return [i % size for i, size in zip(at, given, strict=True)]
     if step.name == "split":
-        grid[params["axis"]] += sum(params["sizes"][:result])
+        at[params["axis"]] += sum(params["sizes"][:result])
     else:
-        grid.insert(params["axis"], np.full((1,) * len(shape), result))
-    return grid
+        at.insert(params["axis"], np.full((1,) * len(shape), result))
+    return at
 
 
 def named_axis(step: Step) -> int:
@@ -124,7 +124,7 @@ def indexing(step: Step) -> Indexing:
     reads = step.name in READS
     if step.name.startswith("dynamic"):
         shape = (step.result_types[0] if reads else step.operand_types[1]).shape
-        reaches = [Reach(a, along(np.arange(n), a, len(shape)), given[a] - n) for a, n in enumerate(shape)]
+        reaches = [Reach(axis, offset, given[axis] - offset.size) for axis, offset in enumerate(grid(shape))]
         return Indexing(shape, reaches, None, True)
     shape = (step.result_types[0] if reads else step.operand_types[2]).shape
     window, dropped, starts, own_batch, index_batch = map(list, params["dimension_numbers"])

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._ir import views
+from sumout._ir import rules
 from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE
-from sumout._ir.program import Program, Step, eagerly, flatten
+from sumout._ir.program import Program, Step, eagerly
 
 
 class Op(NamedTuple):
@@ -109,11 +109,8 @@ def is_elementwise(program: Program) -> bool:
     for step in program.steps:
         if varying.intersection(step.inputs):
             spreads = step.name == "broadcast_in_dim" and step.operand_types[0].ndim in (0, len(shape))
-            if not (spreads or step.name in ELEMENTWISE or _is_elementwise_call(step)):
+            is_call = step.name in CUSTOM_DERIVATIVES and is_elementwise(rules.custom_body(step))
+            if not (spreads or is_call or step.name in ELEMENTWISE):
                 return False
             varying.update(step.outputs)
     return all(len(program.types[var].shape) in (0, len(shape)) for var in program.inputs)
-
-
-def _is_elementwise_call(step: Step) -> bool:
-    return step.name in CUSTOM_DERIVATIVES and is_elementwise(flatten(views.custom_body(step.eqn)))

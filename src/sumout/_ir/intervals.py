@@ -25,6 +25,13 @@ def intervals(program: Program, inputs: Sequence[Interval]) -> list[Interval]:
     return program.walk(inputs, _spanning, _apply)
 
 
+def extremes(dtype: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of a dtype."""
+    if dtypes.is_inexact(dtype):
+        return -math.inf, math.inf
+    return (False, True) if dtypes.is_bool(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def _spanning(values: Any) -> Interval:
     if not isinstance(values, np.ndarray | list) or not np.size(values):
         return Interval()

@@ -20,6 +20,9 @@ ELEMENTWISE = _names(
     stop_gradient sub tan tanh tanpi xor zeta
     and eq ge gt is_finite le lt ne not or"""
 )
+ADDITIONS = _names("add add_any sub")
+ORDERINGS = _names("ge gt le lt")
+COMPARISONS = ORDERINGS | {"eq", "ne"}
 # Each result is the operand in the same position.
 PASSIVE = _names("copy device_put name optimization_barrier reshard sharding_constraint stage")
 
@@ -69,6 +72,10 @@ CALLBACKS = _names("debug_callback debug_print io_callback")
 
 # An infinity or NaN in an operand gives one in the result.
 KEEP_NON_FINITE = _names("abs add add_any log log1p neg sqrt square stop_gradient sub")
+# A NaN in an operand gives one in the result, and zeros of either sign give equal results.
+PASS_NAN = KEEP_NON_FINITE | _names("convert_element_type div exp expm1 logistic max min mul")
+# On integers and Booleans, the result takes its extremes at the extremes of the operands.
+MONOTONE = ORDERINGS | _names("add convert_element_type max min mul neg not sub")
 # The result is NaN only where an operand that it reads is.
 MAKE_NO_NAN = (REARRANGING | JOINS) | _names(
     """abs convert_element_type copy dynamic_slice dynamic_update_slice exp expm1 logistic max min neg

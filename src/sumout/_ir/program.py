@@ -40,6 +40,24 @@ class Step:
     def result_types(self) -> list[Any]:
         return [var.aval for var in self.eqn.outvars]
 
+    @property
+    def wanted(self) -> list[int]:
+        """The positions of the results that are needed."""
+        return [i for i, var in enumerate(self.outputs) if var is not None]
+
+    @property
+    def is_real(self) -> bool:
+        """Whether all the operands and results have elements, of real dtypes that NumPy has."""
+        return all(
+            dtypes.is_numpy_real(x.dtype) and x.size for x in [*self.operand_types, *self.result_types]
+        )
+
+    def with_fill(self, fill: int) -> "Step":
+        """The same step, except that a gather gives this value where it is out of range."""
+        if self.name != "gather":
+            return self
+        return replace(self, eqn=self.eqn.replace(params=self.eqn.params | {"fill_value": fill}))
+
     def at_source(self) -> AbstractContextManager:
         return views.at_source(self.eqn)
 
@@ -166,6 +184,12 @@ def _bind_without_branches(step: Step, values: list[Any]) -> list[Any]:
         end, ys = lax.scan(advance, start, xs, scan.length, scan.reverse)
         return [*end, *ys]
     return step.bind(*values)
+
+
+def substituted(values: Sequence[Any], positions: Iterable[int], others: Iterable[Any]) -> list[Any]:
+    """The values, with others at these positions."""
+    given = dict(zip(positions, others, strict=True))
+    return [given.get(i, x) for i, x in enumerate(values)]
 
 
 def zeros(kind: Any) -> Any:

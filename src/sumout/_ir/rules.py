@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sumout import dtypes
-from sumout._ir.program import Program, Step, flatten, trace
+from sumout._ir.program import Program, Step, flatten, substituted, trace
 from sumout._ir.views import primal_call
 
 
@@ -15,6 +15,11 @@ def body_of(step: Step) -> tuple[Program, Sequence[int]] | None:
     """A program for the step's values, and the positions of the operands that it takes."""
     found = primal_call(step.eqn, step.operand_types)
     return None if found is None else (flatten(found[0]), found[1])
+
+
+def custom_body(step: Step) -> Program:
+    """The body of a `custom_jvp` or a `custom_vjp`, which takes all the operands."""
+    return flatten(step.eqn.params["call_jaxpr"])
 
 
 def is_xlogy(step: Step) -> bool:
@@ -50,8 +55,7 @@ def tangent_program(step: Step, active: Sequence[int]) -> Program:
 
     def of_active(operands: Sequence[Any]) -> Callable[..., list[Any]]:
         def call(*values: Any) -> list[Any]:
-            given = dict(zip(active, values, strict=True))
-            results = step.bind(*(given.get(i, x) for i, x in enumerate(operands)))
+            results = step.bind(*substituted(operands, active, values))
             return [results[i] for i in inexact_results(step)]
 
         return call

@@ -18,11 +18,6 @@ def call_body(eqn: JaxprEqn) -> Jaxpr | None:
     return eqn.params[CALLS[name]] if name in PLAIN_CALLS else None
 
 
-def custom_body(eqn: JaxprEqn) -> Jaxpr:
-    """The primal body of a `custom_jvp` or `custom_vjp` call."""
-    return eqn.params["call_jaxpr"]
-
-
 def expansion(primitive: Primitive, params: dict[str, Any]) -> Callable[..., Sequence[Any]] | None:
     """For a primitive that JAX expands late, such as `custom_root`: its values, without its derivative."""
     if primitive.name != "call_hi_primitive":

@@ -1,7 +1,6 @@
 """Which entries of a staged array are the same whatever the parameters, worked out in NumPy."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,21 +8,21 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import Shape, contract, is_known
-from sumout._discover import linear
-from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import force
-from sumout._discover.rules import indexing
+from sumout._discover import moves
+from sumout._discover.interpret import on_data
 from sumout._discover.table import plain
 from sumout._ir import axes, rules, views
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import op_of
-from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE, KEEP_NON_FINITE
-from sumout._ir.program import Program, Step, eagerly, flatten
+from sumout._ir.primitives import ADDITIONS, CUSTOM_DERIVATIVES, ELEMENTWISE, KEEP_NON_FINITE
+from sumout._ir.program import Program, Step, eagerly
 
 # An entry varies; or it has no derivative; or it is some infinity or NaN; or its value is known.
 VARIES, FIXED, NOT_FINITE, KNOWN = map(np.uint8, range(4))
 
+# Larger arrays are not followed, as their flags would take too much of the host's memory.
 _MAX_ENTRIES = 2**26
+# A loop whose flags have not settled by then counts as varying everywhere.
 _MAX_ROUNDS = 64
 
 
@@ -85,14 +84,13 @@ def results(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy 
 def _by_rule(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy | None]:
     kinds = [*step.operand_types, *step.result_types]
     nothing: list[Constancy | None] = [None] * len(step.outputs)
-    if (operands and all(constancy is None for constancy in operands)) or not all(
-        dtypes.is_numpy_real(kind.dtype) and 0 < math.prod(kind.shape) <= _MAX_ENTRIES for kind in kinds
-    ):
+    all_vary = bool(operands) and all(constancy is None for constancy in operands)
+    if all_vary or not step.is_real or any(kind.size > _MAX_ENTRIES for kind in kinds):
         return nothing
     given = [constancy or _varying(kind.dtype) for constancy, kind in zip(operands, kinds, strict=False)]
     with np.errstate(all="ignore"):
         if step.name == "iota":
-            found = [Constancy(np.asarray(KNOWN), force(Interpreter().apply(step, [])[0]).spread())]
+            found = [Constancy(np.asarray(KNOWN), on_data(step, [])[0].spread())]
         elif step.name == "select_n":
             found = [_select(*given)]
         elif step.name in ELEMENTWISE:
@@ -102,7 +100,7 @@ def _by_rule(step: Step, operands: Sequence[Constancy | None]) -> list[Constancy
         elif step.name == "reduce_sum":
             found = [_sum(given[0], kinds[0].shape, axes.worked_axes(step))]
         elif step.name in CUSTOM_DERIVATIVES:
-            return through(flatten(views.custom_body(step.eqn)), operands)
+            return through(rules.custom_body(step), operands)
         elif step.name == "dot_general":
             found = [_dot(step, *given)]
         elif step.name in ("reduce_prod", "cumprod", "cumsum"):
@@ -135,7 +133,7 @@ def _elementwise(step: Step, given: Sequence[Constancy]) -> Constancy:
         if name == "mul":
             result = result.but(_and(a.equals(0) | b.equals(0), rest), KNOWN)
         result = result.but(_and(a.not_finite | b.not_finite, rest), NOT_FINITE)
-    if name in ("add", "add_any", "sub"):
+    if name in ADDITIONS:
         for own, sign, other in ((a, 1, b), (b, -1 if name == "sub" else 1, a)):
             if (infinite := own.equals(-np.inf) | own.equals(np.inf)).any():
                 result = result.but(infinite & ~other.not_finite, KNOWN, sign * own.value)
@@ -170,15 +168,11 @@ def _moved(step: Step, given: Sequence[Constancy], moved: range) -> list[Constan
         return None
 
     def move(field: str) -> list[np.ndarray]:
-        tables = [
-            plain(np.broadcast_to(getattr(constancy, field) if i in moved else constancy.value, kind.shape))
+        operands = (
+            np.broadcast_to(getattr(constancy, field) if i in moved else constancy.value, kind.shape)
             for i, (constancy, kind) in enumerate(zip(given, step.operand_types, strict=True))
-        ]
-        if step.name == "gather":
-            return [
-                force(indexing.gather(tables[0], axes.indexing(step)._replace(fill=0), tables[1:])).spread()
-            ]
-        return [force(table).spread() for table in Interpreter().apply(step, list(tables))]
+        )
+        return [table.spread() for table in on_data(step.with_fill(0), operands)]
 
     kinds, values = move("kind"), move("value")
     if not all(map(is_known, [*kinds, *values])):  # A very large result is left to XLA.
@@ -294,7 +288,7 @@ def _dot(step: Step, left: Constancy, right: Constancy) -> Constancy:
         if not (first.any() and second.any()):
             return np.asarray(False)
         laid = [
-            linear.rearrange(plain(np.broadcast_to(mask, kind.shape)), order).spread().astype(np.float32)
+            moves.rearrange(plain(np.broadcast_to(mask, kind.shape)), order).spread().astype(np.float32)
             for mask, kind, order in zip((first, second), step.operand_types, view[:2], strict=True)
         ]
         kept = np.broadcast_shapes(*(x.shape[: len(shape)] for x in laid))

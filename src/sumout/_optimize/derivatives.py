@@ -15,7 +15,7 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array, is_known, reshape, shrink
-from sumout._ir import rules, views
+from sumout._ir import rules
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import is_elementwise
 from sumout._ir.primitives import (
@@ -25,10 +25,10 @@ from sumout._ir.primitives import (
     ELEMENTWISE,
     MATRIX_PRODUCTS,
 )
-from sumout._ir.program import Program, Step, flatten
+from sumout._ir.program import Program, Step
 from sumout._optimize import constants
 from sumout._optimize.constants import KNOWN, VARIES, Constancy
-from sumout._optimize.overflow import frozen
+from sumout._optimize.overflow import constant, frozen
 from sumout.errors import SumoutError
 
 _NOWHERE = np.asarray(False)
@@ -42,9 +42,9 @@ class _Tracked(NamedTuple):
     def fixed(self) -> np.ndarray:
         return _NOWHERE if self.constancy is None else self.constancy.fixed
 
-    @property
-    def masked(self) -> tuple[Array, np.ndarray]:
-        return self.value, self.fixed
+    def protected(self) -> Array:
+        """The value, with no derivative at its fixed entries."""
+        return _freeze(self.value, self.fixed)
 
 
 def run_protected(program: Program, *inputs: Array) -> list[Array]:
@@ -55,7 +55,6 @@ def run_protected(program: Program, *inputs: Array) -> list[Array]:
             maskable.update(var for var in step.inputs if var is not None)
 
     from_missing: set[int | None] = {var for var, x in program.constants.items() if _has_nan(x)}
-
     before_reshapes: dict[int | None, Array] = {}
 
     def apply(step: Step, operands: list[_Tracked]) -> list[_Tracked]:
@@ -102,19 +101,14 @@ def _protected(step: Step, operands: list[_Tracked], maskable: bool) -> list[_Tr
         return [_Tracked(_past_missing_data(step, values, found[0]), found[0])]
     by_element = step.name in ELEMENTWISE
     if step.name in CUSTOM_DERIVATIVES:
-        by_element, found = (
-            is_elementwise(flatten(views.custom_body(step.eqn))),
-            _by_rule(step, operands, found),
-        )
+        by_element, found = is_elementwise(rules.custom_body(step)), _by_rule(step, operands, found)
         # The call was traced at its operands' shapes, so they cannot be broadcast to be fixed.
         if by_element and any(not is_known(x) and x.shape != step.result_types[0].shape for x in values):
-            result = _Tracked(
-                _past_missing_data(step, [_freeze(*x.masked) for x in operands], found[0]), found[0]
-            )
-            return [result._replace(value=_freeze(*result.masked))]
+            result = _past_missing_data(step, [x.protected() for x in operands], found[0])
+            return [_Tracked(_Tracked(result, found[0]).protected(), found[0])]
     if not by_element:
-        results = step.bind(*(_freeze(*x.masked) for x in operands))
-        return [x._replace(value=_freeze(*x.masked)) for x in map(_Tracked, results, found)]
+        results = step.bind(*(x.protected() for x in operands))
+        return [x._replace(value=x.protected()) for x in map(_Tracked, results, found)]
 
     constancy = found[0]
     if step.name == "mul":
@@ -124,7 +118,7 @@ def _protected(step: Step, operands: list[_Tracked], maskable: bool) -> list[_Tr
         fixed = _NOWHERE if constancy is None else constancy.fixed
         values = [_freeze(x.value, fixed | x.fixed) for x in operands]
     if maskable and not _scales_by_data(step, values):
-        (result,) = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+        (result,) = step.bind(*map(constant, values))
         is_nan = lax.ne(result, result)
         values = [_freeze(value, is_nan) for value in values]
     return [_Tracked(_freeze(step.bind(*values)[0], fixed), constancy)]
@@ -145,11 +139,9 @@ def _past_missing_data(step: Step, values: Sequence[Array], constancy: Constancy
 
 def _past_nan(step: Step, operands: Sequence[_Tracked]) -> list[_Tracked]:
     """The same for operands that were computed from such data, whose NaNs show only at run time."""
-    values, found = (
-        [_freeze(*x.masked) for x in operands],
-        constants.results(step, [x.constancy for x in operands]),
-    )
-    results = step.bind(*(x if is_known(x) else lax.stop_gradient(x) for x in values))
+    values = [x.protected() for x in operands]
+    found = constants.results(step, [x.constancy for x in operands])
+    results = step.bind(*map(constant, values))
     finite = step.bind(*(jnp.where(jnp.isnan(x), jnp.ones_like(x), x) for x in values))
     merged = [
         jnp.where(jnp.isfinite(result), other, result) for result, other in zip(results, finite, strict=True)
@@ -174,11 +166,8 @@ def _by_rule(
         derivatives = dict(zip(rules.inexact_results(step), through_rule, strict=True))
     confirmed: list[Constancy | None] = []
     for i, constancy in enumerate(found):
-        flat = (
-            _NOWHERE
-            if (derivative := derivatives.get(i)) is None
-            else derivative.equals(0) | derivative.not_finite
-        )
+        derivative = derivatives.get(i)
+        flat = _NOWHERE if derivative is None else derivative.equals(0) | derivative.not_finite
         confirmed.append(
             constancy
             and constancy._replace(kind=np.where(flat | constancy.not_finite, constancy.kind, VARIES))

@@ -18,6 +18,7 @@ from sumout import dtypes
 from sumout._base.arrays import (
     Array,
     Shape,
+    bits_of,
     broadcast,
     concatenate,
     is_known,
@@ -25,9 +26,7 @@ from sumout._base.arrays import (
     take,
     usual_promotion,
 )
-from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import force
-from sumout._discover.rules import indexing
+from sumout._discover.interpret import on_data
 from sumout._discover.table import plain
 from sumout._ir import axes, rules
 from sumout._ir.carries import moved_operands
@@ -67,7 +66,7 @@ class Pooled:
         values = self.pool
         if self.is_data and values.size:
             values = plain(values).spread()
-            bits = values.view(f"u{values.itemsize}")
+            bits = bits_of(values)
             if (found := _sampled_if_discrete(bits)) is not None:
                 index = np.asarray(np.searchsorted(found, bits).clip(max=len(found) - 1))
                 if (found[index] != bits).any():
@@ -111,9 +110,7 @@ def run_pooled(program: Program, *inputs: Array) -> list[Pooled]:
 
 def _run(program: Program, inputs: Sequence[Pooled], keeps_rules: bool) -> list[Pooled]:
     def apply(step: Step, operands: list[Pooled]) -> list[Pooled]:
-        found = None
-        if all(dtypes.is_numpy_real(x.dtype) and x.size for x in [*step.operand_types, *step.result_types]):
-            found = _pooled(step, operands, keeps_rules)
+        found = _pooled(step, operands, keeps_rules) if step.is_real else None
         return found or [_whole(x) for x in step.bind(*(x.whole() for x in operands))]
 
     return program.walk(inputs, _whole, apply)
@@ -123,9 +120,7 @@ def _pooled(step: Step, operands: list[Pooled], keeps_rules: bool) -> list[Poole
     """None if the step is better done whole."""
     moved = moved_operands(step)
     if all(x.is_data for x in operands) and (moved or step.name in ELEMENTWISE or step.name == "iota"):
-        return [
-            _whole(force(x).dense()) for x in Interpreter().apply(step, [plain(x.pool) for x in operands])
-        ]
+        return [_whole(table.dense()) for table in on_data(step, [x.pool for x in operands])]
     if step.name in REDUCTIONS:
         return _reduced(step, operands[0])
     if max((kind.size for kind in step.result_types), default=0) < _MIN_POOLED:
@@ -136,7 +131,7 @@ def _pooled(step: Step, operands: list[Pooled], keeps_rules: bool) -> list[Poole
     if moved:
         return _moved(step, operands, moved)
     if step.name == "custom_jvp_call" and all(x.is_data for x in operands[: step.eqn.params["num_consts"]]):
-        body = rules.body_of(step)[0]  # type: ignore[index]
+        body = rules.custom_body(step)
         return _with_rule(step, body, operands) if keeps_rules else _run(body, operands, keeps_rules)
     return None
 
@@ -185,20 +180,16 @@ def _read(pool: Array, places: np.ndarray) -> Array:
 
 def _moved(step: Step, operands: Sequence[Pooled], moved: range) -> list[Pooled] | None:
     sources = list(dict.fromkeys(operands[i] for i in moved))
-    if not all(x.is_data for i, x in enumerate(operands) if i not in moved) or not _repays(
-        sum(x.count for x in sources), max((kind.shape for kind in step.result_types), key=math.prod)
-    ):
+    is_steered_by_data = all(x.is_data for i, x in enumerate(operands) if i not in moved)
+    largest = max((kind.shape for kind in step.result_types), key=math.prod)
+    if not is_steered_by_data or not _repays(sum(x.count for x in sources), largest):
         return None
     starts = dict(zip(sources, np.cumsum([0, *(x.count for x in sources)]), strict=False))
-    tables = [
-        plain(np.broadcast_to(x.distinct.index + starts[x], x.shape) if i in moved else x.pool)
+    labels = [
+        np.broadcast_to(x.distinct.index + starts[x], x.shape) if i in moved else x.pool
         for i, x in enumerate(operands)
     ]
-    if step.name == "gather":
-        results = [indexing.gather(tables[0], axes.indexing(step)._replace(fill=-1), tables[1:])]
-    else:
-        results = list(Interpreter().apply(step, list(tables)))
-    indices = [force(result).spread() for result in results]
+    indices = [table.spread() for table in on_data(step.with_fill(-1), labels)]
     if any((index < 0).any() for index in indices):
         return None
     pool = concatenate([x.distinct.pool for x in sources], 0)

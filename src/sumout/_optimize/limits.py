@@ -17,9 +17,9 @@ from jax import lax
 from sumout import dtypes
 from sumout._base.arrays import Array, is_known
 from sumout._base.semiring import finite_or_zero
-from sumout._ir import primitives, rules, views
+from sumout._ir import primitives, rules
 from sumout._ir.carries import carrying_steps, moved_operands
-from sumout._ir.program import Program, Step, flatten
+from sumout._ir.program import Program, Step, substituted
 from sumout._optimize.overflow import constant, frozen, past_overflow, varies
 from sumout._optimize.sums import COUNTED_SUM, LOG_SUM, log_sum
 
@@ -55,8 +55,8 @@ def limit_gradient(
     """
 
     def run(*varied: Array) -> tuple[tuple[list[Array], list[Array | None], Array], list[Array]]:
-        given, limits = dict(zip(active, varied, strict=True)), _Limits()
-        results = limits.run(program, [_Value(given.get(i, x)) for i, x in enumerate(inputs)])
+        limits = _Limits()
+        results = limits.run(program, [_Value(x) for x in substituted(inputs, active, varied)])
         values, orders = [jnp.asarray(x.value) for x in results], [x.order for x in results]
         return (values, orders, limits.unresolved), [x.rest for x in results]
 
@@ -153,8 +153,7 @@ class _Limits:
         rests = [x.rest for x in operands]
 
         def of_logs(*changed: Array) -> list[Array]:
-            given = dict(zip(logs, changed, strict=True))
-            return step.bind(*(given.get(i, x) for i, x in enumerate(rests)))
+            return step.bind(*substituted(rests, logs, changed))
 
         finite_parts, orders = jax.jvp(of_logs, [rests[i] for i in logs], [operands[i].order for i in logs])
         results = step.bind(*(x.value for x in operands))
@@ -184,16 +183,14 @@ class _Limits:
         return _Value(past_overflow(step, [log.value])[0] + change)
 
     def absolute(self, step: Step, x: _Value) -> _Value:
-        return _select(x.value < 0, _Value(-x.value, -x.order, -x.rest), x)._replace(
-            value=step.bind(x.value)[0]
-        )
+        chosen = _select(x.value < 0, _Value(-x.value, -x.order, -x.rest), x)
+        return chosen._replace(value=step.bind(x.value)[0])
 
     def extreme(self, step: Step, left: _Value, right: _Value) -> _Value:
         (value,) = step.bind(left.value, right.value)
         is_log = False if right.order is None else right.order != 0
-        return _select((value == left.value) & ~((value == right.value) & is_log), left, right)._replace(
-            value=value
-        )
+        is_left = (value == left.value) & ~((value == right.value) & is_log)
+        return _select(is_left, left, right)._replace(value=value)
 
     def largest(self, step: Step, x: _Value) -> _Value:
         (value,) = step.bind(x.value)
@@ -202,13 +199,13 @@ class _Limits:
         return _Value(value, jnp.where(finite, 0, order), jnp.where(finite, constant(value), 0))
 
     def log_sum(self, step: Step, x: _Value) -> _Value:
-        """A zero term adds its slope to a positive sum. A sum of zeros is a zero, with all their slopes."""
+        """A zero term adds its derivative to a positive sum. A sum of zeros is a zero, with all of theirs."""
         vanishes, value = x.order == 1, log_sum(frozen(x.value, x.order != 0))
         rests = jnp.where(vanishes, x.rest, -np.inf)
         is_zero = value == -np.inf
         scale = constant(jnp.where(is_zero, log_sum(rests), value))
         gaps = rests - jnp.expand_dims(finite_or_zero(scale), -3)
-        # Past half the range of floats, the marginal that this slope meets may have underflowed.
+        # Past half the range of floats, the marginal that this derivative meets may have underflowed.
         is_far = gaps > np.log(jnp.finfo(value.dtype).max) / 2
         self._give_up([x], is_far | ((x.order < 1) & (x.rest > -np.inf)))
         change = (_saturated_exp(gaps) * (x.order - constant(x.order))).sum(-3)
@@ -217,7 +214,7 @@ class _Limits:
 
     def _custom(self, step: Step, operands: list[_Value]) -> list[_Value] | None:
         """The call's own rule for the results where that is finite, and its body for the others."""
-        values, body = [constant(x.value) for x in operands], flatten(views.custom_body(step.eqn))
+        values, body = [constant(x.value) for x in operands], rules.custom_body(step)
         varying = [i for i in rules.differentiable_operands(step) if varies(values[i])]
         if not all(map(_is_arithmetic, body.steps)) or not (rule := rules.tangents_if_linear(step, varying)):
             return None
@@ -254,12 +251,8 @@ def _is_linear(step: Step) -> bool:
 
 def _is_arithmetic(step: Step) -> bool:
     """Whether the step's plain derivative can stand in for a custom rule. That of a loop cannot."""
-    families = (
-        primitives.ELEMENTWISE
-        | primitives.LINEAR
-        | primitives.REDUCTIONS
-        | {"bitcast_convert_type", "custom_jvp_call", "dot_general", "iota"}
-    )
+    families = primitives.ELEMENTWISE | primitives.LINEAR | primitives.REDUCTIONS
+    families |= {"bitcast_convert_type", "custom_jvp_call", "dot_general", "iota"}
     return step.name in families - primitives.NO_DERIVATIVE or bool(step.inputs and moved_operands(step))
 
 

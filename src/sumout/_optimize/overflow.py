@@ -54,11 +54,9 @@ def past_overflow(step: Step, values: Sequence[Array]) -> list[Array]:
 
 
 def _or_underflowed(flags: Array, name: str, operands: Sequence[Array], result: Array) -> Array:
-    return (
-        flags | ((result == 0) & ~_any(operands, lambda x: x == 0))
-        if name in primitives.UNDERFLOWING
-        else flags
-    )
+    if name not in primitives.UNDERFLOWING:
+        return flags
+    return flags | ((result == 0) & ~_any(operands, lambda x: x == 0))
 
 
 def _any(operands: Sequence[Array], test: Callable[[Array], Array]) -> Array:
@@ -67,10 +65,8 @@ def _any(operands: Sequence[Array], test: Callable[[Array], Array]) -> Array:
 
 def _with_poles(step: Step, values: Sequence[Array]) -> Array:
     """Near a pole the derivative can overflow while the result does not. A zero cotangent then cancels it."""
-    known, varying = (
-        [x if is_known(x) else None for x in values],
-        [i for i, x in enumerate(values) if varies(x)],
-    )
+    known = [x if is_known(x) else None for x in values]
+    varying = [i for i, x in enumerate(values) if varies(x)]
 
     def operands(given: dict[int, Array]) -> list[Array]:
         return [given.get(i, x) for i, x in enumerate(known)]

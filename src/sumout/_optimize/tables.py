@@ -1,7 +1,7 @@
 """The program for the factors' values, in the forms in which it is run."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,10 @@ class TableProgram(NamedTuple):
     def kinds(self) -> list[Any]:
         return [self.program.types[var] for var in self.program.inputs]
 
+    def outputs(self) -> Values:
+        """In place of each of the graph's values, its number in the program."""
+        return self.structure.unflatten(self.program.outputs)[0]
+
     def protected(self) -> "TableProgram":
         """With the entries that no parameter changes kept out of derivatives."""
         return self._replace(program=trace(functools.partial(run_protected, self.program), self.kinds))
@@ -38,25 +42,28 @@ class TableProgram(NamedTuple):
 
     def log_values(self) -> Program:
         """The part that gives the constant and then each table."""
-        positions = self.structure.unflatten(range(len(self.program.outputs)))[0]
-        return self.program.keeping([positions.constant, *positions.tables])
+        outputs = self.outputs()
+        return self.program.computing([outputs.constant, *outputs.tables])
 
     def followed_by(self, change: Callable[[Values], Values]) -> "TableProgram":
         """The program whose values are what `change` makes of these."""
+        return self.rebuilt(self.outputs(), [], lambda values, _: change(values))
 
-        def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
-            values, alone = self.structure.unflatten(self.program(*inputs))
-            return change(values), alone
+    def rebuilt(
+        self, kept: Values, sources: Sequence[int], complete: Callable[[Values, Mapping[int, Array]], Values]
+    ) -> "TableProgram":
+        """The program that computes only the `kept` outputs and the `sources`, and the rest from those.
 
-        return self.retraced(evaluate)
+        `kept` has None for the others. `complete` takes its values, and the arrays of the sources by number.
+        """
+        outputs, structures = (kept, self.structure.unflatten(self.program.outputs)[1]), []
+        needed = [*jax.tree.leaves(outputs), *sources]
 
-    def retraced(self, evaluate: Callable[..., tuple[Values, list[Array]]]) -> "TableProgram":
-        """The program of a function that has the same inputs."""
-        structures = []
-
-        def flat(*inputs: Array) -> list[Array]:
-            leaves, structure = jax.tree.flatten(evaluate(*inputs))
+        def evaluate(*inputs: Array) -> list[Array]:
+            arrays = dict(zip(needed, self.program.computing(needed)(*inputs), strict=True))
+            values, alone = jax.tree.map(arrays.get, outputs)
+            leaves, structure = jax.tree.flatten((complete(values, arrays), alone))
             structures.append(structure)
             return leaves
 
-        return TableProgram(without_repeats(trace(flat, self.kinds)), structures[0])
+        return TableProgram(without_repeats(trace(evaluate, self.kinds)), structures[0])

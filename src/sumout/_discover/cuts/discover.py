@@ -18,17 +18,18 @@ from sumout._discover.cuts import thresholds
 from sumout._discover.cuts.chain import Chain
 from sumout._discover.cuts.forms import Forms, compact
 from sumout._discover.cuts.order import Bounds, cut_bounds, implied_bounds, sequences
-from sumout._discover.cuts.replaced import Factors, Replaced
+from sumout._discover.cuts.replaced import Replaced
 from sumout._discover.cuts.segments import Segments
 from sumout._discover.cuts.thresholds import Thresholding
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.rebind import stand_in
 from sumout._discover.table import Slot, Table
-from sumout._graph.builder import GraphBuilder, Values
+from sumout._graph.builder import Factors, GraphBuilder, Values
 from sumout._graph.factors import FactorGroup
 from sumout._graph.readout import Readout
 from sumout._graph.variables import Variables
 from sumout._ir import axes, views
+from sumout._ir.primitives import ORDERINGS
 from sumout._ir.program import Program, Step
 
 # Finding forms takes time that grows with the square of the number of variables that may be cuts.
@@ -70,7 +71,7 @@ def possible_cuts(program: Program, variables: Variables) -> list[int]:
 
 def _compared(step: Step) -> int:
     """How many elements the step puts in order with others."""
-    if step.name in ("lt", "le", "gt", "ge"):
+    if step.name in ORDERINGS:
         return step.result_types[0].size
     if step.name == "scatter-add":
         return step.result_types[0].size * step.operand_types[2].size if step.result_types[0].ndim == 1 else 0
@@ -88,11 +89,8 @@ def discover_cuts(
     survey = _Survey(like, {v: lows[i] for i in blocks for v in range(starts[i], starts[i + 1])})
     discover(program, survey, lows, names, interpreter=Thresholding(survey, cuts=survey))
     graph = _Counting(survey, like.variables)
-    return (
-        graph,
-        discover(program, graph, lows, names, interpreter=Thresholding(graph, cuts=graph)),
-        graph.readouts,
-    )
+    found = discover(program, graph, lows, names, interpreter=Thresholding(graph, cuts=graph))
+    return graph, found, graph.readouts
 
 
 class _Survey(GraphBuilder):

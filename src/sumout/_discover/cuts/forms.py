@@ -9,7 +9,7 @@ import numpy as np
 from sumout import dtypes
 from sumout._base.arrays import along, shrink, unique_rows
 from sumout._discover.align import apply
-from sumout._discover.lazy import Sum, Value, in_order, size_of
+from sumout._discover.lazy import Number, Sum, Value, in_order, size_of
 from sumout._discover.table import Slot, Table, plain, tidy, whole
 from sumout._graph.builder import GraphBuilder
 from sumout._graph.variables import Block, Variables
@@ -40,7 +40,7 @@ class Forms:
         # A linear function is found from its values at probes: all first states, then each variable one up.
         probes = GraphBuilder(Variables((Block("probe", 1 + len(lows), ()),)), graph.dtype)
         self._probe = Slot(np.zeros((), np.int32), 1 + len(lows), probes)
-        self._probed: weakref.WeakKeyDictionary[Table | Sum, Table | None] = weakref.WeakKeyDictionary()
+        self._probed: weakref.WeakKeyDictionary[Number, Table | None] = weakref.WeakKeyDictionary()
 
     def is_hidden(self, variable: int) -> bool:
         return len(self.of[variable]) > 1
@@ -96,10 +96,8 @@ class Forms:
         if form not in self.variable and not self.is_closed:
             size = 1 + int(abs(row) @ self._span)
             variable = self.variable[form] = int(self.graph.add_hidden(self._name(form), size, ()))
-            self.of[variable], self.lows[variable] = (
-                form,
-                int(row @ self._base + row.clip(max=0) @ self._span),
-            )
+            self.of[variable] = form
+            self.lows[variable] = int(row @ self._base + row.clip(max=0) @ self._span)
         return self.variable.get(form), scale
 
     def _name(self, form: Form) -> str:
@@ -107,7 +105,7 @@ class Forms:
         terms = [f"{signs.get(c, f'{c:+} ')}{self.graph.variables.name(v)}" for v, c in form]
         return " ".join(terms if len(terms) <= 3 else [terms[0], "+ ...", terms[-1]]).removeprefix("+ ")
 
-    def _at_probes(self, value: Table | Sum) -> Table | None:
+    def _at_probes(self, value: Number) -> Table | None:
         if value not in self._probed:
             table = self._of_table(value) if isinstance(value, Table) else self._of_sum(value)
             self._probed[value] = table if table is not None and self._is_exact(table) else None
@@ -136,9 +134,8 @@ class Forms:
         states = np.minimum(along(np.arange(slot.size), 0, values.ndim), slot.variables.sizes[slot.ids] - 1)
         if (values != first + slope * states).any():
             return None
-        states = np.stack([self._states_at_probes(i) for i in ids.tolist()], 1)[
-            :, which.reshape(slot.ids.shape)
-        ]
+        by_variable = np.stack([self._states_at_probes(i) for i in ids.tolist()], 1)
+        states = by_variable[:, which.reshape(slot.ids.shape)]
         probe = self._probe._replace(ids=np.zeros((1,) * len(table.shape), np.int32))
         return compact((first + slope * states).astype(table.dtype), table.shape, (probe,))
 
@@ -159,7 +156,7 @@ class Forms:
         return bool(bound.max(initial=0) <= min(limit, 2**52))
 
 
-def _below(node: Sum) -> list[Table | Sum]:
+def _below(node: Sum) -> list[Number]:
     return [*(part.value for part in node.parts), *node.operands]
 
 

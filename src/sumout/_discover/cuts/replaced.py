@@ -9,16 +9,9 @@ import numpy as np
 from sumout._base.arrays import Array, Shape, cut, is_known, pad, sum_into, take
 from sumout._discover.cuts.forms import Forms
 from sumout._discover.cuts.order import Sequences
-from sumout._graph.builder import GraphBuilder
+from sumout._graph.builder import Factors, GraphBuilder
 from sumout._graph.factors import FactorGroup
 from sumout._graph.readout import Readout
-
-
-class Factors(NamedTuple):
-    group: FactorGroup
-    values: Array
-    guarded: bool = True
-    pool: bool = True
 
 
 class Weights(NamedTuple):
@@ -90,7 +83,8 @@ class Replaced:
         graph: GraphBuilder,
     ) -> None:
         self.own, self.counts, self.forms, self.factors, self.graph = own, counts, forms, factors, graph
-        self.lines = _lines(factors, counts)
+        on_counts = (x.group for x in factors if np.isin(x.group.scopes, counts).any())
+        self.lines = list(dict.fromkeys(line for x in on_counts for line in x.lines))
         self.readouts: list[Readout] = []
 
     def name(self) -> str:
@@ -163,9 +157,3 @@ class Replaced:
                 lambda entries: window(marginals(entries), own.start - first, own.stop - first).T,
             )
         )
-
-
-def _lines(factors: Sequence[Factors], ids: np.ndarray) -> list[object]:
-    return list(
-        dict.fromkeys(line for x in factors if np.isin(x.group.scopes, ids).any() for line in x.group.lines)
-    )

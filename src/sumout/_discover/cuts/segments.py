@@ -20,7 +20,7 @@ from sumout._discover.cuts.replaced import Replaced, window
 from sumout._graph.factors import Pattern
 
 
-class _Link(NamedTuple):
+class _SegmentLink(NamedTuple):
     """The segments from cut `k` to the next: where they may start and end, and their possible lengths."""
 
     k: int
@@ -47,23 +47,23 @@ class Segments:
         self.replaced, own = replaced, replaced.own
         forms = [ids for ids in own.cuts.T if replaced.is_hidden(ids)]
         self.taken = np.concatenate([replaced.counts, own.gaps, *forms], None)
-        self._values, self._links = [replaced.values_of(own.cuts[:, 0])], list[_Link]()
+        self._values, self._links = [replaced.values_of(own.cuts[:, 0])], list[_SegmentLink]()
         last_row = own.positions[0] + np.flatnonzero(replaced.is_read(replaced.counts).any(1)).max(initial=0)
         for k, ids in enumerate(own.cuts.T[1:]):
             starts, low, high = self._values[k], int(own.lows[k + 1]), int(own.highs[k + 1])
             later = own.cuts[:, k + 1 :]
             # Past the last row, it does not matter where a segment starts unless a factor reads a later cut.
             if all(map(replaced.is_hidden, later.T)) and not replaced.is_read(later).any():
-                starts, lengths = (
-                    starts[: max(last_row + 1 - starts[0], 2)],
-                    replaced.values_of(own.gaps[:, k]),
-                )
+                starts = starts[: max(last_row + 1 - starts[0], 2)]
+                lengths = replaced.values_of(own.gaps[:, k])
                 low, high = min(low, starts[-1] + lengths[0]), min(high, starts[-1] + lengths[-1])
             ends = range(low, max(high, low + 1) + 1) if replaced.is_hidden(ids) else replaced.values_of(ids)
             gaps = range(ends[0] - starts[-1], ends[-1] - starts[0] + 1)
             allowed = gaps[0] + np.flatnonzero(replaced.gap(k, gaps).possible.any(1))
             self._values.append(ends)
-            self._links.append(_Link(k, starts, ends, allowed if len(allowed) else np.array(gaps[-1:])))
+            self._links.append(
+                _SegmentLink(k, starts, ends, allowed if len(allowed) else np.array(gaps[-1:]))
+            )
         pairs = sum(int(link.diagonals[1].sum()) for link in self._links)
         self.work = len(own.cuts) * (pairs + sum(map(len, self._values)))
 
@@ -77,13 +77,15 @@ class Segments:
         after = lax.cumsum(window(rows[-1], late[0] - first, max(stop, late.stop) - first), 0, reverse=True)
         replaced.add([cuts[0]], before[-len(early) :], (len(early),))
         replaced.add([cuts[-1]], after[: len(late)], (len(late),))
-        kinds: dict[object, list[_Link]] = {}
+        kinds: dict[object, list[_SegmentLink]] = {}
         for link in self._links:
             kinds.setdefault(link.kind, []).append(link)
         for links in kinds.values():
             self._add_links(links, cuts, rows, first)
 
-    def _add_links(self, links: Sequence[_Link], cuts: Sequence[np.ndarray], rows: Array, first: int) -> None:
+    def _add_links(
+        self, links: Sequence[_SegmentLink], cuts: Sequence[np.ndarray], rows: Array, first: int
+    ) -> None:
         """Links of one kind share their patterns."""
         replaced, like = self.replaced, links[0]
         firsts, counts = like.diagonals

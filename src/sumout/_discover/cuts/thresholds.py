@@ -9,18 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import numbered
-from sumout._discover import linear
+from sumout._base.arrays import grid, numbered
+from sumout._discover import linear, logic, moves
 from sumout._discover.align import apply
 from sumout._discover.cuts.forms import Forms
 from sumout._discover.interpret import Interpreter
-from sumout._discover.lazy import Part, Sum, Value, force, reads_variables, size_of
+from sumout._discover.lazy import (
+    Sum,
+    Value,
+    as_sum,
+    force,
+    is_all,
+    is_data,
+    number,
+    reads_variables,
+    size_of,
+    violations,
+)
 from sumout._discover.movement import by_column, columns_at
 from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.table import Table, filled, plain
 from sumout._ir import axes
 from sumout._ir.elementwise import ADD, AND, NOT, Op, cast_to
-from sumout._ir.primitives import ELEMENTWISE
+from sumout._ir.primitives import COMPARISONS, ELEMENTWISE, ORDERINGS
 from sumout._ir.program import Program, Step
 
 # A variable that is compared with fewer thresholds than this at once is read as it is.
@@ -28,7 +39,6 @@ MIN_THRESHOLDS = 8
 
 _TESTS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-COMPARISONS = frozenset(_MIRRORED)
 _DEFERRED = ("reduce_max", "reduce_min", "scatter-add")
 
 
@@ -64,9 +74,9 @@ class Thresholding(Interpreter):
 
     def _deferring(self, step: Step, operands: list[Any]) -> Sequence[Value | _Deferred]:
         waiting = [x for x in operands if isinstance(x, _Deferred)]
-        if step.name == "select_n" and _is_data(which := operands[0]) and which.values.size == 1:
-            return [linear.select(*operands)]
-        if len(waiting) == 1 and all(x is waiting[0] or _is_data(x) for x in operands):
+        if step.name == "select_n" and is_data(which := operands[0]) and which.values.size == 1:
+            return [logic.select(*operands)]
+        if len(waiting) == 1 and all(x is waiting[0] or is_data(x) for x in operands):
             if (found := self._fused(step, operands, waiting[0])) is not None:
                 return [found]
             is_search = axes.sorted_search(waiting[0].step) is not None
@@ -91,7 +101,7 @@ class Thresholding(Interpreter):
 
     def _fused(self, step: Step, operands: list[Any], inner: _Deferred) -> Value | None:
         """A step and the deferred one that it reads, as thresholds on each cut."""
-        if step.name in _TESTS:
+        if step.name in ORDERINGS:
             is_first = operands[0] is inner
             name, bound = (step.name, operands[1]) if is_first else (_MIRRORED[step.name], operands[0])
             test = _test(name)
@@ -116,42 +126,42 @@ class Thresholding(Interpreter):
         shape = extreme.step.result_types[0].shape
         kept = axes.other_axes(len(value.shape), worked)
         order = [kept.index(a) if a in kept else None for a in range(len(value.shape))]
-        bound = linear.rearrange(linear.stretch(bound, shape), order, value.shape)
+        bound = moves.rearrange(moves.stretch(bound, shape), order, value.shape)
         each = apply(test, force(value), bound)
-        return linear.flags(linear.total(linear.violations(each, is_any), worked), is_any)
+        return logic.flags(linear.total(violations(each, is_any), worked), is_any)
 
     def _steps(self, scatter: Step, base: Value, indices: Value, updates: Value) -> Value | None:
         """The running sum of a vector with updates added at the cuts, as in `repeat`, steps up at each."""
         view, count = axes.indexing(scatter), size_of(updates)
         if len(base.shape) > 1 or size_of(indices) != count or not dtypes.is_numeric(base.dtype):
             return None
-        places, shape = force(linear.reshape(indices, (count,))), (*base.shape, count)
+        places, shape = force(moves.reshape(indices, (count,))), (*base.shape, count)
         if not self._reads_cuts(places) or places.values.min() < 0 or dtypes.is_bool(base.dtype):
             return None
         if view.clamps:
             places = places.holding(np.minimum(places.values, shape[0] - 1))
         rows = plain(np.broadcast_to(np.arange(shape[0])[:, None], shape))
-        if (is_past := self._compare("le", linear.stretch(places, shape), rows)) is None:
+        if (is_past := self._compare("le", moves.stretch(places, shape), rows)) is None:
             return None
-        added = linear.stretch(linear.reshape(updates, (count,)), shape)
-        steps = linear.select(is_past, filled(0, base.dtype, shape), added)
-        return linear.add(running_sum(linear.number(base), 0), linear.total(linear.number(steps), [1]))
+        added = moves.stretch(moves.reshape(updates, (count,)), shape)
+        steps = logic.select(is_past, filled(0, base.dtype, shape), added)
+        return linear.add(running_sum(number(base), 0), linear.total(number(steps), [1]))
 
     def apply(self, step: Step, values: list[Value]) -> Sequence[Value]:
         found: Value | None = None
         shapes = [kind.shape for kind in step.result_types]
         if all(map(size_of, values)):
             if step.name in COMPARISONS:
-                found = self._compare(step.name, *(linear.stretch(x, shapes[0]) for x in values))
+                found = self._compare(step.name, *(moves.stretch(x, shapes[0]) for x in values))
             elif step.name == "select_n":
-                found = self._guard(*(linear.stretch(x, shapes[0]) for x in values))
+                found = self._guard(*(moves.stretch(x, shapes[0]) for x in values))
             elif step.name in ("add", "sub"):
                 values = self._without_growth(values)
         results = super().apply(step, values) if found is None else [found]
         for result in (x for x in results if x is not None):  # A scan gives None for what is not used.
             self.cuts.forms.attach(result)
         # Merged with a traced term, what a known table rules out could no longer show an order.
-        return [_lazy(x) if self._reads_cuts(x) and (x.values == -np.inf).any() else x for x in results]
+        return [as_sum(x) if self._reads_cuts(x) and (x.values == -np.inf).any() else x for x in results]
 
     def _reads_cuts(self, value: Value) -> TypeGuard[Table]:
         """Whether it is a known table, each element of which reads at most one possible cut."""
@@ -161,8 +171,8 @@ class Thresholding(Interpreter):
 
     def _without_growth(self, values: list[Value]) -> list[Value]:
         """Keep `t - cut` from becoming a table of all rows by all states."""
-        if any(_is_data(x) and force(x).values.size >= MIN_THRESHOLDS for x in values):
-            return [_lazy(x) if self._reads_cuts(x) else x for x in values]
+        if any(is_data(x) and x.values.size >= MIN_THRESHOLDS for x in values):
+            return [as_sum(x) if self._reads_cuts(x) else x for x in values]
         return values
 
     def _guard(self, which: Value, *cases: Value) -> Value | None:
@@ -170,16 +180,16 @@ class Thresholding(Interpreter):
         if len(cases) != 2 or not isinstance(which, Table):
             return None
         for passes, case in enumerate(cases):
-            if not (isinstance(other := cases[1 - passes], Table) and other.is_all(-np.inf)):
+            if not is_all(cases[1 - passes], -np.inf):
                 continue
             is_traced = isinstance(case, Table) and not case.known
             if (self._reads_cuts(which) and is_traced) or (not which.known and isinstance(case, Sum)):
                 flags = apply(cast_to(np.dtype(bool)), which)
-                return linear.guarded(linear.number(case), linear.violations(flags, negated=not passes))
+                return logic.guarded(number(case), violations(flags, negated=not passes))
         return None
 
     def _compare(self, name: str, left: Value, right: Value) -> Table | None:
-        if _is_data(left):
+        if is_data(left):
             name, left, right = _MIRRORED[name], right, left
         if name in ("eq", "ne"):
             above = self._compare("ge", left, right)
@@ -187,15 +197,15 @@ class Thresholding(Interpreter):
                 return None
             return apply(AND, above, below) if name == "eq" else apply(NOT, apply(AND, above, below))
         forms, test, shape = self.cuts.forms, _TESTS[name], left.shape
-        if not _is_data(right):
+        if not is_data(right):
             difference = self._difference(left, right)
             return difference and apply(_test(name), self.cuts.implied(difference), filled(0, int, shape))
         probed = forms.probed(left) if isinstance(left, Sum) else None
         if probed is not None and (found := forms.split(probed, shape)) is not None:
-            return self._thresholds(test, found[0], found[1].spread(), force(right).spread())
-        if force(right).values.size < MIN_THRESHOLDS:
+            return self._thresholds(test, found[0], found[1].spread(), right.spread())
+        if right.values.size < MIN_THRESHOLDS:
             return None
-        return self._thresholds(test, force(left), np.zeros((), left.dtype), force(right).spread())
+        return self._thresholds(test, force(left), np.zeros((), left.dtype), right.spread())
 
     def _difference(self, left: Value, right: Value) -> Table | None:
         """`left - right` as a table that reads one variable at each element."""
@@ -214,7 +224,7 @@ class Thresholding(Interpreter):
         values, slot = by_column(table), table.slots[0]
         if not ((values[1:] >= values[:-1]).all(0) | (values[1:] <= values[:-1]).all(0)).all():
             return None
-        columns = columns_at(table, linear.grid(table.shape), len(table.shape))
+        columns = columns_at(table, grid(table.shape), len(table.shape))
         first = test(values[0, columns] + offset, data)
         low, high = np.zeros(first.shape, int), np.full(first.shape, slot.size)
         for _ in range(slot.size.bit_length()):
@@ -229,21 +239,21 @@ class Thresholding(Interpreter):
 
     def _search(self, search: axes.SortedSearch, edges: Value, keys: Value, kind: Any) -> Value | None:
         """A search counts the edges before each key, if they are sorted."""
-        if not _is_data(keys) or _is_data(edges):
+        if not is_data(keys) or is_data(edges):
             return None
         # The edges' own axis goes last, after the keys' axes.
         rank, size, axis = len(edges.shape), edges.shape[search.axis], search.axis
         others, extra = [a for a in range(rank) if a != axis], len(keys.shape) - search.batch_axes
         shape = (*kind.shape, size)
-        lined, places = linear.rearrange(edges, [axis, *others]), np.arange(size)
-        steps = self._difference(linear.rows(lined, places), linear.rows(lined, np.maximum(places - 1, 0)))
+        lined, places = moves.rearrange(edges, [axis, *others]), np.arange(size)
+        steps = self._difference(moves.rows(lined, places), moves.rows(lined, np.maximum(places - 1, 0)))
         if steps is None or self.cuts.can_be_negative(steps):
             return None
         batch, unshared = range(search.batch_axes), [None] * (len(others) - search.batch_axes)
         flags = self._compare(
             "le" if search.from_right else "lt",
-            linear.rearrange(edges, [*others, *[None] * extra, axis], shape),
-            linear.rearrange(keys, [*batch, *unshared, *range(len(batch), len(keys.shape)), None], shape),
+            moves.rearrange(edges, [*others, *[None] * extra, axis], shape),
+            moves.rearrange(keys, [*batch, *unshared, *range(len(batch), len(keys.shape)), None], shape),
         )
         return flags and linear.total(apply(cast_to(kind.dtype), flags), [len(kind.shape)])
 
@@ -254,11 +264,3 @@ def _test(name: str) -> Op:
 
 def _resolved(value: Value | _Deferred) -> Value:
     return value.result() if isinstance(value, _Deferred) else value
-
-
-def _is_data(value: Value) -> bool:
-    return isinstance(value, Table) and value.is_data
-
-
-def _lazy(table: Table) -> Sum:
-    return Sum(table.shape, table.dtype, [Part(table)], [table], lambda same: same)

@@ -9,33 +9,26 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._discover import linear
-from sumout._discover.lazy import Value, force, reads_variables
+from sumout._discover import logic, moves
+from sumout._discover.lazy import Value, force, is_data, reads_variables
 from sumout._discover.rebind import by_colour
 from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.rules.scans import settle
 from sumout._discover.table import Table
 from sumout._ir import views
-from sumout._ir.program import Program, Step, eagerly, flatten, through_carries, trace
-
-
-def is_data(value: Value) -> bool:
-    return isinstance(value, Table) and value.is_data
+from sumout._ir.program import Program, Step, eagerly, flatten, substituted, through_carries, trace
 
 
 def cond(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any]:
     which, *operands = values
-    wanted = [i for i, var in enumerate(step.outputs) if var is not None]
-    branches = [body.keeping(wanted) for body in step.bodies]
+    branches = [body.keeping(step.wanted) for body in step.bodies]
     if is_data(which):
-        found = interpreter.run(
-            branches[min(max(force(which).values.item(), 0), len(branches) - 1)], operands
-        )
+        found = interpreter.run(branches[min(max(which.values.item(), 0), len(branches) - 1)], operands)
     else:
         given = ([_if_taken(x, which, i) for x in operands] for i in range(len(branches)))
         results = zip(*map(interpreter.run, branches, given), strict=True)
-        found = [linear.select(linear.stretch(which, cases[0].shape), *cases) for cases in results]
-    return [found[wanted.index(i)] if i in wanted else None for i in range(len(step.outputs))]
+        found = [logic.select(moves.stretch(which, cases[0].shape), *cases) for cases in results]
+    return substituted([None] * len(step.outputs), step.wanted, found)
 
 
 def _if_taken(operand: Value, which: Value, branch: int) -> Value:
@@ -79,13 +72,11 @@ def while_loop(interpreter: Interpreting, step: Step, values: list[Value]) -> Se
     each = advance_if_going if test.types[test.outputs[0]].shape else advance
 
     def as_scan(*inputs: Array) -> list[Array]:
-        return lax.scan(lambda c, _: (each(*inputs[:first], *c), None), list(inputs[first:]), length=length)[
-            0
-        ]
+        consts, start = inputs[:first], list(inputs[first:])
+        return lax.scan(lambda carry, _: (each(*consts, *carry), None), start, length=length)[0]
 
-    wanted = [i for i, var in enumerate(step.outputs) if var is not None]
-    found = dict(zip(wanted, interpreter.run(trace(as_scan, values).keeping(wanted), values), strict=True))
-    return [found.get(i) for i in range(len(step.outputs))]  # type: ignore[misc]
+    found = interpreter.run(trace(as_scan, values).keeping(step.wanted), values)
+    return substituted([None] * len(step.outputs), step.wanted, found)
 
 
 def _trip_count(test: Program, body: Program, data: dict[int, Array], first: int) -> int:

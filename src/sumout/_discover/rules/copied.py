@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumout._discover import linear
-from sumout._discover.lazy import Value, force
-from sumout._discover.rules import indexing
+from sumout._discover import moves
+from sumout._discover.lazy import Value, force, is_data
 from sumout._discover.rules.protocol import Interpreting
-from sumout._discover.table import Table, filled, plain
-from sumout._ir import axes
+from sumout._discover.table import filled, plain
 from sumout._ir.carries import carrying_steps, moved_operands
 from sumout._ir.program import Program, Step
 
+# The pointers have an entry for each step and each element of the carries.
 _MAX_ELEMENTS = 2**26
 
 
@@ -62,15 +61,13 @@ def history(
     while not np.array_equal(pointer, further := pointer.ravel()[pointer]):
         pointer = further
     columns = [
-        linear.reshape(
-            linear.join([linear.stretch(first, (1, *first.shape)), copy.fresh], 0), (length + 1, b - a)
-        )
+        moves.reshape(moves.prepended(first, copy.fresh), (length + 1, b - a))
         for first, copy, a, b in zip(start, results, offsets, offsets[1:], strict=False)
     ]
-    pool, found = linear.join(columns, 1), []
+    pool, found = moves.join(columns, 1), []
     for value, a, b in zip(start, offsets, offsets[1:], strict=False):
         own = pointer[:, a:b].reshape(length + 1, *value.shape)
-        found.append(linear.pick(pool, np.divmod(own, offsets[-1]), own.shape))
+        found.append(moves.pick(pool, np.divmod(own, offsets[-1]), own.shape))
     return found
 
 
@@ -83,13 +80,8 @@ def _apply(interpreter: Interpreting, step: Step, values: list[Any]) -> Sequence
     for i, value in enumerate(values):
         if i in moved:
             labels[i] = value.labels if isinstance(value, _Copy) else filled(-1, np.int32, value.shape)
-        elif not (isinstance(value, Table) and value.is_data):
+        elif not is_data(value):
             raise _NotSteeredByDataError
-    if step.name == "gather":
-        found: Sequence[Value] = [
-            indexing.gather(labels[0], axes.indexing(step)._replace(fill=-1), labels[1:])
-        ]
-    else:
-        found = interpreter.apply(step, labels)
+    found = interpreter.apply(step.with_fill(-1), labels)
     fresh = interpreter.apply(step, [value.fresh if isinstance(value, _Copy) else value for value in values])
     return [_Copy(*pair) for pair in zip(found, fresh, strict=True)]

@@ -6,11 +6,11 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into, take
-from sumout._discover import folds, movement
+from sumout._discover import folds
 from sumout._discover.align import apply, is_level, widen
-from sumout._discover.lazy import Demand, Part, Sum, combined, require_terms, size_of
-from sumout._discover.linear import Number, rearrange, rows, stretch
+from sumout._discover.lazy import Demand, Number, Part, Sum, combined, require_terms, size_of
 from sumout._discover.movement import unravel
+from sumout._discover.moves import rearrange, rows, stack
 from sumout._discover.recurrence import history
 from sumout._discover.table import Table, require_room, tidy
 from sumout._ir.axes import other_axes
@@ -45,7 +45,7 @@ def running(op: Op, table: Table, axis: int, reverse: bool) -> Table | None:
     steps = np.arange(length)[::-1] if reverse else np.arange(length)
     table = rows(rearrange(table, order), steps)
     if length <= MAX_SEPARATE_STEPS:
-        found = [movement.join([stretch(x, (1, *x.shape)) for x in folds.in_turn(op, table)], 0)]
+        found = [stack(folds.in_turn(op, table))]
     else:
         graph, later = table.slots[0].graph, rows(table, np.arange(1, length))
         found = history(graph, [rows(table, 0)], length - 1, lambda carry: [apply(op, carry[0], later)]) or []

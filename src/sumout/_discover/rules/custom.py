@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout._base.arrays import Array, usual_promotion
-from sumout._discover import linear
+from sumout._discover import moves
 from sumout._discover.lazy import Value, force
 from sumout._discover.rebind import by_colour, everything, joint_slots, stand_in
 from sumout._discover.rules.protocol import Interpreting
@@ -16,12 +16,8 @@ from sumout._discover.slots import Layout, common_layout
 from sumout._discover.table import Table, require_room
 from sumout._ir import rules
 from sumout._ir.elementwise import is_elementwise
-from sumout._ir.program import Program, Step
+from sumout._ir.program import Program, Step, substituted
 from sumout.errors import SumoutError
-
-
-def _is_known(value: Value) -> bool:
-    return (value if isinstance(value, Table) else force(value)).known
 
 
 def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence[Value]:
@@ -31,7 +27,7 @@ def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence
         tables = [force(value) for value in values]
         return by_colour(step.bind, tables, [everything(tables, kind.shape) for kind in step.result_types])
     body, taken = found
-    active = [i for i in rules.differentiable_operands(step) if not _is_known(values[i])]
+    active = [i for i in rules.differentiable_operands(step) if not force(values[i]).known]
     is_forward = step.name == "custom_jvp_call"
     if not active or not rules.inexact_results(step) or (is_forward and not interpreter.keeps_rules):
         return interpreter.values_only().run(body, [values[i] for i in taken])
@@ -48,7 +44,7 @@ def call(interpreter: Interpreting, step: Step, values: list[Value]) -> Sequence
             reads[i].append(derivative)
     elif interpreter.keeps_rules:
         for own in reads:
-            own += [linear.stretch(t, own[0].shape) for t in unknown if t.shape in ((), own[0].shape)]
+            own += [moves.stretch(t, own[0].shape) for t in unknown if t.shape in ((), own[0].shape)]
     return by_colour(step.bind, tables, [joint_slots(own) for own in reads])
 
 
@@ -56,11 +52,8 @@ def _forward_rule(
     interpreter: Interpreting, step: Step, body: Program, tables: list[Table], active: list[int]
 ) -> list[Table]:
     """A new `custom_jvp` on the tables' values, which runs the old body and rule on tables."""
-    without_rules, inexact, rule = (
-        interpreter.values_only(),
-        rules.inexact_results(step),
-        rules.tangents_if_linear(step, active),
-    )
+    without_rules, inexact = interpreter.values_only(), rules.inexact_results(step)
+    rule = rules.tangents_if_linear(step, active)
     staged = [i for i, table in enumerate(tables) if not table.known]
     if is_elementwise(body):
         tables = _lined_up(tables, staged, step.result_types[0].shape)
@@ -94,16 +87,13 @@ def _forward_rule(
         found = interpreter.sketch(rule or rules.tangent_program(step, active), inputs)
         return on_values(*values), [_fitted(*pair) for pair in zip(found, layouts, strict=True)]
 
-    for i, layout, values in zip(
-        inexact, layouts, on_values(*(tables[i].values for i in staged)), strict=True
-    ):
-        results[i] = layout.table(values)
-    return results
+    found = on_values(*(tables[i].values for i in staged))
+    return substituted(results, inexact, map(Layout.table, layouts, found))
 
 
 def _lined_up(tables: list[Table], staged: list[int], shape: tuple[int, ...]) -> list[Table]:
     """Give the staged operands the result's layout, so that the new call is element-wise too."""
-    stretched = [linear.stretch(table, shape) for table in tables]
+    stretched = [moves.stretch(table, shape) for table in tables]
     layout = common_layout(stretched)
     require_room(layout.slots, layout.entries, is_traced=True)
     values = layout.values(stretched)

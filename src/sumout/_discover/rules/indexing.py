@@ -8,12 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape, along, is_known, reshape, take
-from sumout._discover import linear, movement
+from sumout._base.arrays import Array, Shape, along, grid, is_known, reshape, take
+from sumout._discover import folds, linear, logic, movement, moves
 from sumout._discover.align import apply, is_level, widen
-from sumout._discover.lazy import All, Sum, Value, force, reads_variables, require_terms, size_of
+from sumout._discover.lazy import (
+    All,
+    Sum,
+    Value,
+    force,
+    number,
+    reads_variables,
+    require_terms,
+    size_of,
+    violations,
+)
 from sumout._discover.slots import common_layout
-from sumout._discover.table import Table, filled, plain, require_room, run_index, runs_from, tidy
+from sumout._discover.table import Table, filled, plain, require_room, run_index, tidy, uniform
 from sumout._ir.axes import Indexing
 from sumout._ir.elementwise import ADD, AND, EQUAL, MAXIMUM, MINIMUM, MULTIPLY, Op, cast_to
 from sumout._ir.source import current_origin, describe
@@ -66,10 +76,10 @@ def address(view: Indexing, indices: Sequence[Table]) -> Address:
 def _start(view: Indexing, indices: Sequence[Table], which: int) -> Table:
     if view.index_axes is None:
         own = len(indices[which].shape)
-        return linear.rearrange(indices[which], [*range(own), *[None] * (len(view.shape) - own)], view.shape)
+        return moves.rearrange(indices[which], [*range(own), *[None] * (len(view.shape) - own)], view.shape)
     lanes = indices[0].shape[:-1]
-    column = movement.pick(indices[0], [*linear.grid(lanes), np.full((1,) * len(lanes), which)], lanes)
-    return linear.rearrange(column, view.index_axes, view.shape)
+    column = movement.pick(indices[0], [*grid(lanes), np.full((1,) * len(lanes), which)], lanes)
+    return moves.rearrange(column, view.index_axes, view.shape)
 
 
 def _refuse_if_traced(where: Address) -> None:
@@ -85,20 +95,20 @@ def _refuse_if_traced(where: Address) -> None:
 def read(operand: Value, where: Address) -> Value:
     """The operand's elements at an address, valid or not."""
     if not where.moving:
-        return linear.pick(operand, where.coordinates(), where.shape)
+        return moves.pick(operand, where.coordinates(), where.shape)
     if isinstance(operand, All) or not dtypes.is_numeric(operand.dtype):
         return _read_level(widen(force(operand), where.moving), where)
     if isinstance(operand, Table) and is_level(operand, where.moving):
         return _read_level(widen(operand, where.moving), where)
     if dtypes.is_bool(operand.dtype):
-        return linear.flags(linear.number(read(linear.violations(operand), where)), False)
+        return logic.flags(number(read(violations(operand), where)), False)
     if isinstance(operand, Table) or operand.width > math.log(2**12):
         _refuse_if_traced(where)
     coordinates, hit = _candidates(where, operand.shape, operand)
-    options = linear.select(
-        hit, filled(0, operand.dtype, hit.shape), linear.pick(operand, coordinates, hit.shape)
+    options = logic.select(
+        hit, filled(0, operand.dtype, hit.shape), moves.pick(operand, coordinates, hit.shape)
     )
-    result = linear.total(linear.number(options), [0])
+    result = linear.total(number(options), [0])
     if isinstance(operand, Sum):
         return linear.forced_as(result, [operand], lambda table: force(read(table, where)))
     return result
@@ -109,7 +119,7 @@ def _read_level(operand: Table, where: Address) -> Table:
     kind, shape, coordinates = dtypes.default_int(), where.shape, where.coordinates()
     stride, count = math.prod(operand.run_counts), math.prod(operand.slot_sizes)
     states = (np.arange(count, dtype=kind) * stride).reshape(operand.slot_sizes + (1,) * len(operand.shape))
-    firsts = Table(states, operand.shape, operand.slots, tuple(runs_from([0], n) for n in operand.shape))
+    firsts = Table(states, operand.shape, operand.slots, uniform(operand.shape))
     index = movement.pick(firsts, coordinates, shape)
     for runs, position in zip(operand.runs, where.positions, strict=True):
         stride //= len(runs)
@@ -162,7 +172,7 @@ def _candidates(where: Address, sizes: Shape, moved: Value) -> tuple[list[np.nda
     hit = plain(np.broadcast_to(first, shape))
     for axis, position in zip(where.moving, moving, strict=True):
         place = plain(np.broadcast_to(coordinates[axis].astype(position.dtype), shape))
-        hit = apply(AND, hit, apply(EQUAL, linear.stretch(position, shape), place))
+        hit = apply(AND, hit, apply(EQUAL, moves.stretch(position, shape), place))
     return coordinates, hit
 
 
@@ -171,7 +181,7 @@ def gather(operand: Value, view: Indexing, indices: Sequence[Table]) -> Value:
     found = read(operand, where)
     if where.valid.is_all(True):
         return found
-    return linear.select(where.valid, filled(view.fill, operand.dtype, where.shape), found)
+    return logic.select(where.valid, filled(view.fill, operand.dtype, where.shape), found)
 
 
 _COMBINE = {"scatter-mul": MULTIPLY, "scatter-min": MINIMUM, "scatter-max": MAXIMUM}
@@ -182,7 +192,7 @@ def write(name: str, operand: Value, view: Indexing, indices: Sequence[Table], u
     if size_of(updates) == 0:
         return operand
     if name == "scatter-sub":
-        updates = linear.negate(linear.number(updates))
+        updates = linear.negate(number(updates))
     found = _writes(updates, address(view, indices), operand.shape)
     if name in ("scatter-add", "scatter-sub"):
         return _scatter_add(operand, found)
@@ -205,14 +215,12 @@ def _writes(updates: Value, where: Address, sizes: Shape) -> Writes:
         if reads_variables(updates):
             _refuse_if_traced(where)
         coordinates, hit = _candidates(where, sizes, updates)
-        hit, updates = (
-            apply(AND, hit, linear.stretch(where.valid, hit.shape)),
-            linear.stretch(updates, hit.shape),
-        )
+        hit = apply(AND, hit, moves.stretch(where.valid, hit.shape))
+        updates = moves.stretch(updates, hit.shape)
         order = np.arange(math.prod(hit.shape)).reshape(hit.shape[0], -1).T.ravel()
     flat = sum(positions * math.prod(sizes[axis + 1 :]) for axis, positions in enumerate(coordinates))
     if hit.known:
-        possible = Table(hit.values.any(tuple(range(len(hit.slots)))), hit.shape, (), hit.runs)
+        possible = hit.without_slots(hit.values.any(hit.state_axes))
         order = order[possible.dense().ravel()[order]]
     return Writes(updates, hit, order, np.broadcast_to(flat, hit.shape).ravel()[order].astype(int))
 
@@ -220,10 +228,9 @@ def _writes(updates: Value, where: Address, sizes: Shape) -> Writes:
 def _scatter_add(operand: Value, found: Writes) -> Value:
     updates = found.updates
     if not found.hit.is_data:
-        updates = linear.select(found.hit, filled(0, updates.dtype, updates.shape), updates)
+        updates = logic.select(found.hit, filled(0, updates.dtype, updates.shape), updates)
     return linear.add(
-        linear.number(operand),
-        linear.route(linear.number(updates), found.sources, found.targets, operand.shape),
+        number(operand), linear.route(number(updates), found.sources, found.targets, operand.shape)
     )
 
 
@@ -241,13 +248,13 @@ def _scatter(operand: Value, found: Writes, op: Op | None) -> Value:
 
 
 def _in_layers(operand: Value, found: Writes, op: Op | None) -> Value:
-    for layer in movement.layers(found.sources, found.targets, operand.shape):
+    for layer in folds.layers(found.sources, found.targets, operand.shape):
         coordinates = movement.unravel(np.asarray(layer.clip(0)), found.hit.shape)
-        update = linear.pick(found.updates, coordinates, operand.shape)
+        update = moves.pick(found.updates, coordinates, operand.shape)
         if op is not None:
             update = apply(op, force(operand), force(update))
         hit = apply(AND, plain(layer >= 0), movement.pick(found.hit, coordinates, operand.shape))
-        operand = linear.select(hit, operand, update)
+        operand = logic.select(hit, operand, update)
         if not found.hit.is_data and isinstance(operand, Sum):
             # Each write hides the ones before, so staying lazy would only put the refusal off.
             operand = force(operand)
@@ -260,6 +267,6 @@ def padded(operand: Value, padding: Value, positions: Sequence[np.ndarray], shap
     for position in positions:
         inside = apply(AND, inside, plain(np.broadcast_to(position >= 0, shape)))
     if inside.is_all(False):
-        return linear.stretch(padding, shape)
-    found = linear.pick(operand, [position.clip(0) for position in positions], shape)
-    return linear.select(inside, linear.stretch(padding, shape), found)
+        return moves.stretch(padding, shape)
+    found = moves.pick(operand, [position.clip(0) for position in positions], shape)
+    return logic.select(inside, moves.stretch(padding, shape), found)

@@ -6,35 +6,34 @@ from typing import Any
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape, along, broadcast, contract, is_known
-from sumout._discover import folds, linear
+from sumout._base.arrays import Array, Shape, along, broadcast, contract, grid, is_known
+from sumout._discover import folds, linear, logic, moves
 from sumout._discover.align import apply, choose, level_axes, widen
-from sumout._discover.lazy import Value, force, reads_variables
-from sumout._discover.linear import Number
+from sumout._discover.lazy import Number, Value, force, is_data, number, reads_variables, violations
 from sumout._discover.rebind import Function, along_core
 from sumout._discover.rules.indexing import padded
 from sumout._discover.slots import common_layout
 from sumout._discover.sparsity import not_finite, note_shortcut, zeros_of
 from sumout._discover.table import Table, Zeros, filled, plain, require_room, tidy
-from sumout._ir import axes as views
+from sumout._ir.axes import Convolution, Dot
 from sumout._ir.elementwise import AND, EQUAL, MULTIPLY
 
 # Skipping a smaller share of the products than this does not repay gathering the rest at run time.
 _MIN_SKIPPED = 0.25
 
 
-def dot(left: Value, right: Value, view: views.Dot, dtype: Any) -> Value:
+def dot(left: Value, right: Value, view: Dot, dtype: Any) -> Value:
     sizes = [
         left.shape[a] if a is not None else right.shape[b or 0]
         for a, b in zip(view.left, view.right, strict=True)
     ]
     first, second = (
-        linear.rearrange(linear.number(linear.cast(value, dtype)), order, tuple(sizes))
+        moves.rearrange(number(linear.cast(value, dtype)), order, tuple(sizes))
         for value, order in ((left, view.left), (right, view.right))
     )
     if dtypes.is_bool(dtype):
-        both = linear.violations(apply(AND, force(first), force(second)), negated=True)
-        return linear.flags(linear.total(both, range(len(sizes) - view.count, len(sizes))), negated=True)
+        both = violations(apply(AND, force(first), force(second)), negated=True)
+        return logic.flags(linear.total(both, range(len(sizes) - view.count, len(sizes))), negated=True)
     return inner(first, second, view.count)
 
 
@@ -62,7 +61,7 @@ def inner(left: Number, right: Number, count: int) -> Number:
             return force(inner(table, factor, count))
         if folds.can_fold(table) and factor.known:
             return force(linear.total(apply(MULTIPLY, table, factor), axes))
-        return linear.rearrange(_contracted(table, factor, axes), range(ndim - count))
+        return moves.rearrange(_contracted(table, factor, axes), range(ndim - count))
 
     return linear.forced_as(linear.total(linear.scaled(lazy, factor), axes), [lazy], build)
 
@@ -102,7 +101,7 @@ def _sparse(table: Table, factor: Table, zeros: Zeros, count: int) -> Number:
     def kept(*tables: Table) -> Number:
         if not len(targets):
             return filled(0, tables[0].dtype, shape)
-        picked = [linear.pick(x, where, targets.shape) for x in tables]
+        picked = [moves.pick(x, where, targets.shape) for x in tables]
         terms = picked[0] if len(picked) == 1 else apply(MULTIPLY, *picked)
         return linear.route(terms, np.arange(len(targets)), targets, shape)
 
@@ -112,7 +111,7 @@ def _sparse(table: Table, factor: Table, zeros: Zeros, count: int) -> Number:
     nan, zero = (filled(x, table.dtype, shape) for x in (np.nan, 0))
     if not is_known(zeros.failed) or zeros.failed:
         note_shortcut(table, zeros.failed)
-        result = linear.add(choose(linear.stretch(plain(zeros.failed), shape), zero, nan), result)
+        result = linear.add(choose(moves.stretch(plain(zeros.failed), shape), zero, nan), result)
     if not sometimes.known:
         note_shortcut(table, sometimes.values)
         always = always.holding(always.values | sometimes.values)
@@ -128,15 +127,15 @@ def solve(function: Function, matrix: Table, sides: Table, axis: int) -> Table:
     """Each right-hand side along `axis` is solved apart. `vmap` puts rows there that share a matrix."""
     last = len(sides.shape) - 1
     order = [*range(last - 1), axis, 2 * last - 1 - axis]  # its own inverse
-    sides = linear.rearrange(sides, order)
+    sides = moves.rearrange(sides, order)
     shape = (*sides.shape[:-1], *matrix.shape[-2:])
-    matrix = linear.rearrange(matrix, [*range(last - 1), None, last - 1, last], shape)
+    matrix = moves.rearrange(matrix, [*range(last - 1), None, last - 1, last], shape)
 
     def by_row(matrices: Array, rows: Array) -> list[Array]:
         return [function(matrices[..., 0, :, :], rows.transpose(order))[0].transpose(order)]
 
     lanes = tuple(range(last))
-    return linear.rearrange(along_core(by_row, [matrix, sides], lanes, lanes)[0], order)
+    return moves.rearrange(along_core(by_row, [matrix, sides], lanes, lanes)[0], order)
 
 
 def patches(operand: Value, fill: Any, positions: Sequence[np.ndarray]) -> Value:
@@ -151,30 +150,26 @@ def _laid(positions: np.ndarray, first: int, second: int, shape: Shape) -> np.nd
     return positions.reshape([size if axis in (first, second) else 1 for axis, size in enumerate(shape)])
 
 
-def convolve(signal: Value, kernel: Value, view: views.Convolution, dtype: Any) -> Number:
+def convolve(signal: Value, kernel: Value, view: Convolution, dtype: Any) -> Number:
     """A product of windows and filters, over axes (batch, out, *space, in, *window)."""
-    signal, kernel = linear.rearrange(signal, view.signal), linear.rearrange(kernel, view.kernel)
+    signal, kernel = moves.rearrange(signal, view.signal), moves.rearrange(kernel, view.kernel)
     (outputs, inputs, *window), count = kernel.shape, len(view.positions)
     batch = signal.shape[0] // view.batch_groups
     shape = (batch, outputs, *(p.shape[0] for p in view.positions), inputs, *window)
-    grid = linear.grid(shape)
+    at = grid(shape)
 
     def group(groups: int, size: int) -> Any:
         return along(np.arange(outputs) // (outputs // groups) * size, 1, len(shape)) if groups > 1 else 0
 
-    where = [grid[0] + group(view.batch_groups, batch), grid[2 + count] + group(view.feature_groups, inputs)]
+    where = [at[0] + group(view.batch_groups, batch), at[2 + count] + group(view.feature_groups, inputs)]
     where += [_laid(position, 2 + i, 3 + count + i, shape) for i, position in enumerate(view.positions)]
     windows = padded(linear.cast(signal, dtype), filled(0, dtype, ()), where, shape)
-    filters = linear.rearrange(
+    filters = moves.rearrange(
         linear.cast(kernel, dtype), [None, 0, *[None] * count, *range(1, 2 + count)], shape
     )
-    if (
-        not isinstance(kernel, Table)
-        or kernel.slots
-        or (kernel.known and not not_finite(kernel)[0].is_all(False))
-    ):
+    if reads_variables(kernel) or (is_data(kernel) and not not_finite(kernel)[0].is_all(False)):
         # A convolution skips its padding, so an infinity in the kernel must not meet those zeros.
         inside = padded(filled(True, bool, signal.shape), filled(False, bool, ()), where, shape)
-        filters = linear.select(inside, filled(0, dtype, shape), filters)
-    result = inner(linear.number(windows), linear.number(filters), 1 + count)
-    return linear.rearrange(result, np.argsort(view.result).tolist())
+        filters = logic.select(inside, filled(0, dtype, shape), filters)
+    result = inner(number(windows), number(filters), 1 + count)
+    return moves.rearrange(result, np.argsort(view.result).tolist())

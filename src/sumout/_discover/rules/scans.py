@@ -1,7 +1,7 @@
 """A scan, carry by carry. Once a carry is known at every step, the body runs on all steps at once."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,19 @@ from jax import lax
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._discover import linear, recurrence
+from sumout._discover import linear, logic, moves, recurrence
 from sumout._discover.align import is_level, widen
-from sumout._discover.lazy import Value, force, is_known_throughout, reads_variables, size_of, slots_under
+from sumout._discover.lazy import (
+    Number,
+    Value,
+    force,
+    is_known_throughout,
+    number,
+    reads_variables,
+    size_of,
+    slots_under,
+    violations,
+)
 from sumout._discover.rebind import Function, by_colour, call_plain, joint_slots, stand_in
 from sumout._discover.rules import copied, indexing
 from sumout._discover.rules.cumulative import running_sum
@@ -21,10 +31,11 @@ from sumout._discover.table import Table, filled
 from sumout._graph.refusals import Cause, refuse
 from sumout._ir import axes, views
 from sumout._ir.carries import accumulates, is_reset, only_write
-from sumout._ir.program import Program, Step, through_carries, trace
+from sumout._ir.program import Program, Step, substituted, through_carries, trace
 from sumout._ir.source import current_origin, describe
 from sumout.errors import IntractableError
 
+# Each step is analysed and compiled on its own, so a longer loop would take too long.
 MAX_UNROLLED_STEPS = 2000
 
 
@@ -35,14 +46,13 @@ def scan(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
         return [*start, *(filled(0, kind.dtype, kind.shape) for kind in step.result_types[view.num_carry :])]
 
     def in_time_order(value: Value) -> Value:
-        return linear.rows(value, np.arange(view.length)[::-1]) if view.reverse else value
+        return moves.rows(value, np.arange(view.length)[::-1]) if view.reverse else value
 
     loop = _Loop(interpreter, step.bodies[0], view.length, consts, start, [in_time_order(x) for x in xs])
-    wanted = [i for i, var in enumerate(step.outputs) if var is not None]
-    for group in loop.groups(wanted):
-        loop.resolve(group, wanted)
+    for group in loop.groups(step.wanted):
+        loop.resolve(group, step.wanted)
     results: list[Any] = [*loop.end, *[None] * (len(step.outputs) - view.num_carry)]
-    stacked = [i for i in wanted if i >= view.num_carry]
+    stacked = [i for i in step.wanted if i >= view.num_carry]
     for i, value in zip(stacked, loop.at_every_step(stacked), strict=True):
         results[i] = in_time_order(value)
     return results
@@ -121,24 +131,27 @@ class _Loop:
             if strategy(self, group):
                 return
 
+    def inputs_of(self, group: _Group, carries: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
+        """The body's inputs: the group's carries, the others by position, and None for those not read."""
+        return substituted([others.get(i) for i in range(len(self.inputs))], group.positions, carries)
+
     def set_history(self, group: _Group, history: Sequence[Value], reuse: bool = False) -> bool:
         """From each carry's values, of shape `(length + 1, ...)`: at the start and after every step.
 
         With `reuse`, what reads a carry's new value takes it from there, so it is not defined twice.
         """
         for c, values in zip(group.carries, history, strict=True):
-            self.inputs[self.first + c] = linear.rows(values, np.arange(self.length))
-            self.end[c] = linear.rows(values, self.length)
+            self.inputs[self.first + c] = moves.rows(values, np.arange(self.length))
+            self.end[c] = moves.rows(values, self.length)
             if reuse and any(self.batched.outputs[c] in step.outputs for step in self.batched.steps):
-                self.reused[self.batched.outputs[c]] = linear.rows(values, 1 + np.arange(self.length))
+                self.reused[self.batched.outputs[c]] = moves.rows(values, 1 + np.arange(self.length))
         return True
 
     def set_steps(self, carry: int, after: Value) -> bool:
         """From one carry's values after every step."""
-        first = linear.stretch(self.start[carry], (1, *after.shape[1:]))
-        later = [linear.rows(after, np.arange(self.length - 1))] if self.length > 1 else []
-        self.inputs[self.first + carry] = linear.join([first, *later], 0)
-        self.end[carry] = linear.rows(after, self.length - 1)
+        later = [moves.rows(after, np.arange(self.length - 1))] if self.length > 1 else []
+        self.inputs[self.first + carry] = moves.prepended(self.start[carry], *later)
+        self.end[carry] = moves.rows(after, self.length - 1)
         return True
 
     def as_scan(self, group: _Group) -> Function:
@@ -149,8 +162,7 @@ class _Loop:
             start, given = list(values[:count]), dict(zip(group.others, values[count:], strict=True))
 
             def advance(carry: list[Array], row: dict[int, Array]) -> tuple[list[Array], list[Array]]:
-                inputs = {**given, **row, **dict(zip(group.positions, carry, strict=True))}
-                return body(*map(inputs.get, range(len(self.inputs)))), carry
+                return body(*self.inputs_of(group, carry, given | row)), carry
 
             rows = {i: x for i, x in given.items() if i >= self.first}
             end, before = lax.scan(advance, start, rows, self.length)
@@ -210,19 +222,17 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
         return False
     is_flag, negated, inputs = dtypes.is_bool(start.dtype), joiner == "or", list(loop.inputs)
     inputs[position] = filled(is_flag and not negated, start.dtype, (loop.length, *start.shape))
-    convert = functools.partial(linear.violations, negated=negated) if is_flag else linear.number
+    convert = functools.partial(violations, negated=negated) if is_flag else number
     first, terms = convert(start), convert(loop.at_every_step([carry], inputs)[0])
 
-    def finished(total: linear.Number) -> Value:
-        return linear.flags(total, negated) if is_flag else linear.reset(total) if has_guard else total
+    def finished(total: Number) -> Value:
+        return logic.flags(total, negated) if is_flag else logic.reset(total) if has_guard else total
 
     if loop.interpreter.graph.hides and is_known_throughout(first) and is_known_throughout(terms):
         # With the start as its first term, one chain of hidden totals serves all that read the carry.
-        totals = running_sum(
-            linear.number(linear.join([linear.stretch(first, (1, *first.shape)), terms], 0)), 0
-        )
+        totals = running_sum(moves.prepended(first, terms), 0)
         return loop.set_history(group, [finished(totals)], reuse=True)
-    loop.set_steps(carry, finished(linear.add(linear.stretch(first, terms.shape), running_sum(terms, 0))))
+    loop.set_steps(carry, finished(linear.add(moves.stretch(first, terms.shape), running_sum(terms, 0))))
     loop.end[carry] = finished(linear.add(first, linear.total(terms, [0])))
     return True
 
@@ -261,8 +271,7 @@ def _few_values(loop: _Loop, group: _Group) -> bool:
     body, given = loop.batched.keeping(group.carries), {i: force(loop.inputs[i]) for i in group.others}
 
     def advance(carries: list[Table]) -> list[Table]:
-        inputs = given | dict(zip(group.positions, carries, strict=True))
-        return loop.interpreter.sketch(body, [inputs.get(i) for i in range(len(loop.inputs))])
+        return loop.interpreter.sketch(body, loop.inputs_of(group, carries, given))
 
     found = recurrence.history(loop.interpreter.graph, [force(x) for x in group.start], loop.length, advance)
     return found is not None and loop.set_history(group, found, reuse=True)
@@ -276,14 +285,10 @@ def _unrolled(loop: _Loop, group: _Group) -> bool:
         if t == 64 and loop.length > MAX_UNROLLED_STEPS:
             raise _too_long(loop, history[-1])
         inputs = {
-            i: loop.inputs[i] if i < loop.first else linear.rows(loop.inputs[i], t) for i in group.others
+            i: loop.inputs[i] if i < loop.first else moves.rows(loop.inputs[i], t) for i in group.others
         }
-        inputs.update(zip(group.positions, history[-1], strict=True))
-        history.append(loop.interpreter.run(body, [inputs.get(i) for i in range(len(loop.inputs))]))
-    by_carry = zip(*history, strict=True)
-    return loop.set_history(
-        group, [linear.join([linear.stretch(x, (1, *x.shape)) for x in steps], 0) for steps in by_carry]
-    )
+        history.append(loop.interpreter.run(body, loop.inputs_of(group, history[-1], inputs)))
+    return loop.set_history(group, [moves.stack(steps) for steps in zip(*history, strict=True)])
 
 
 def _too_long(loop: _Loop, carries: Sequence[Value]) -> IntractableError:
@@ -292,11 +297,10 @@ def _too_long(loop: _Loop, carries: Sequence[Value]) -> IntractableError:
         f"Such a loop is unrolled, up to {MAX_UNROLLED_STEPS:,} steps, and this one has {loop.length:,}. "
         "Carry only recent states and running totals, or write the recurrence as a weighted sum."
     )
-    ids, lines = (
-        np.concatenate([np.zeros(0, int), *(slot.ids.ravel() for slot in slots)]),
-        [describe(current_origin())],
+    ids = np.concatenate([np.zeros(0, int), *(slot.ids.ravel() for slot in slots)])
+    return refuse(
+        Cause.LONG_LOOP, loop.interpreter.graph.variables, ids, 0, [describe(current_origin())], advice
     )
-    return refuse(Cause.LONG_LOOP, loop.interpreter.graph.variables, ids, 0, lines, advice)
 
 
 # From the cheapest on. Each gives False, having changed nothing, if it does not apply to the group.
@@ -323,15 +327,13 @@ def settle(
     start: Sequence[Table],
 ) -> list[Table]:
     """Stand-ins for the carries at these positions, with every variable that any step can bring them."""
-    inputs, carry = list(inputs), [stand_in(table.slots, table.shape, table.dtype) for table in start]
+    carry = [stand_in(table.slots, table.shape, table.dtype) for table in start]
 
     def count(tables: Sequence[Table]) -> int:
         return sum(int((np.broadcast_to(s.ids, t.shape) >= 0).sum()) for t in tables for s in t.slots)
 
     while True:
-        for i, table in zip(positions, carry, strict=True):
-            inputs[i] = table
-        after = interpreter.values_only().sketch(body, inputs)
+        after = interpreter.values_only().sketch(body, substituted(inputs, positions, carry))
         wider = [stand_in(joint_slots([a, b]), a.shape, a.dtype) for a, b in zip(carry, after, strict=True)]
         if count(wider) == count(carry):
             return carry

@@ -7,14 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout import dtypes
+from sumout._base.arrays import bits_of
 from sumout._ir.elementwise import Op
-from sumout._ir.primitives import KEEP_NON_FINITE
+from sumout._ir.intervals import extremes
+from sumout._ir.primitives import ADDITIONS, COMPARISONS, MONOTONE, PASS_NAN
 
-# These give NaN where an operand is NaN, and zeros of either sign give them equal results.
-_PASS_NAN = KEEP_NON_FINITE | {"convert_element_type", "div", "exp", "expm1", "logistic", "max", "min", "mul"}
-_TESTS = {"eq", "ge", "gt", "is_finite", "le", "lt", "ne"}
-# On integers and Booleans, these take their extremes at the extremes of their operands.
-_MONOTONE = {"add", "convert_element_type", "ge", "gt", "le", "lt", "max", "min", "mul", "neg", "not", "sub"}
 REDUCERS: dict[str, np.ufunc] = {
     **{"reduce_sum": np.add, "reduce_max": np.maximum, "reduce_min": np.minimum},
     **{"reduce_and": np.logical_and, "reduce_or": np.logical_or},
@@ -46,23 +43,16 @@ class Facts(NamedTuple):
     def take(self, index: np.ndarray) -> "Facts":
         return Facts(self.low[index], self.high[index], self.exact[index])
 
-    def but(self, where: np.ndarray, value: np.ndarray | float) -> "Facts":
+    def but(self, flags: np.ndarray, value: np.ndarray | float) -> "Facts":
         """Where no value was known: this one, or else NaN."""
-        where = where & ~self.pinned
-        low, high = (np.where(where, value, x).astype(x.dtype) for x in self[:2])
-        return Facts(low, high, self.exact & ~where if dtypes.is_floating(low.dtype) else self.exact)
+        flags = flags & ~self.pinned
+        low, high = (np.where(flags, value, x).astype(x.dtype) for x in self[:2])
+        return Facts(low, high, self.exact & ~flags if dtypes.is_floating(low.dtype) else self.exact)
 
 
 def unknown(dtype: np.dtype, count: int) -> Facts:
-    is_float = dtypes.is_floating(dtype)
-    limits = (-np.inf, np.inf) if is_float else (False, True) if dtypes.is_bool(dtype) else _limits(dtype)
-    return Facts(
-        np.full(count, limits[0], dtype), np.full(count, limits[1], dtype), np.full(count, not is_float)
-    )
-
-
-def _limits(dtype: np.dtype) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
+    low, high = (np.full(count, x, dtype) for x in extremes(dtype))
+    return Facts(low, high, np.full(count, not dtypes.is_floating(dtype)))
 
 
 def joined(parts: Sequence[Facts]) -> Facts:
@@ -71,15 +61,13 @@ def joined(parts: Sequence[Facts]) -> Facts:
 
 def of_values(values: np.ndarray) -> Facts:
     """Of known values, of shape (classes, columns)."""
-    bits = values.view(f"u{values.itemsize}")
-    same, found = (
-        (bits == bits[:, :1]).all(1),
-        Facts(values.min(1), values.max(1), np.ones(len(values), bool)),
-    )
-    return _where(same | (found.low < found.high), found, unknown(values.dtype, len(values)))
+    bits = bits_of(values)
+    same = (bits == bits[:, :1]).all(1)
+    found = Facts(values.min(1), values.max(1), np.ones(len(values), bool))
+    return where(same | (found.low < found.high), found, unknown(values.dtype, len(values)))
 
 
-def _where(condition: np.ndarray, first: Facts, second: Facts) -> Facts:
+def where(condition: np.ndarray, first: Facts, second: Facts) -> Facts:
     return Facts(*(np.where(condition, a, b) for a, b in zip(first, second, strict=True)))
 
 
@@ -99,16 +87,17 @@ def elementwise(name: str, op: Op, given: Sequence[Facts], dtype: np.dtype) -> F
     if op.host is not None and not is_float and not any(dtypes.is_floating(x.low.dtype) for x in given):
         result = _bounded(name, op, given, result)
     exact = functools.reduce(np.logical_and, [x.exact for x in given])
-    passes = (name in _PASS_NAN and is_float) & (~b.is_at(0) if name == "div" else np.True_)
+    passes = (name in PASS_NAN and is_float) & (~b.is_at(0) if name == "div" else np.True_)
     pinned = functools.reduce(np.logical_and, [x.pinned for x in given])
-    if name in _TESTS and op.host is not None:  # A test that a NaN would answer alike is certain.
+    # A test that a NaN would answer alike is certain.
+    if name in COMPARISONS | {"is_finite"} and op.host is not None:
         exact = exact | (op.now(*(x.low for x in given)) == (name == "ne"))
     if (pinned := pinned & (exact | passes)).any():
         result.low[pinned] = result.high[pinned] = op.now(*(x.low[pinned] for x in given))
         result.exact[pinned] = exact[pinned]
     if not is_float:
         return result
-    if name in ("add", "add_any", "sub"):
+    if name in ADDITIONS:
         for own, value in ((a, a.low), (b, -b.low if name == "sub" else b.low)):
             result = result.but(own.pinned & np.isinf(value), value)
     elif name == "mul":
@@ -127,7 +116,7 @@ def _bounded(name: str, op: Op, given: Sequence[Facts], wide: Facts) -> Facts:
         return wide.but((a.high < b.low) | (b.high < a.low), name == "ne")
     if name == "convert_element_type" and is_bool:
         return wide.but((a.low > 0) | (a.high < 0), True)
-    if name not in _MONOTONE and not (is_bool and name in ("and", "or")):
+    if name not in MONOTONE and not (is_bool and name in ("and", "or")):
         return wide
     corners = [(x, y)[: len(given)] for x in a[:2] for y in b[:2]]
     values = np.stack([op.now(*corner) for corner in corners])
@@ -139,7 +128,7 @@ def _bounded(name: str, op: Op, given: Sequence[Facts], wide: Facts) -> Facts:
             fits &= np.all([exactly(*x, dtype=int, casting="unsafe") for x in corners] == values, 0)
         elif name in ("neg", "convert_element_type"):
             fits &= np.all([x.astype(int) * (-1 if name == "neg" else 1) for (x,) in corners] == values, 0)
-    return _where(fits, Facts(values.min(0), values.max(0), wide.exact), wide)
+    return where(fits, Facts(values.min(0), values.max(0), wide.exact), wide)
 
 
 @np.errstate(all="ignore")
@@ -147,7 +136,7 @@ def reduced(name: str, terms: Facts, counts: np.ndarray) -> Facts:
     """Of reductions over the last axis, on which each term stands `counts` times."""
     dtype, real, reducer = terms.low.dtype, counts > 0, REDUCERS[name]
     result = unknown(dtype, len(counts))
-    terms = _where(real, terms, terms.take(np.s_[:, :1]))  # type: ignore[arg-type]
+    terms = where(real, terms, terms.take(np.s_[:, :1]))  # type: ignore[arg-type]
     if name == "reduce_sum":
         low, high = (np.where(real, x * counts, 0).sum(1).astype(dtype) for x in terms[:2])
         sizes = np.maximum(*(np.abs(x.astype(float)) for x in terms[:2]))
@@ -156,7 +145,7 @@ def reduced(name: str, terms: Facts, counts: np.ndarray) -> Facts:
     if dtypes.is_floating(dtype):
         usable = terms.pinned.all(1)
     elif name == "reduce_sum":
-        usable = (sizes * counts).sum(1) < _limits(dtype)[1] / 2
+        usable = (sizes * counts).sum(1) < extremes(dtype)[1] / 2
     else:
         usable = np.ones((), bool)
-    return _where(usable, Facts(low, high, terms.exact.all(1)), result)
+    return where(usable, Facts(low, high, terms.exact.all(1)), result)

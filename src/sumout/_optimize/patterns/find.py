@@ -1,20 +1,19 @@
 """Give a pattern to each group whose table is mostly impossible or equal, and rewrite the tables' program."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, broadcast, numbered
+from sumout._base.arrays import Array, are_among, broadcast
 from sumout._discover.discover import Discovered
 from sumout._graph.builder import GraphBuilder, Values
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._optimize.patterns import nodes
-from sumout._optimize.patterns.joining import Join, joined
+from sumout._optimize.patterns.joining import Join, joined, placements
 from sumout._optimize.patterns.nodes import Request, Rows, Work
 from sumout._optimize.patterns.views import View
 from sumout._optimize.patterns.walk import MAX_ROWS, Walk
@@ -31,7 +30,7 @@ _MIN_SHORTCUT = 2**17
 type _Ruler = tuple[FactorGroup, np.ndarray]
 
 
-class _Table(NamedTuple):
+class EntryClasses(NamedTuple):
     """The classes of a group's entries, and if it is guarded those of its marks.
 
     They hold unless one of the `assumed` values is NaN. `largest` counts the entries of the largest array
@@ -44,6 +43,10 @@ class _Table(NamedTuple):
     largest: int
 
     @property
+    def parts(self) -> list[Rows]:
+        return [self.values] if self.marked is None else [self.values, self.marked]
+
+    @property
     def impossible(self) -> np.ndarray:
         """The entries that are minus infinity unless they are NaN."""
         found = self.values.node.facts.is_at(-np.inf)[self.values.classes]
@@ -54,12 +57,12 @@ class _Table(NamedTuple):
         return np.ones((), bool) if self.marked is None else ~self.marked.facts.high
 
 
-def _describe(walk: Walk, tables: TableProgram, which: int, group: FactorGroup) -> _Table:
-    outputs = tables.structure.unflatten(tables.program.outputs)[0]
+def entry_classes(walk: Walk, tables: TableProgram, which: int, group: FactorGroup) -> EntryClasses:
+    outputs = tables.outputs()
     table, marked = outputs.tables[which], outputs.marked[which]
     view = View(np.arange(math.prod(group.stored_shape)) * group.width, np.arange(group.width))
     values, marks = walk.rows(table, view), None if marked is None else walk.rows(marked, view)
-    return _Table(values, marks, walk.assumed, walk.largest.get(table, 0))
+    return EntryClasses(values, marks, walk.assumed, walk.largest.get(table, 0))
 
 
 class _Choice(NamedTuple):
@@ -89,7 +92,7 @@ def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True)
     # An observation is left out in turn, and then its impossible entries count.
     free = [i for i in range(len(found.coupled), len(groups)) if _can_describe(groups[i])]
     walk, large = Walk(found.program), [i for i in free if graph.postponed or _is_large(groups[i])]
-    described = {i: _describe(walk, tables, i, groups[i]) for i in large}
+    described = {i: entry_classes(walk, tables, i, groups[i]) for i in large}
     rulers = [(groups[i], x.impossible & x.unmarked) for i, x in described.items() if together]
     rulers, choices = [(group, entries) for group, entries in rulers if entries.any()], {}
     for i, table in described.items():
@@ -98,11 +101,11 @@ def with_patterns(found: Discovered, graph: GraphBuilder, together: bool = True)
             choices[i] = choice
     if choices or graph.postponed:
         # A small group, such as a chain's first step, may read a few entries of a large array.
-        largest, outputs = walk.largest, found.structure.unflatten(found.program.outputs)[0]
+        largest, outputs = walk.largest, tables.outputs()
         for i in set(free) - set(choices):
             size, made = math.prod(groups[i].shape) * groups[i].width, largest.get(outputs.tables[i], 0)
             if made >= max(_MIN_WORK, _MIN_SAVING * size):
-                table = described.get(i) or _describe(walk, tables, i, groups[i])
+                table = described.get(i) or entry_classes(walk, tables, i, groups[i])
                 choice = _cheapest(tables, i, groups[i], table, [], graph.shortcuts)
                 if choice and fits(choice.largest) and _MIN_SAVING * choice.largest <= made:
                     choices[i] = choice
@@ -132,21 +135,17 @@ def _cheapest(
     tables: TableProgram,
     which: int,
     group: FactorGroup,
-    table: _Table,
+    table: EntryClasses,
     rulers: Sequence[_Ruler],
     shortcuts: bool,
 ) -> _Choice | None:
     """Products with zero differ only in being NaN. If that keeps most entries apart, try a shortcut."""
     by_others = _ruled_out(group, [x for x in rulers if x[0] is not group])
     choice = _choice(table, by_others, shortcuts)
-    if (
-        choice
-        and shortcuts
-        and table.impossible.any()
-        and _MIN_SAVING * choice.largest > table.largest >= _MIN_SHORTCUT
-    ):
+    may_gain = shortcuts and table.largest >= _MIN_SHORTCUT and table.impossible.any()
+    if choice and may_gain and _MIN_SAVING * choice.largest > table.largest:
         assuming = Walk(tables.program, assumes=lambda name: True)
-        other = _choice(_describe(assuming, tables, which, group), by_others, shortcuts=True)
+        other = _choice(entry_classes(assuming, tables, which, group), by_others, shortcuts=True)
         if other and _MIN_SAVING * other.largest < choice.largest:
             return other
     return choice
@@ -156,21 +155,19 @@ def _ruled_out(group: FactorGroup, rulers: Sequence[_Ruler]) -> np.ndarray:
     """The flat entries that are impossible by other factors, of which each of the group's scopes has one."""
     found = np.zeros(group.shape, bool)
     for other, entries in rulers:
-        for scope in other.scopes[np.isin(other.scopes, group.scopes[0]).all(1)][: 2 * found.ndim]:
-            place = [group.scopes[0].tolist().index(variable) for variable in scope]
-            number = numbered(np.concatenate([other.scopes, group.scopes[:, place]]).T)[1]
-            if np.isin(number[len(other.scopes) :], number[: len(other.scopes)]).all():
+        for place in placements(group.scopes, other.scopes):
+            if are_among(group.scopes[:, place], other.scopes).all():
                 sizes = [size if axis in place else 1 for axis, size in enumerate(group.shape)]
                 found |= entries.reshape(other.shape).transpose(np.argsort(place)).reshape(sizes)
     return found.ravel()
 
 
-def _choice(table: _Table, by_others: np.ndarray, shortcuts: bool) -> _Choice | None:
+def _choice(table: EntryClasses, by_others: np.ndarray, shortcuts: bool) -> _Choice | None:
     """Drop the entries that the table itself, or other factors, make impossible. None if that is all."""
     is_dropped = (table.impossible & (shortcuts | table.unmarked)) | by_others
     if not len(entries := np.flatnonzero(~is_dropped)):
         return None
-    parts, classes = nodes.joint([x.take(entries) for x in (table.values, table.marked) if x is not None])
+    parts, classes = nodes.joint([x.take(entries) for x in table.parts])
     pattern, known = Pattern(entries, classes, len(parts[0].classes)), table.values.facts
 
     def at(rows: Rows, where: np.ndarray) -> list[Request]:
@@ -195,17 +192,11 @@ def _pays(group: FactorGroup, pattern: Pattern) -> bool:
 def _rewritten(
     groups: Sequence[FactorGroup], tables: TableProgram, choices: dict[int, _Choice], joins: Sequence[Join]
 ) -> TableProgram:
-    program = tables.program
-    sources = [var for choice in choices.values() for work in choice[1:] for var in work.sources]
-    outputs = tables.structure.unflatten(program.outputs)
+    outputs = tables.outputs()
     for i in choices:
-        outputs[0].tables[i] = outputs[0].marked[i] = None
-    needed = [*jax.tree.leaves(outputs), *sources]
+        outputs.tables[i] = outputs.marked[i] = None
 
-    def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
-        whole = dict(zip(needed, program.computing(needed)(*inputs), strict=True))
-        values, alone = jax.tree.map(whole.get, outputs)
-
+    def complete(values: Values, whole: Mapping[int, Array]) -> Values:
         for i, (pattern, kept, dropped, assumed) in choices.items():
             table, *marked = (
                 broadcast(x, (pattern.size, groups[i].width)) for x in kept.run_on_sources(whole)
@@ -220,6 +211,7 @@ def _rewritten(
             values.tables[i], values.marked[i] = table, marked[0] if marked else None
         for join in joins:
             values = join.apply(values)
-        return values, alone
+        return values
 
-    return tables.retraced(evaluate)
+    sources = [var for choice in choices.values() for work in choice[1:] for var in work.sources]
+    return tables.rebuilt(outputs, sources, complete)

@@ -63,12 +63,17 @@ def joined(groups: Sequence[FactorGroup]) -> tuple[list[FactorGroup], list[Join]
     return list(kept.values()), joins
 
 
+def placements(scopes: np.ndarray, others: np.ndarray) -> list[list[int]]:
+    """For a few of the other scopes that lie within the first of these: the axes on which they lie."""
+    within = others[np.isin(others, scopes[0]).all(1)][: 2 * scopes.shape[1]]
+    return [[scopes[0].tolist().index(variable) for variable in scope] for scope in within]
+
+
 def _matched(first: np.ndarray, second: np.ndarray) -> tuple[list[int], np.ndarray] | None:
     """If each scope of `first` holds one of `second`: the axes that it lies on, and which one it is."""
     if len(first) != len(second):
         return None
-    for scope in second[np.isin(second, first[0]).all(1)][: 2 * first.shape[1]]:
-        place = [first[0].tolist().index(variable) for variable in scope]
+    for place in placements(first, second):
         own, other = (np.lexsort(x.T) for x in (first[:, place], second))
         if (first[own][:, place] == second[other]).all():
             return place, other[np.argsort(own)]
@@ -78,11 +83,7 @@ def _matched(first: np.ndarray, second: np.ndarray) -> tuple[list[int], np.ndarr
 def _sum(
     first: FactorGroup, second: FactorGroup
 ) -> tuple[FactorGroup, list[np.ndarray], list[np.ndarray], np.ndarray] | None:
-    if (
-        first.pattern is None
-        or second.pattern is None
-        or not (match := _matched(first.scopes, second.scopes))
-    ):
+    if not (first.pattern and second.pattern and (match := _matched(first.scopes, second.scopes))):
         return None
     place, partners = match
     states = np.unravel_index(first.pattern.entries, first.shape)

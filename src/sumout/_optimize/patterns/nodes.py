@@ -78,7 +78,7 @@ class Rows(NamedTuple):
         return Rows(self.node, self.classes[rows])
 
 
-def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _equal_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For a matrix: the first row of each set that is equal bit for bit, and each row's set."""
     size = values.itemsize * values.shape[1]
     rows = np.ascontiguousarray(values).view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}").ravel()
@@ -92,7 +92,7 @@ def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def constant(values: np.ndarray) -> Rows:
     """Known rows, of shape (rows, columns)."""
-    first, classes = distinct_rows(values)
+    first, classes = _equal_rows(values)
     found = facts.of_values(values := values[first])
     values = values[:, :1] if found.certain.all() else values
     return Rows(Node(found, values.shape[1], lambda chosen: ([], lambda: values[chosen])), classes)
@@ -173,7 +173,7 @@ def reduced(name: str, operand: Rows, count: int) -> Rows:
     index = np.repeat(terms[:, :1], place.max() + 1, 1)
     counts = np.zeros_like(index)
     index[row, place], counts[row, place] = terms[row, start], np.diff(row * count + start, append=terms.size)
-    first, classes = distinct_rows(np.hstack([index, counts]))
+    first, classes = _equal_rows(np.hstack([index, counts]))
     index, counts = index[first], counts[first]
 
     def recipe(chosen: np.ndarray) -> Recipe:

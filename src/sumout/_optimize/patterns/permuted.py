@@ -1,8 +1,8 @@
 """Compute a table with its columns in another order, by permuting the data that it is made from."""
 
 import math
+from collections.abc import Mapping
 
-import jax
 import numpy as np
 
 from sumout._base.arrays import Array, broadcast, reshape
@@ -15,23 +15,19 @@ from sumout._optimize.tables import TableProgram
 
 def with_permuted_columns(tables: TableProgram, which: int, columns: np.ndarray) -> TableProgram | None:
     """None unless only known data vary by column, as anything else would take a gather at each call."""
-    program, outputs = tables.program, tables.structure.unflatten(tables.program.outputs)
-    table = outputs[0].tables[which]
-    if outputs[0].marked[which] is not None:
+    program, outputs = tables.program, tables.outputs()
+    table, outputs.tables[which] = outputs.tables[which], None
+    if outputs.marked[which] is not None:
         return None
     shape = program.types[table].shape
     rows = Walk(program).rows(table, View.of(np.arange(math.prod(shape[:-1])) * shape[-1], columns))
     work = Work([(rows.node, rows.classes)], reads_columns=False)
     if any(node.width > 1 for node in work.given):
         return None
-    outputs[0].tables[which] = None
-    needed = [*jax.tree.leaves(outputs), *work.sources]
 
-    def evaluate(*inputs: Array) -> tuple[Values, list[Array]]:
-        arrays = dict(zip(needed, program.computing(needed)(*inputs), strict=True))
-        values, alone = jax.tree.map(arrays.get, outputs)
+    def complete(values: Values, arrays: Mapping[int, Array]) -> Values:
         (permuted,) = work.run_on_sources(arrays)
         values.tables[which] = reshape(broadcast(permuted, (len(rows.classes), shape[-1])), shape)
-        return values, alone
+        return values
 
-    return tables.retraced(evaluate)
+    return tables.rebuilt(outputs, work.sources, complete)

@@ -6,14 +6,13 @@ position is an offset for the row plus an offset for the column. Nothing here is
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Shape, along, members, numbered, shrink
-from sumout._discover.movement import ranks
+from sumout._base.arrays import Shape, along, members, numbered, ranks, shrink
 from sumout._discover.rules import indexing
 from sumout._discover.table import plain
 from sumout._ir import axes
@@ -195,10 +194,8 @@ def _owners(at: list[Offsets], boxes: Sequence[tuple[Shape, Shape]]) -> np.ndarr
 
 def writes(step: Step, view: View, indices: Sequence[np.ndarray]) -> list[tuple[np.ndarray, View]] | None:
     """For a scatter by known indices, in order: rows that are written, and their view of the updates."""
-    shape, where = (
-        step.result_types[0].shape,
-        indexing.address(axes.indexing(step), list(map(plain, indices))),
-    )
+    shape = step.result_types[0].shape
+    where = indexing.address(axes.indexing(step), list(map(plain, indices)))
     *positions, valid = (shrink(x) for x in (*where.coordinates(), where.valid.spread()))
     if (at := view.coordinates(shape)) is None:
         return None
@@ -219,12 +216,12 @@ def writes(step: Step, view: View, indices: Sequence[np.ndarray]) -> list[tuple[
     live = np.nonzero(np.broadcast_to(valid, kept).reshape(kept or 1))
     targets = np.broadcast_to(flat, kept or 1)[live]
     sources, rank = np.ravel_multi_index(live, where.shape or 1), ranks(targets)
-
-    def layers() -> Iterator[tuple[np.ndarray, View]]:
-        for layer in members(rank, rank.max() + 1) if len(rank) else ():
-            layer = layer[np.argsort(targets[layer])]
-            place = layer[np.searchsorted(targets[layer], wanted.rows).clip(max=len(layer) - 1)]
-            if len(hit := np.flatnonzero(targets[place] == wanted.rows)):
-                yield hit, View(rest.rows[hit] + sources[place[hit]], rest.columns)
-
-    return list(layers()) if rank.max(initial=0) < _MAX_WRITES else None
+    if rank.max(initial=0) >= _MAX_WRITES:
+        return None
+    found = []
+    for layer in members(rank, rank.max() + 1) if len(rank) else ():
+        layer = layer[np.argsort(targets[layer])]
+        place = layer[np.searchsorted(targets[layer], wanted.rows).clip(max=len(layer) - 1)]
+        if len(hit := np.flatnonzero(targets[place] == wanted.rows)):
+            found.append((hit, View(rest.rows[hit] + sources[place[hit]], rest.columns)))
+    return found

@@ -15,8 +15,7 @@ from sumout._ir import axes, rules
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import ADD, MULTIPLY, SELECT, op_of
 from sumout._ir.primitives import ELEMENTWISE, JOINS, PASSIVE
-from sumout._ir.program import Program, Step, flatten
-from sumout._ir.views import custom_body
+from sumout._ir.program import Program, Step
 from sumout._optimize.derivatives import without_derivative
 from sumout._optimize.patterns import facts, nodes, views
 from sumout._optimize.patterns.nodes import Node, Recipe, Request, Rows, Source, Work
@@ -94,10 +93,8 @@ class Walk:
         var, view = self._origin(var, view)
         if is_known(self.program.constants.get(var)):
             return views.read(self.program.constants[var], view)
-        if var not in self._steps or (step := self._steps[var][0]).name not in (
-            "add",
-            "convert_element_type",
-        ):
+        step, _ = self._steps.get(var, (None, 0))
+        if step is None or step.name not in ("add", "convert_element_type"):
             return None
         if not all(dtypes.is_integer(kind.dtype) for kind in step.operand_types):
             return None
@@ -138,8 +135,7 @@ class Walk:
         return found
 
     def _by_rule(self, step: Step, result: int, view: View) -> Rows | None:
-        kinds = [*step.operand_types, *step.result_types]
-        if self._depth > _MAX_DEPTH or not all(dtypes.is_numpy_real(x.dtype) and x.size for x in kinds):
+        if self._depth > _MAX_DEPTH or not step.is_real:
             return None
         if step.name in ELEMENTWISE:
             return self._elementwise(step, view)
@@ -231,7 +227,7 @@ class Walk:
         ]
         if self._keeps_rules and active and result in rules.inexact_results(step):
             return _Call(step, result, view, active, operand).rows()
-        body = flatten(custom_body(step.eqn))
+        body = rules.custom_body(step)
         return Walk(body, operand, keeps_rules=False).rows(body.outputs[result], view)
 
 
@@ -244,7 +240,7 @@ class _Call:
     def __init__(
         self, step: Step, result: int, view: View, active: list[int], operand: Callable[[int, View], Rows]
     ) -> None:
-        body, rule = flatten(custom_body(step.eqn)), rules.tangents_if_linear(step, active)
+        body, rule = rules.custom_body(step), rules.tangents_if_linear(step, active)
         if rule is None:
             raise _OpaqueError
         self._view, self._operand, self._rule = view, operand, rule
@@ -272,8 +268,7 @@ class _Call:
         known, first = values.facts, numbered([classes])[0]
         width = max(values.node.width, tangents.node.width)
         is_fixed = tangents.facts.is_at(0) | (known.pinned & ~np.isfinite(known.low))
-        unknown = facts.unknown(known.low.dtype, len(first))
-        known = facts.Facts(*(np.where(is_fixed, a, b) for a, b in zip(known, unknown, strict=True)))
+        known = facts.where(is_fixed, known, facts.unknown(known.low.dtype, len(first)))
 
         def recipe(chosen: np.ndarray) -> Recipe:
             value, plain = (Work([(x.node, x.classes[chosen])]) for x in (values, tangents))

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sumout._base.arrays import numbered
-from sumout._optimize.states.uses import Use
+from sumout._base.arrays import numbered_in_order
+from sumout._optimize.states.subgroups import Subgroup
 
 # A carry's classes may grow by one in each round. Past this many entries in all rounds, nothing is merged.
 _MAX_WORK = 2**27
@@ -17,7 +17,7 @@ _WORK_OF_A_ROUND = 2**13
 
 
 def classes_of_states(
-    possible: Mapping[int, np.ndarray], ties: Sequence[Use], factors: Sequence[Use]
+    possible: Mapping[int, np.ndarray], ties: Sequence[Subgroup], factors: Sequence[Subgroup]
 ) -> dict[int, np.ndarray]:
     """For each hidden block, each state's class, by first appearance; or -1 if it is not `possible`."""
     labels = {block: flags.astype(np.int32) - 1 for block, flags in possible.items()}
@@ -28,14 +28,14 @@ def classes_of_states(
         for axis, block in enumerate(blocks):
             if block in labels and (count := labels[block].max() + 1) < np.count_nonzero(possible[block]):
                 slices = np.moveaxis(entries, axis, 0).reshape(entries.shape[axis], -1)
-                first, number = numbered(np.column_stack([labels[block][possible[block]], slices]).T)
-                labels[block][possible[block]] = np.argsort(np.argsort(first))[number]
+                first, number = numbered_in_order(np.column_stack([labels[block][possible[block]], slices]).T)
+                labels[block][possible[block]] = number
                 changed |= len(first) > int(count)
         return changed
 
-    def where_possible(use: Use) -> np.ndarray:
-        entries = use.entries
-        for axis, block in enumerate(use.blocks[: entries.ndim]):
+    def where_possible(part: Subgroup) -> np.ndarray:
+        entries = part.entries
+        for axis, block in enumerate(part.blocks[: entries.ndim]):
             entries = entries.compress(possible[block], axis) if block in possible else entries
         return entries
 

@@ -12,16 +12,16 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import along, numbered, unique_rows
-from sumout._optimize.states.uses import Use
+from sumout._base.arrays import along, are_among, unique_rows
+from sumout._optimize.states.subgroups import Subgroup
 
 # A search follows one input of each tie. Further rounds take account of what it found about the others.
 _ROUNDS = 3
 
 
 def possible_states(
-    sizes: Mapping[int, int], ties: Sequence[Use], factors: Sequence[Use]
-) -> tuple[dict[int, np.ndarray], list[Use]]:
+    sizes: Mapping[int, int], ties: Sequence[Subgroup], factors: Sequence[Subgroup]
+) -> tuple[dict[int, np.ndarray], list[Subgroup]]:
     """For each hidden block, which of its states are possible; and the ties that lack a possible one."""
     by_block, constraints = defaultdict(list), defaultdict(list)
     for tie in ties:
@@ -33,19 +33,19 @@ def possible_states(
     for tie in ties:
         allowed.append(_allowed(tie, by_block, constraints))
         if len(tie.blocks) > 1 and max(tie.blocks[:-1]) < tie.blocks[-1] and not allowed[-1].all():
-            implied = Use(
+            implied = Subgroup(
                 tie.group, tie.rows, tie.scopes[:, :-1], tie.blocks[:-1], allowed[-1].astype(int) - 1
             )
             constraints[max(implied.blocks)].append(implied)
     offsets = dict(zip(sizes, np.cumsum([1, *sizes.values()]).tolist(), strict=False))  # Node 0 is the start.
     is_live = np.ones(1 + sum(sizes.values()), bool)
 
-    def nodes(tie: Use) -> list[np.ndarray]:
+    def nodes(tie: Subgroup) -> list[np.ndarray]:
         """For each hidden input, from the one with the fewest states on, its nodes along its axis."""
         axes = sorted((sizes[b], b == tie.blocks[-1], a) for a, b in enumerate(tie.blocks[:-1]) if b in sizes)
         return [along(offsets[tie.blocks[a]] + np.arange(n), a, tie.entries.ndim) for n, _, a in axes]
 
-    def taken(tie: Use, flags: np.ndarray) -> np.ndarray:
+    def taken(tie: Subgroup, flags: np.ndarray) -> np.ndarray:
         return np.asarray(np.all(np.broadcast_arrays(flags, *(is_live[own] for own in nodes(tie))), 0))
 
     for _ in range(_ROUNDS):
@@ -76,7 +76,7 @@ class _Neighbour(NamedTuple):
     leads_to: np.ndarray | None = None  # of (own states, defined states)
 
 
-def _neighbours(tie: Use, ties: Mapping[int, list[Use]]) -> Iterator[_Neighbour]:
+def _neighbours(tie: Subgroup, ties: Mapping[int, list[Subgroup]]) -> Iterator[_Neighbour]:
     """The tie's variables, and the inputs of its inputs, as the outflow is of a stock's net flow."""
     yield _Neighbour(tie.blocks[-1], tie.scopes[:, -1], tie.entries)
     for axis, (block, size) in enumerate(zip(tie.blocks, tie.entries.shape, strict=False)):
@@ -91,15 +91,16 @@ def _neighbours(tie: Use, ties: Mapping[int, list[Use]]) -> Iterator[_Neighbour]
                 yield _Neighbour(earlier.blocks[own], earlier.scopes[rows, own], states, leads_to)
 
 
-def _allowed(tie: Use, ties: Mapping[int, list[Use]], constraints: Mapping[int, list[Use]]) -> np.ndarray:
+def _allowed(
+    tie: Subgroup, ties: Mapping[int, list[Subgroup]], constraints: Mapping[int, list[Subgroup]]
+) -> np.ndarray:
     """The tie's entries that, for one of its rows at least, no factor on its neighbours rules out."""
     if not constraints:
         return np.ones(tie.entries.shape, bool)
     around, masks, covered = list(_neighbours(tie, ties)), [], [np.zeros(len(tie.rows), bool)]
     for factor in (x for block in {own.block for own in around} for x in constraints.get(block, ())):
         for chosen in itertools.product(*([x for x in around if x.block == b] for b in factor.blocks)):
-            number = numbered(np.concatenate([factor.scopes, np.stack([x.ids for x in chosen], 1)]).T)[1]
-            if (rows := np.isin(number[len(factor.rows) :], number[: len(factor.rows)])).any():
+            if (rows := are_among(np.stack([x.ids for x in chosen], 1), factor.scopes)).any():
                 masks.append(_at_entries(factor.entries >= 0, chosen, tie))
                 covered.append(rows)
     allowed = np.zeros(tie.entries.shape, bool)
@@ -108,7 +109,7 @@ def _allowed(tie: Use, ties: Mapping[int, list[Use]], constraints: Mapping[int, 
     return allowed
 
 
-def _at_entries(possible: np.ndarray, chosen: Sequence[_Neighbour], tie: Use) -> np.ndarray:
+def _at_entries(possible: np.ndarray, chosen: Sequence[_Neighbour], tie: Subgroup) -> np.ndarray:
     for axis, neighbour in enumerate(chosen):
         if neighbour.leads_to is not None:
             ways = np.moveaxis(possible, axis, -1).astype(np.float32) @ neighbour.leads_to.astype(np.float32)

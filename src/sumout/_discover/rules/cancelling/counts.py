@@ -11,19 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._discover import linear
+from sumout._discover import linear, moves
 from sumout._discover.align import apply, choose
-from sumout._discover.lazy import Demand, Sum, Value, force, size_of
-from sumout._discover.linear import Number
+from sumout._discover.lazy import Demand, Number, Sum, Value, force, is_all, size_of
 from sumout._discover.movement import pick_flat
 from sumout._discover.rules.cancelling.pending import Pending, Rewritten, has_run, in_order, is_wide_sum
 from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.table import Table, filled, plain, tidy
 from sumout._ir.elementwise import ADD, EQUAL, MULTIPLY, NEGATE, Op, cast_to
-from sumout._ir.primitives import ELEMENTWISE
+from sumout._ir.primitives import COMPARISONS, ELEMENTWISE, ORDERINGS
 from sumout._ir.program import Step
 
-TESTS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _MAX_VISITS = 4096  # of the parts of one total, which may be shared by many paths
 _MAX_STEPS = 24
 _TIMES = Op(None, lambda count, slope: count * jnp.where((count == 0) & ~jnp.isfinite(slope), 0, slope))
@@ -41,7 +39,7 @@ class Homogeneous(NamedTuple):
 
     @property
     def is_complete(self) -> bool:
-        return self.degree == 1 and "mul" in self.steps and not TESTS.isdisjoint(self.steps)
+        return self.degree == 1 and "mul" in self.steps and not COMPARISONS.isdisjoint(self.steps)
 
 
 def is_copy(step: Step) -> bool:
@@ -72,7 +70,7 @@ def homogeneous(step: Step, operands: Sequence[Value | Pending]) -> Homogeneous 
         degree = 1
     elif is_copy(step) or not any(degrees):
         degree = degrees[0]
-    elif step.name in TESTS and any(isinstance(x, Table) and x.is_all(0) for x in kinds):
+    elif step.name in COMPARISONS and any(is_all(x, 0) for x in kinds):
         degree = 0
     elif step.name == "mul" and sum(degrees) == 1 and dtypes.is_floating(step.result_types[0].dtype):
         degree = 1
@@ -85,8 +83,7 @@ def homogeneous(step: Step, operands: Sequence[Value | Pending]) -> Homogeneous 
 
 def of_expression(interpreter: Interpreting, root: Pending) -> Rewritten | None:
     """The value of a complete homogeneous expression."""
-    total, kind = root.kind.total, root.step.result_types[0]
-    nodes = list(in_order(root))
+    total, kind, nodes = root.kind.total, root.step.result_types[0], list(in_order(root))
     if has_run(root):
         return None
 
@@ -97,8 +94,8 @@ def of_expression(interpreter: Interpreting, root: Pending) -> Rewritten | None:
             (found[node],) = interpreter.apply(node.step, operands)
         return force(found[root])
 
-    is_odd = TESTS.intersection(root.kind.steps) <= {"eq", "ne"}
-    return of_total(linear.stretch(linear.cast(total, kind.dtype), kind.shape), at, is_odd)
+    is_odd = ORDERINGS.isdisjoint(root.kind.steps)
+    return of_total(moves.stretch(linear.cast(total, kind.dtype), kind.shape), at, is_odd)
 
 
 def of_total(total: Value, at: Callable[[int], Table], is_odd: bool = True) -> Rewritten | None:
@@ -107,12 +104,12 @@ def of_total(total: Value, at: Callable[[int], Table], is_odd: bool = True) -> R
         return None
     least, distances, doubts = filled(0, total.dtype, total.shape), [], []
     for table, targets in filter(None, terms):
-        low = tidy(Table(table.values.min(tuple(range(len(table.slots)))), table.shape, (), table.runs))
+        low = tidy(table.without_slots(table.values.min(table.state_axes)))
         least = apply(ADD, least, force(linear.route(low, np.arange(len(targets)), targets, total.shape)))
         if table.slots:
             distances.append((apply(ADD, table, apply(NEGATE, low)), targets))
             doubts.append(~(np if table.known else jnp).isfinite(table.values))
-    zero, slope = (linear.stretch(at(count), total.shape) for count in (0, 1))
+    zero, slope = (moves.stretch(at(count), total.shape) for count in (0, 1))
     if zero.known and not zero.is_all(0):
         return None
     if not (least.known and (least.values >= 0).all()):

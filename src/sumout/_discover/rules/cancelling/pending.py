@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
 from sumout._base.arrays import Array
-from sumout._discover.lazy import Sum, Value, size_of
-from sumout._discover.linear import Number
+from sumout._discover.lazy import Number, Sum, Value, size_of
 from sumout._discover.rules.protocol import Interpreting
 from sumout._ir.program import Step
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import is_known
-from sumout._discover import linear
+from sumout._discover import linear, moves
 from sumout._discover.lazy import Part, Sum, Value, force
 from sumout._discover.rules.cancelling import counts, logs, squares
 from sumout._discover.rules.cancelling.pending import Pending, Rewritten, as_written, is_wide_sum
@@ -20,6 +20,7 @@ from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.table import Table, filled, plain
 from sumout._ir import rules
 from sumout._ir.intervals import Interval, intervals
+from sumout._ir.primitives import COMPARISONS
 from sumout._ir.program import Program, Step
 from sumout._ir.source import current_origin, describe
 
@@ -50,21 +51,18 @@ class _Run:
         self._under_square = _feeding(
             program, (x.inputs[0] for x in steps if squares.may_square(x)), squares.STEPS
         )
-        self._tested = {var for step in steps if step.name in counts.TESTS for var in step.inputs}
+        self._tested = {var for step in steps if step.name in COMPARISONS for var in step.inputs}
         for step in reversed(steps):
             if step.outputs[0] in self._tested and counts.is_copy(step):
                 self._tested.update(step.inputs)
 
     def apply(self, step: Step, operands: list[Any]) -> Sequence[Value | Pending]:
         operands = [x.value or x if isinstance(x, Pending) else x for x in operands]
-        interpreter, first = (
-            self._interpreter,
-            operands[0].kind if operands and isinstance(operands[0], Pending) else None,
-        )
+        interpreter = self._interpreter
+        first = operands[0].kind if operands and isinstance(operands[0], Pending) else None
         if step.name == "log" and isinstance(first, logs.Product) and first.is_large:
-            return self._unless_in_doubt(
-                logs.log_of(interpreter, operands[0], self._is_positive), step, operands
-            )
+            found: Rewritten | None = logs.log_of(interpreter, operands[0], self._is_positive)
+            return self._unless_in_doubt(found, step, operands)
         if first is _ROOT and squares.squares(step, operands):
             found = squares.square_of(interpreter, operands[0], self._is_positive)
             return self._unless_in_doubt(found, step, operands)
@@ -83,11 +81,8 @@ class _Run:
     def _kind(self, step: Step, operands: list[Any]) -> Any:
         """What is known of the result, if the step should wait."""
         kinds = [x.kind for x in operands if isinstance(x, Pending)]
-        if (
-            step in self._under_square
-            and all(x is _ROOT for x in kinds)
-            and squares.keeps_root(step, operands)
-        ):
+        is_root = step in self._under_square and all(x is _ROOT for x in kinds)
+        if is_root and squares.keeps_root(step, operands):
             return _ROOT
         is_factor = step in self._under_log and all(isinstance(x, logs.Product) for x in kinds)
         if is_factor and (product := logs.product(step, operands)):
@@ -99,35 +94,27 @@ class _Run:
 
     def _xlogy(self, step: Step, total: Value, other: Value | Pending) -> Rewritten | None:
         interpreter, kind = self._interpreter, step.result_types[0]
-        body, other = rules.body_of(step)[0], force(as_written(interpreter, other))  # type: ignore[index]
+        body, other = rules.custom_body(step), force(as_written(interpreter, other))
 
         def at(count: int) -> Table:
             return force(interpreter.run(body, [filled(count, total.dtype, total.shape), other])[0])
 
-        return counts.of_total(linear.stretch(linear.cast(total, kind.dtype), kind.shape), at)
+        return counts.of_total(moves.stretch(linear.cast(total, kind.dtype), kind.shape), at)
 
     def _unless_in_doubt(self, found: Rewritten | None, step: Step, operands: list[Any]) -> list[Value]:
         """Doubts that only the parameters can settle make the rewrite a shortcut: NaN if it fails."""
-        graph, kind, written = self._interpreter.graph, step.result_types[0], Pending(step, operands, None)
+        graph, kind = self._interpreter.graph, step.result_types[0]
+        written = functools.partial(as_written, self._interpreter, Pending(step, operands, None))
         doubts = [x for x in found.doubts if not is_known(x) or x.any()] if found else []
         if found is None or any(map(is_known, doubts)) or (doubts and not graph.shortcuts):
-            return [as_written(self._interpreter, written)]
-        value = linear.stretch(found.value, kind.shape)
+            return [written()]
+        value = moves.stretch(found.value, kind.shape)
         if doubts:
             fails = jnp.stack([jnp.any(flags) for flags in doubts]).any()
             graph.note_shortcut(fails, describe(current_origin()))
-            value = linear.add(
-                value, linear.stretch(plain(jnp.where(fails, np.nan, 0).astype(kind.dtype)), kind.shape)
-            )
-        return [
-            Sum(
-                kind.shape,
-                kind.dtype,
-                [Part(value)],
-                [],
-                lambda: force(as_written(self._interpreter, written)),
-            )
-        ]
+            nan = plain(jnp.where(fails, np.nan, 0).astype(kind.dtype))
+            value = linear.add(value, moves.stretch(nan, kind.shape))
+        return [Sum(kind.shape, kind.dtype, [Part(value)], [], lambda: force(written()))]
 
     def _is_positive(self, var: int | None) -> bool:
         return self._intervals.get(var, Interval()).low >= 0

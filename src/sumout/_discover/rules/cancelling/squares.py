@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sumout._base.arrays import Array
-from sumout._discover import linear
+from sumout._discover import linear, moves
 from sumout._discover.align import apply
-from sumout._discover.lazy import Sum, Value, force, in_order
-from sumout._discover.linear import Number, number
+from sumout._discover.lazy import Number, Sum, Value, force, in_order, is_all, number
 from sumout._discover.rules.cancelling.logs import MOVEMENT
 from sumout._discover.rules.cancelling.pending import Pending, Rewritten, folded, has_run, is_wide_sum
 from sumout._discover.rules.protocol import Interpreting
@@ -26,10 +25,6 @@ class _Root(NamedTuple):
     square: Number
 
 
-def _is_all(x: Value | Pending, value: float) -> bool:
-    return isinstance(x, Table) and x.is_all(value)
-
-
 def may_square(step: Step) -> bool:
     if step.name == "mul":
         return step.inputs[0] == step.inputs[1]
@@ -37,18 +32,18 @@ def may_square(step: Step) -> bool:
 
 
 def squares(step: Step, operands: Sequence[Value | Pending]) -> bool:
-    return may_square(step) and (step.name != "pow" or _is_all(operands[1], 2))
+    return may_square(step) and (step.name != "pow" or is_all(operands[1], 2))
 
 
 def keeps_root(step: Step, operands: Sequence[Value | Pending]) -> bool:
     """Whether the result is a root of a wide total."""
     if step.name in ("sqrt", "pow"):
-        return is_wide_sum(operands[0]) and (step.name == "sqrt" or _is_all(operands[1], 0.5))
+        return is_wide_sum(operands[0]) and (step.name == "sqrt" or is_all(operands[1], 0.5))
     others = [x for x in operands if not isinstance(x, Pending)]
     if len(others) != len(operands) - 1 or not all(isinstance(x, Table) for x in others):
         return False
     if step.name in ("add", "sub"):
-        return _is_all(others[0], 0)
+        return is_all(others[0], 0)
     return step.name != "div" or isinstance(operands[0], Pending)
 
 
@@ -63,13 +58,13 @@ def square_of(
         if step.name in ("sqrt", "pow"):
             total = number(operands[0])  # type: ignore[arg-type]
             doubts.extend([] if is_positive(step.inputs[0]) else _negative_parts(total))
-            return _Root(linear.stretch(total, shape))
+            return _Root(moves.stretch(total, shape))
         (square,) = [x.square for x in operands if isinstance(x, _Root)]
         if step.name in MOVEMENT:
             return _Root(number(interpreter.apply(step, [square])[0]))
-        square = linear.stretch(square, shape)
+        square = moves.stretch(square, shape)
         if step.name in ("mul", "div"):
-            (scale,) = [linear.stretch(force(x), shape) for x in operands if not isinstance(x, _Root)]
+            (scale,) = [moves.stretch(force(x), shape) for x in operands if not isinstance(x, _Root)]
             op = MULTIPLY if step.name == "mul" else DIVIDE
             square = linear.scaled(square, apply(MULTIPLY, scale, scale), op)
         return _Root(square)
@@ -83,7 +78,7 @@ def _negative_parts(total: Number) -> list[Array]:
     """The root of a negative total is NaN, which its terms alone cannot say."""
     if not isinstance(total, Sum):
         return [total.values < 0]
-    nodes = list(in_order(total, lambda node: [part.value for part in node.parts]))
+    nodes = list(in_order(total))
     tables = [
         x for node in nodes for part in node.parts for x in (part.value, part.scale) if isinstance(x, Table)
     ]

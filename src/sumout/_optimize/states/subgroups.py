@@ -10,7 +10,7 @@ from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Variables
 
 
-class Use(NamedTuple):
+class Subgroup(NamedTuple):
     """Some `rows` of a group, with their `scopes`, which on each axis lie in one of the `blocks`.
 
     For a tie, `entries` has the hidden variable's state, or -1, in each joint state of its inputs. For any
@@ -24,13 +24,13 @@ class Use(NamedTuple):
     entries: np.ndarray
 
 
-def uses_of(
+def subgroups_of(
     variables: Variables, groups: Sequence[FactorGroup], which: int, entries: np.ndarray
-) -> Iterator[Use]:
+) -> Iterator[Subgroup]:
     scopes = groups[which].scopes
     kinds, kind = unique_rows(variables.block_of(scopes))
     for blocks, rows in zip(kinds.tolist(), members(kind, len(kinds)), strict=True):
-        yield Use(which, rows, scopes[rows], tuple(blocks), entries)
+        yield Subgroup(which, rows, scopes[rows], tuple(blocks), entries)
 
 
 def defined_states(pattern: Pattern, shape: tuple[int, ...]) -> np.ndarray:

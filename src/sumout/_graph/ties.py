@@ -71,10 +71,10 @@ class Ties:
         return groups
 
 
-def ties(
-    variables: Variables, definitions: Mapping[int, Definition], used: np.ndarray, dtype: np.dtype
-) -> list[tuple[FactorGroup, np.ndarray]]:
-    """The groups that define the hidden variables in use, with their values."""
+def defining(
+    variables: Variables, definitions: Mapping[int, Definition], used: np.ndarray
+) -> list[FactorGroup]:
+    """The groups that define the hidden variables in use."""
     found = Ties()
     for block, (inputs, kinds, maps, line, *_) in definitions.items():
         first = variables.starts[block]
@@ -85,7 +85,7 @@ def ties(
             found.add(
                 np.squeeze(maps[(*map(slice, sizes), kind)]), variables.blocks[block].size, scopes, [line]
             )
-    return [(group, np.zeros((1, 1), dtype)) for group in found.groups()]
+    return found.groups()
 
 
 def compacted(
