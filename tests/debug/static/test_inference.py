@@ -134,6 +134,9 @@ def test_a_cache_filled_by_the_first_trace_makes_nothing_static():
     [
         lambda x, n: x * (n * n % 7),
         lambda x, n: x * (n**2 / 1e9),
+        lambda x, n: x * (divmod(n, 3)[0] * n / 1e9),
+        lambda x, n: x * (~n * n / 1e9),
+        lambda x, n: x * ((n > 0) * n * n / 1e9),
         lambda x, n: x * ((1 << n // 2000) / 1e9),
         lambda x, n: lax.scan(lambda c, _: (c + (n + 1) * n % 7, None), x, length=1)[0],
     ],

@@ -28,6 +28,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "square": lambda x: x * x,
     "shift_left": _shift_left,
     "neg": operator.neg,
+    "not": operator.invert,
     "abs": abs,
     "max": max,
     "min": min,
@@ -40,6 +41,8 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "convert_element_type": int,
     "stage": int,
 }
+# A comparison counts as 0 or 1 in further arithmetic.
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt", "ne")}
 
 
 class IntegerArithmetic:
@@ -72,30 +75,36 @@ class IntegerArithmetic:
             variables = [atom for atom in eqn.invars if not isinstance(atom, Literal)]
             if not any(var in slots for var in variables):
                 continue
-            operation = _operation(eqn)
-            if operation is not None and all(var in slots for var in variables):
+            operations = _operations(eqn)
+            if operations and all(var in slots for var in variables):
                 operands = [
                     self._add(int(atom.val).__int__, ()) if isinstance(atom, Literal) else slots[atom]
                     for atom in eqn.invars
                 ]
-                slots[eqn.outvars[0]] = self._add(operation, operands)
+                for var, operation in zip(eqn.outvars, operations, strict=True):
+                    slots[var] = self._add(operation, operands)
                 continue
             for body, atoms in _closures(eqn):
                 passed = zip(body.invars, atoms, strict=False)
                 self._collect(body, {v: slots[a] for v, a in passed if a in variables and a in slots})
 
 
-def _operation(eqn: JaxprEqn) -> Callable[..., int] | None:
+def _operations(eqn: JaxprEqn) -> list[Callable[..., int]]:
+    """What Python does for each of the equation's results; none if it is no arithmetic on weak integers."""
+    name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
     if eqn.primitive.name == "shift_right_logical":  # Part of JAX's `2**n`, which is wrong for most `n`.
-        return lambda *_: _TOO_LARGE
-    if len(eqn.outvars) != 1:
-        return None
-    aval: Any = eqn.outvars[0].aval
-    if not getattr(aval, "weak_type", False) or aval.shape or aval.dtype != dtypes.default_int():
-        return None
+        return [lambda *_: _TOO_LARGE]
+    avals: list[Any] = [var.aval for var in eqn.outvars]
+    if not all(getattr(aval, "weak_type", False) and not aval.shape for aval in avals):
+        return []
+    if eqn.primitive.name in _COMPARISONS:
+        return [_COMPARISONS[name]]
+    if any(aval.dtype != dtypes.default_int() for aval in avals):
+        return []
     if eqn.primitive.name == "integer_pow":
-        return lambda base: _power(base, eqn.params["y"])
-    return _OPERATIONS.get(eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name)
+        return [lambda base: _power(base, eqn.params["y"])]
+    names = ["floor_divide", "remainder"] if name == "divmod" else [name]
+    return [_OPERATIONS[name] for name in names if name in _OPERATIONS] if len(names) == len(avals) else []
 
 
 def _closures(eqn: JaxprEqn) -> list[tuple[Jaxpr, Sequence[Any]]]:
