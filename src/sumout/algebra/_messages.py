@@ -9,12 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, broadcast
+from sumout._base.arrays import Array, Shape, broadcast
 from sumout._base.semiring import finite_max
 from sumout.algebra._chain_graph import ChainShape
 from sumout.algebra._monoids import LOG, REAL, Semiring
@@ -70,20 +69,20 @@ def _multiplied_out(run: Pass, count: int, tables: Sequence[Array]) -> Array:
     each = run._replace(chain=ChainShape(span, sizes), starts=run.states)
     same = np.eye(run.states, dtype=bool).reshape(-1, *sizes)
     identity = jnp.where(same, semiring.one, semiring.zero).astype(tables[0].dtype)
-
-    def product(stretch: list[Array]) -> Array:
-        return jax.vmap(lambda row: _scan(each, row, stretch))(identity)
-
-    stretches = [x if len(x) == 1 else x[: count * span].reshape(count, span, *x.shape[1:]) for x in tables]
-    products = jax.vmap(product, ([None if len(x) == 1 else 0 for x in tables],))(stretches)
+    stretches = [
+        x[None, None] if len(x) == 1 else x[: count * span].reshape(count, 1, span, *x.shape[1:])
+        for x in tables
+    ]
+    products = _scan(each, broadcast(identity, (count, *identity.shape)), stretches)
     tail = functools.reduce(semiring.times.combine, [x if len(x) == 1 else x[count * span :] for x in tables])
     return jnp.concatenate([products.reshape(count, *2 * sizes), broadcast(tail, (rest, *2 * sizes))])
 
 
 def _scan(run: Pass, start: Array, tables: Sequence[Array], inflow: Array | None = None) -> Array:
+    """`start` may have leading axes of (stretches, starts). The tables then have (stretches or 1, 1)."""
     if not run.chain.length:
         return start[None] if run.every else start
-    through = _stepper(run, tables)
+    through = _stepper(run, tables, start.shape)
 
     def advance(message: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         message, shift = through(message, row[0]), None
@@ -91,7 +90,7 @@ def _scan(run: Pass, start: Array, tables: Sequence[Array], inflow: Array | None
             message = run.semiring.plus.combine(message, row[1])
         elif run.semiring is LOG and run.states:
             # Keeping messages near zero keeps their differences accurate along a long chain.
-            shift = finite_max(message, tuple(range(message.ndim)))
+            shift = finite_max(message, tuple(range(-len(run.chain.sizes), 0)))
             message -= shift
         return message, (message if run.every else None, shift)
 
@@ -104,35 +103,37 @@ def _scan(run: Pass, start: Array, tables: Sequence[Array], inflow: Array | None
     return jnp.concatenate([rows, start[None]] if run.reverse else [start[None], rows])
 
 
-def _stepper(run: Pass, tables: Sequence[Array]) -> Callable[[Array, Array], Array]:
-    """The function from a message of shape `sizes`, and a step's number, to the next message."""
-    sizes, semiring, count = run.chain.sizes, run.semiring, len(run.chain.sizes)
-    before, after = tuple(range(count)), tuple(range(count, 2 * count))
+def _stepper(run: Pass, tables: Sequence[Array], shape: Shape) -> Callable[[Array, Array], Array]:
+    """The function from a message of this shape, and a step's number, to the next message."""
+    sizes, semiring, time = run.chain.sizes, run.semiring, len(shape) - len(run.chain.sizes)
+    before, after = tuple(range(time, len(shape))), tuple(range(len(shape), len(shape) + len(sizes)))
     summed, kept = (after, before) if run.reverse else (before, after)
     # Tables on one state alone stay out of the matrix, which may then be the same at every step.
     near, far, both = list[Array](), list[Array](), list[Array]()
     for table in tables:
         reads_kept, reads_summed = (any(table.shape[1 + a] != 1 for a in axes) for axes in (kept, summed))
         (near if not reads_kept else both if reads_summed else far).append(table)
+    batch = np.broadcast_shapes(*(table.shape[:time] for table in both))
 
     def product(factors: Sequence[Array], step: Array, *first: Array) -> Array:
         # Under `vmap`, a table that a scan slices for itself is copied first.
-        rows = (x[0] if len(x) == 1 else lax.dynamic_index_in_dim(x, step, keepdims=False) for x in factors)
+        rows = (lax.dynamic_index_in_dim(x, step if x.shape[time] > 1 else 0, time, False) for x in factors)
         return functools.reduce(semiring.times.combine, [*first, *rows])
 
     def multiplier_at(step: Array) -> Callable[[Array], Array]:
-        matrix = broadcast(product(both, step), 2 * sizes).transpose(*kept, *summed)
-        return multiplier(semiring, matrix.reshape(1, run.states, run.states))
+        matrix = broadcast(product(both, step), (*batch, *2 * sizes)).transpose(*range(time), *kept, *summed)
+        return multiplier(semiring, matrix.reshape(-1, run.states, run.states))
 
     as_matrix = both and semiring in (LOG, REAL) and run.starts * run.states**2 >= _MIN_MATRIX_WORK
-    steady = multiplier_at(0) if as_matrix and all(len(table) == 1 for table in both) else None
+    steady = multiplier_at(0) if as_matrix and all(table.shape[time] == 1 for table in both) else None
 
     def through(message: Array, step: Array) -> Array:
         message = product(near, step, lax.expand_dims(message, kept))
         if as_matrix:
-            sent = (steady or multiplier_at(step))(message.reshape(1, 1, -1)).reshape(sizes)
+            rows = message.reshape(math.prod(batch), -1, run.states)
+            sent = (steady or multiplier_at(step))(rows).reshape(shape)
         else:
-            sent = broadcast(semiring.sum(product(both, step, message), summed), sizes)
-        return product(far, step, lax.expand_dims(sent, summed)).reshape(sizes)
+            sent = broadcast(semiring.sum(product(both, step, message), summed), shape)
+        return product(far, step, lax.expand_dims(sent, summed)).reshape(shape)
 
     return through

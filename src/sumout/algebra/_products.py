@@ -34,11 +34,11 @@ def _dot(left: Array, right: Array) -> Array:
 
 def _in_chunks(semiring: Semiring, left: Array, right: Array) -> Array:
     @jax.checkpoint
-    def row(values: Array) -> Array:
-        return semiring.sum(semiring.times.combine(values[:, None], right), 2)
+    def product(rows: Array) -> Array:
+        return semiring.sum(semiring.times.combine(rows[..., None, :], right), -1)
 
-    rows = lax.map(row, left.swapaxes(0, 1), batch_size=min(left.shape[1], max(1, _CHUNK // right.size)))
-    return rows.swapaxes(0, 1)
+    rows, chunk = left.swapaxes(0, 1), max(1, _CHUNK // right.size)
+    return (product(rows) if len(rows) <= chunk else lax.map(product, rows, batch_size=chunk)).swapaxes(0, 1)
 
 
 def _log_multiplier(right: Array) -> Callable[[Array], Array]:
