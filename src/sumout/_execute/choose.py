@@ -46,6 +46,8 @@ def choose_executor(
         choice = os.environ.get("SUMOUT_EXECUTOR") or None
     check_choice(choice, mesh)
     xla = functools.partial(_on_xla, tree, dtype, mesh)
+    if not len(tree.order):  # With nothing to sum out, there is no plan to interpret.
+        return xla()
     if choice == "native":
         return _natively(tree, dtype)
     if choice == "xla" or mesh is not None or jax.default_backend() != "cpu" or not _is_built():

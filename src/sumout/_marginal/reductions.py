@@ -23,8 +23,8 @@ from sumout._plan.tree import EliminationTree
 
 # Each round of shared sums adds to the time that analysis and compilation take.
 _MAX_ROUNDS = 4
-# A smaller table stays in the cache however it is read. For a larger one a second plan would take too long.
-_MIN_SCATTERED, _MAX_SCATTERED = 2**15, 2**20
+# A smaller table stays in the cache however it is read.
+_MIN_SCATTERED = 2**15
 
 
 class Reduced(NamedTuple):
@@ -54,7 +54,7 @@ def in_order_of_use(graph: Reduced, tree: EliminationTree, order: np.ndarray) ->
     That is so on an irregular tree, where each level takes a few columns from all over the table.
     """
     entries = [math.prod(x.stored_shape) * x.width * (x.width == len(x.scopes)) for x in graph.groups]
-    if not _MIN_SCATTERED <= max(entries, default=0) <= _MAX_SCATTERED:
+    if max(entries, default=0) < _MIN_SCATTERED:
         return None
     group, rank = graph.groups[which := int(np.argmax(entries))], np.zeros(len(graph.variables), int)
     rank[order] = np.arange(len(order))

@@ -178,7 +178,7 @@ def with_words(executor, query, tables):
     """The library's call, as a function of the plan's words."""
 
     def call(words):
-        sweeps = dataclasses.replace(executor._sweeps, plan=dataclasses.replace(executor.plan, words=words))
+        sweeps = dataclasses.replace(executor._sweeps, words=lambda: words)
         wanted = (0, 1) if query in (primitive.Query.FACTOR_MARGINALS, primitive.Query.ADJOINTS) else ()
         seeds = np.zeros((1, 2), np.uint32)
         return primitive._call_library(
@@ -194,7 +194,7 @@ def test_a_malformed_plan_is_refused_or_stays_in_bounds(name):
     """Under the sanitizers, this also shows that what passes the checks stays within its arrays."""
     graph = chain(40, 1, 8, stay_or_jump) if name == "terms" else GRAPHS[name]
     executor, rng, refused = graph.executor(), np.random.default_rng(0), 0
-    tables, words = random_tables(executor.tree, 0, 200), executor.plan.words
+    tables, words = random_tables(executor.tree, 0, 200), executor._sweeps.words()
     calls = [with_words(executor, primitive.Query(query), tables) for query in range(2, 7)]
     places = np.sort(rng.permutation(len(words))[:200]) if name == "terms" else range(min(len(words), 120))
     for place in places:
@@ -215,7 +215,7 @@ def test_a_malformed_plan_is_refused_or_stays_in_bounds(name):
 
 def test_a_failed_allocation_is_an_error_and_the_next_call_works():
     executor = SMALL.executor()
-    tables, words = random_tables(executor.tree), executor.plan.words
+    tables, words = random_tables(executor.tree), executor._sweeps.words()
     length = words[0] + 1  # The sources follow the header.
     enormous = np.insert(words, length + 1 + words[length], [2**27, 2**27, 1, 2**27, 0])
     enormous[length] += 5

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 from scipy import stats
 
 from sumout._execute.native import library, plan, schedule
+from sumout.errors import IntractableError
 from tests.execute.native.graphs import (
     GRAPHS,
     Graph,
@@ -102,6 +104,15 @@ def test_a_chain_of_large_tables_stays_within_the_memory_that_it_counts():
     before = peak()
     jax.block_until_ready(run(tables))
     assert peak() - before < 8 * executor.plan.doubles
+
+
+def test_adjoints_count_their_own_copy_of_the_messages():
+    executor = chains(4, 1, 5000).executor()
+    tree, tables = executor.tree, random_tables(executor.tree)
+    just_enough = replace(tree.variables, budget=tree.variables.bytes_for(executor.cost().stored))
+    executor.tree = replace(tree, variables=just_enough)
+    with pytest.raises(IntractableError, match="budget"):
+        executor.adjoints(tables, [0])
 
 
 def test_a_matrix_with_a_batch_axis_is_one_product_for_each_branch():

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from sumout._execute.native.plan import make_plan
+from sumout._execute.native.encode import encode
+from sumout._execute.native.plan import Plan
 from sumout._execute.native.primitive import Query, Sweeps, sweep
 from sumout._execute.protocol import Cost, Executor
 from sumout._plan.sparsity import Sparsity
@@ -27,13 +28,17 @@ class NativeExecutor:
     def __init__(
         self, tree: EliminationTree, sparsity: Sparsity, dtype: np.dtype, portable: Callable[[], Executor]
     ) -> None:
-        self.tree, self.plan = tree, make_plan(tree, sparsity)
-        self._sweeps = Sweeps(self.plan, np.dtype(dtype), functools.cache(portable))
+        self.tree, self.plan = tree, Plan(tree, sparsity)
+        words = functools.partial(encode, self.plan)  # Many plans are made only to learn their cost.
+        self._sweeps = Sweeps(self.plan, np.dtype(dtype), functools.cache(words), functools.cache(portable))
         doubles = self.plan.doubles
         if dtype != np.float64:  # The library works on copies, in double precision, of tables and results.
             doubles += 2 * sum(math.prod(group.stored_shape) * group.width for group in tree.groups)
-        self._stored = math.ceil(8 * doubles / tree.variables.bytes_for(1))
+        self._stored = self._as_entries(doubles)
         tree.require_room(self._stored)
+
+    def _as_entries(self, doubles: int) -> int:
+        return math.ceil(8 * doubles / self.tree.variables.bytes_for(1))
 
     def cost(self) -> Cost:
         work = int(self.plan.sparsity.work(self.tree.sizes).sum())
@@ -55,6 +60,7 @@ class NativeExecutor:
         return total, marginals
 
     def adjoints(self, tables: Sequence[Array], wanted: Sequence[int]) -> tuple[Array, list[Array]]:
+        self.tree.require_room(self._stored + self._as_entries(self.plan.message_doubles))
         distinct = sorted(set(wanted))
         total, *adjoints = sweep(self._sweeps, Query.ADJOINTS, tables, distinct)
         return total, [adjoints[distinct.index(i)] for i in wanted]
@@ -71,5 +77,5 @@ class NativeExecutor:
 
 def _split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     """Cut the last axis into arrays of these shapes."""
-    parts = lax.split(flat, [math.prod(shape) for shape in shapes], flat.ndim - 1) if shapes else []
+    parts = lax.split(flat, [math.prod(shape) for shape in shapes], flat.ndim - 1)
     return [part.reshape((*flat.shape[:-1], *shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -26,7 +26,8 @@ class Inflows(NamedTuple):
 
     def reads_beyond(self, axes: np.ndarray) -> np.ndarray:
         """Whether each depends on an axis of its node's table that `axes`, of (nodes, axes), leaves out."""
-        return np.asarray(((self.layouts[:, 1] > 0)[self.layout] & ~axes[self.node]).any(1))
+        by_axis = zip(self.layouts[:, 1].T > 0, ~axes.T, strict=True)
+        return np.logical_or.reduce([is_read[self.layout] & is_out[self.node] for is_read, is_out in by_axis])
 
 
 def find_inflows(

@@ -37,10 +37,11 @@ class Query(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweeps:
-    """A plan, the type of its tables, and a cached function that gives the XLA executor for the same tree."""
+    """A plan and the type of its tables. Cached functions give its words and its XLA executor."""
 
     plan: Plan
     dtype: np.dtype
+    words: Callable[[], np.ndarray]
     portable: Callable[[], Executor]
 
     def __repr__(self) -> str:
@@ -79,9 +80,9 @@ def _call_library(*operands: Array, **params: Any) -> Sequence[Array]:
         sizes = plan.tree.variables.sizes
         targets = (np.cumsum(sizes) - sizes)[plan.variables].astype(np.int32)
     elif query in (Query.MODE, Query.SAMPLE):
-        targets = plan.variables.astype(np.int32)
+        targets = plan.variables
     call = jax.ffi.ffi_call(library.target(), _result_types(*operands, **params))
-    return call(plan.words, targets, *operands, query=np.int32(query))
+    return call(params["sweeps"].words(), targets, *operands, query=np.int32(query))
 
 
 @usual_promotion()

@@ -1,4 +1,4 @@
-// The plan that `plan.py` encodes, which also says what its parts mean.
+// The plan as `encode.py` writes it. `plan.py` says what its parts mean.
 #pragma once
 
 #include <cstddef>
