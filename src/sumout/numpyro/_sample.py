@@ -10,8 +10,8 @@ from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 from sumout import dtypes
+from sumout._frontend.sampling import TRIAL, Named, sample_within_windows
 from sumout._frontend.supports import Supports
-from sumout._frontend.windows import TRIAL, Named, sample_within_windows
 from sumout.numpyro._draws import Draws
 from sumout.numpyro._handlers import Call, FullData
 from sumout.numpyro._model import MarginalModel, as_marginal

@@ -109,8 +109,8 @@ class _Widening:
     def _choose(self, parameters: list[Any]) -> tuple[Sums, Windows]:
         summation, density = self._summation, self._density
         sums = summation.from_shapes(lambda x: density.sums([x], {})[0], parameters)
-        windows = density.fit_windows(sums.probe_at(parameters, self._active))
-        named = dict(zip(density.search.names, windows, strict=True))
+        windows = density.fit_windows(sums, parameters, self._active)
+        named = density.search.named(windows)
         if any(x != summation.latents[name].window for name, x in named.items()):
             summation.within(named).verify(parameters)  # Wider ones may index beyond an array.
         return sums, windows

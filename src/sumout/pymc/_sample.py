@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc.util import RandomState, get_random_generator
 
+from sumout._frontend.sampling import TRIAL, Named, sample_within_windows
 from sumout._frontend.terms import Settings
-from sumout._frontend.windows import TRIAL, Named, sample_within_windows
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.pymc._at_draws import Posterior
 from sumout.pymc._draws import Draws

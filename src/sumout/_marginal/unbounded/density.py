@@ -19,8 +19,8 @@ from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation, explain_sums
 from sumout._marginal.unbounded.sums import Sums, within
 from sumout._marginal.unbounded.tails import Windows
-from sumout._marginal.unbounded.windows import TOLERANCE, Probe, Search, first_windows
-from sumout.errors import IntractableError, RangeWarning
+from sumout._marginal.unbounded.windows import Search, agree, first_windows, fits
+from sumout.errors import RangeWarning
 
 
 def has_unbounded(support: Any) -> bool:
@@ -33,9 +33,11 @@ def _values(arrays: Sequence[Any]) -> list[Any] | None:
     return None if any(x is None for x in known) else known
 
 
-def _agree(old: np.ndarray, new: np.ndarray) -> bool:
-    tolerance = max(TOLERANCE / 2, 256 * float(np.finfo(old.dtype).eps))
-    return np.allclose(old, new, tolerance, tolerance, equal_nan=True)
+def _means_agree(old: Sequence[Array], new: Sequence[Array]) -> bool:
+    before, after = _values(old) or [], _values(new) or []
+    if any((np.isfinite(x) & ~np.isfinite(y)).any() for x, y in zip(before, after, strict=True)):
+        raise OverflowError
+    return agree(before, after, are_logs=False)
 
 
 class UnboundedDensity:
@@ -88,8 +90,8 @@ class UnboundedDensity:
             if not is_checked:
                 sums.warn_if_short(windows, parameters)
             total, found = sums.answer(windows, query, parameters, inputs)
-            if query is queries.expectation and is_checked:
-                found = self._settled(found, windows, lambda x: sums.answer(x, query, parameters, inputs)[1])
+            if query is queries.expectation and is_checked and _values(found) is not None:
+                found = self._settled(windows, lambda x: sums.answer(x, query, parameters, inputs)[1])
             return total, self._from_low(found, windows) if query is queries.marginals else found
 
         return placed_by_xla(run, parameters)
@@ -98,11 +100,14 @@ class UnboundedDensity:
         """With whether the parameters have values, so that the windows could be fitted to them."""
         if (known := _values(parameters)) is None:
             return self.windows, False
-        return self.fit_windows(sums.probe_at(known)), True
+        return self.fit_windows(sums, known), True
 
-    def fit_windows(self, probe: Probe) -> Windows:
-        """Programs are compiled in these from now on."""
-        windows, reading = self.search.covering(self.search.from_floor(self.windows, probe), probe)
+    def fit_windows(self, sums: Sums, parameters: Sequence[Array], active: tuple[int, ...] = ()) -> Windows:
+        """Programs are compiled in these from now on. `active` is as for `Sums.probe_at`."""
+        probe, start = sums.probe_at(parameters, active), self.windows
+        if (whole := self.search.from_floor(start)) != start and fits(probe, whole, self.budget):
+            start = whole
+        windows, reading = self.search.covering(start, probe)
         self.windows = windows
         if reading.tails.total > -np.inf and (
             message := self.search.cut_off(windows, reading.tails.lost, probe)
@@ -110,21 +115,11 @@ class UnboundedDensity:
             warnings.warn(message, RangeWarning, stacklevel=2)
         return windows
 
-    def _settled(self, means: Any, windows: Windows, within: Callable[[Windows], Any]) -> Any:
-        """A statistic may grow as fast as the probability falls, so widen until its means hold still."""
-        while (old := _values(means)) is not None and (wider := self.search.widened(windows, 1.5)) != windows:
-            try:
-                new = _values(found := within(wider))
-            except IntractableError:
-                new = None
-            if new is None or any(
-                (np.isfinite(x) & ~np.isfinite(y)).any() for x, y in zip(old, new, strict=True)
-            ):
-                self.search.warn(windows, np.broadcast_to(self.search.is_free, (len(windows), 2)))
-                break
-            means, windows = found, wider
-            if all(map(_agree, old, new)):
-                break
+    def _settled(self, windows: Windows, means_in: Callable[[Windows], Any]) -> Any:
+        """A statistic may grow as fast as the probability falls. It may also overflow, so steps are small."""
+        means, windows, error = self.search.settled(windows, means_in, _means_agree, growth=1.5)
+        if error:
+            self.search.warn(windows, self.search.is_free)
         return means
 
     def _from_low(self, probabilities: list[Array], windows: Windows) -> list[Array]:
@@ -143,7 +138,5 @@ class UnboundedDensity:
         sums, parameters = self.sums(args, kwargs)
         windows = self._windows_at(sums, parameters)[0]
         found = explain_sums(sums.analysis(windows).summations, len(self.support.leaves))
-        ranges = ", ".join(
-            f"{name} {x[0]} to {x[-1]}" for name, x in zip(self.search.names, windows, strict=True)
-        )
+        ranges = ", ".join(f"{name} {x[0]} to {x[-1]}" for name, x in self.search.named(windows).items())
         return replace(found, text=f"{found.text}\nRanges that are checked at each call: {ranges:.400}")

@@ -27,7 +27,7 @@ from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density, run_query
 from sumout._marginal.gradient import deferring_limits
 from sumout._marginal.traced import Traced
-from sumout._marginal.unbounded.tails import Leaves, Tails, Windows, measure, no_tilts, tilted
+from sumout._marginal.unbounded.tails import Leaves, Tails, Windows, measure, no_tilts, with_tilts
 from sumout._marginal.unbounded.windows import Probe, Reading, Search, is_short
 from sumout.errors import IntractableError, RangeWarning
 
@@ -63,7 +63,7 @@ class Sums:
                     self._traced, variables=support.variables(budget), lows=[x.low for x in support.leaves]
                 )
                 mesh = density.mesh if budget == density.budget else None
-                return Analysis(tilted(traced, self._leaves), mesh, density.executor)
+                return Analysis(with_tilts(traced, self._leaves), mesh, density.executor)
             except IntractableError as error:
                 return error.with_traceback(None)
 
@@ -165,7 +165,7 @@ class Sums:
     ) -> list[Array]:
         """The value and gradient from the first rung that holds the posterior."""
         search, lost, rung, rungs = self._search, np.asarray(lost), windows, iter(_RUNGS)
-        while is_short(free := np.where(search.is_free, lost, 0)).any():
+        while is_short(free := search.free(lost)).any():
             try:
                 wider = search.widened(windows, next(rungs))
                 tails, gradient = self._measure(
@@ -183,7 +183,7 @@ class Sums:
         """Add to the program a warning, for a result that stays within these windows."""
 
         def warn(parameters: list[Array], lost: Array) -> None:
-            if is_short(free := np.where(self._search.is_free, lost, 0)).any():
+            if is_short(free := self._search.free(lost)).any():
                 self._search.warn(windows, free)
             else:
                 self._warn_of_fixed(windows, parameters, np.asarray(lost))

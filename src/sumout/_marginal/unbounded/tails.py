@@ -51,7 +51,7 @@ def _open_ends(traced: Traced, leaves: Leaves) -> np.ndarray:
     return np.array([(x.floor < lows[i], lows[i] + blocks[i].size <= x.ceiling) for i, x in leaves.items()])
 
 
-def tilted(traced: Traced, leaves: Leaves) -> Traced:
+def with_tilts(traced: Traced, leaves: Leaves) -> Traced:
     """The density with each unbounded array's tilt as one more input."""
     program, lows, count = traced.program, traced.lows, len(traced.program.inputs)
     dtype = traced.dtype
@@ -79,7 +79,7 @@ def no_tilts(analysis: Analysis, leaves: Leaves) -> list[Array]:
 def measure(
     analysis: Analysis, leaves: Leaves, parameters: Sequence[Array], active: Sequence[int] = ()
 ) -> tuple[Tails, list[Array]]:
-    """The tails of a `tilted` density, and from the same sweeps the gradient by the `active` parameters."""
+    """The tails of a density `with_tilts`, and from the same sweeps the gradient by the `active` parameters."""
 
     def log_total(varied: list[Array], tilts: list[Array]) -> Array:
         given = dict(zip(active, varied, strict=True))

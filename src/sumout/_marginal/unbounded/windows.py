@@ -5,8 +5,9 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from sumout._base.text import format_bytes
@@ -23,6 +24,8 @@ _SPARE = 1e-3
 _FREE_WORK, _CHEAP_WORK = 2**15, 2**23
 # Where nothing shows that a wider window would help, the search takes only these parts of the memory budget.
 _FOR_IMPOSSIBLE, _FOR_ADVICE = 8, 32
+# Most results hold still at once, and a small step shows that cheaply.
+_FIRST_STEP = 1.5
 
 
 class Reading(NamedTuple):
@@ -39,6 +42,25 @@ type Probe = Callable[[Windows, int], Reading]
 def is_short[A](lost: A) -> A:
     """Which ends are to blame, if the estimates of what lies beyond them add up to too much."""
     return (lost.sum() > _ALLOWED) & (lost > _ALLOWED / lost.size)  # type: ignore[attr-defined]
+
+
+def fits(probe: Probe, windows: Windows, budget: int) -> bool:
+    try:
+        probe(windows, budget)
+    except IntractableError:
+        return False
+    return True
+
+
+def agree(old: Any, new: Any, are_logs: bool) -> bool:
+    """Whether two pytrees of results, from a window and a wider one, are equal within the tolerance."""
+
+    def is_close(old: np.ndarray, new: np.ndarray) -> bool:
+        eps = float(np.finfo(new.dtype).eps)
+        tolerance = max(TOLERANCE / 2, 256 * eps)
+        return np.allclose(old, new, 64 * eps if are_logs else tolerance, tolerance, equal_nan=True)
+
+    return jax.tree.all(jax.tree.map(is_close, old, new))
 
 
 def first_windows(leaves: Sequence[Unbounded]) -> Windows:
@@ -64,6 +86,13 @@ class Search:
         """Which windows may change: `(arrays, 1)`."""
         return np.array([[not x.is_fixed] for x in self.leaves])
 
+    def free(self, lost: np.ndarray) -> np.ndarray:
+        """What is `lost` at the ends that may move."""
+        return np.where(self.is_free, lost, 0)
+
+    def named(self, windows: Windows) -> dict[str, range]:
+        return dict(zip(self.names, windows, strict=True))
+
     def widened(self, windows: Windows, factor: float, ends: np.ndarray | None = None) -> Windows:
         """These `ends`, by default the free ones, move out by `factor - 1` times their windows' sizes."""
         chosen = np.broadcast_to(self.is_free if ends is None else ends, (len(windows), 2))
@@ -73,17 +102,12 @@ class Search:
             for step in [math.ceil((factor - 1) * max(len(own), 2 * REACH))]
         )
 
-    def from_floor(self, windows: Windows, probe: Probe) -> Windows:
-        """Down to their least values if that fits: those that another point ruled out may have a spike."""
-        whole = tuple(
+    def from_floor(self, windows: Windows) -> Windows:
+        """The free windows from their least values, which may have a spike that other data ruled out."""
+        return tuple(
             own if leaf.is_fixed or leaf.low is None else range(leaf.low, own.stop)
             for leaf, own in zip(self.leaves, windows, strict=True)
         )
-        if whole != windows:
-            with contextlib.suppress(IntractableError):
-                probe(whole, self.budget)
-                return whole
-        return windows
 
     def covering(self, windows: Windows, probe: Probe) -> tuple[Windows, Reading]:
         """Windows that leave out nothing that matters, and not far more than they need, with their reading.
@@ -92,7 +116,7 @@ class Search:
         looks, it warns and gives the first windows.
         """
         first = windows, reading = windows, probe(windows, self.budget)
-        while is_short(lost := self._free(reading)).any():
+        while is_short(lost := self.free(reading.tails.lost)).any():
             is_impossible = reading.tails.total == -np.inf
             try:
                 budget = self.budget // (_FOR_IMPOSSIBLE if is_impossible else 1)
@@ -106,19 +130,37 @@ class Search:
         is_wasteful = any(len(own) > 2 * len(least) for own, least in zip(windows, tight, strict=True))
         if is_wasteful and reading.work() > _FREE_WORK and np.isfinite(reading.tails.total):
             closer = probe(tight, self.budget)
-            if not is_short(self._free(closer)).any():
+            if not is_short(self.free(closer.tails.lost)).any():
                 return tight, closer
         return windows, reading
+
+    def settled[T](
+        self,
+        windows: Windows,
+        compute: Callable[[Windows], T],
+        is_still: Callable[[T, T], bool],
+        growth: float,
+    ) -> tuple[T, Windows, Exception | None]:
+        """A result that the posterior's windows may be too short for, from the first where it holds still.
+
+        With the last windows but one; or if wider ones do not fit or overflow, the last, and that error.
+        """
+        found, factor = compute(windows), _FIRST_STEP
+        while (wider := self.widened(windows, factor)) != windows:
+            try:
+                if is_still(found, new := compute(wider)):
+                    return new, windows, None
+            except (IntractableError, OverflowError) as error:
+                return found, windows, error
+            found, windows, factor = new, wider, growth
+        return found, windows, None
 
     def nearly_short(self, lost: np.ndarray) -> np.ndarray:
         """The ends to move. Each step costs a compilation, so those that may soon be short are among them.
 
         If the posterior is pressed against an end, its other tails say little, and all move.
         """
-        return self.is_free & (lost > _ALLOWED * _SPARE**2) | self.is_free & (lost.max() > 1)
-
-    def _free(self, reading: Reading) -> np.ndarray:
-        return np.where(self.is_free, reading.tails.lost, 0)
+        return self.is_free & ((lost > _ALLOWED * _SPARE**2) | (lost.max() > 1))
 
     def _wider(
         self, windows: Windows, lost: np.ndarray, work: int, probe: Probe, budget: int
@@ -143,6 +185,7 @@ class Search:
         )
 
     def endless(self, windows: Windows, lost: np.ndarray) -> IntractableError:
+        """It names the array that has `lost` most, of `(arrays, ends)`."""
         i = int(np.argmax(lost.max(1)))
         name, own = self.names[i], windows[i]
         return IntractableError(
