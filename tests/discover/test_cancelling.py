@@ -82,12 +82,16 @@ def cancels_in_part(z, t):
     )
 
 
+def negative_fill(z, t):
+    return jnp.log(jnp.prod(jnp.take(jnp.exp(t), z + np.array([0, 0, 9, 9]), mode="fill", fill_value=-2.0)))
+
+
 def running_counts(z, t):
     so_far = jnp.cumsum(z.astype(float))
     return xlogy(so_far, t[:4]).sum() + xlog1py(9 - so_far, -t[z]).sum()
 
 
-@pytest.mark.parametrize("logp", [*NARROW, cancels_in_part, running_counts])
+@pytest.mark.parametrize("logp", [*NARROW, cancels_in_part, negative_fill, running_counts])
 def test_matches_brute_force(logp, always):
     assert_exact(lambda z, t: logp(z, t) + fit(z, t), sumout.Discrete(3, 4), THETA)
 

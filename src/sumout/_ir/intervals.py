@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumout import dtypes
-from sumout._ir import views
+from sumout._ir import axes, views
 from sumout._ir.primitives import JOINS, MOVES, PASSIVE, READS, REARRANGING
 from sumout._ir.program import Program, Step
 
@@ -81,6 +81,8 @@ def _apply(step: Step, operands: list[Interval]) -> Sequence[Interval]:
         return operands
     if step.name == "scan":
         return _scan(step, operands)
+    if step.name == "gather" and (fill := _fill(step)) is not None:
+        return [_hull([operands[0], Interval(fill, fill)])]
     is_even_power = step.name == "integer_pow" and step.eqn.params["y"] % 2 == 0
     if is_even_power or (step.name == "mul" and step.inputs[0] == step.inputs[1]):
         return [_POSITIVE]
@@ -89,6 +91,14 @@ def _apply(step: Step, operands: list[Interval]) -> Sequence[Interval]:
         (x,) = operands
         return [x if dtypes.is_inexact(kind) else Interval(float(np.floor(x.low)), float(np.ceil(x.high)))]
     return [_RULES[step.name](*operands) if step.name in _RULES else Interval()] * len(step.outputs)
+
+
+def _fill(gather: Step) -> float | None:
+    """What it reads out of range, unless that is JAX's default: a NaN or an extreme integer."""
+    view, kind = axes.indexing(gather), gather.result_types[0].dtype
+    if view.clamps or not dtypes.is_numpy_real(kind) or math.isnan(view.fill):
+        return None
+    return None if dtypes.is_integer(kind) and view.fill and view.fill in extremes(kind) else float(view.fill)
 
 
 def _scan(step: Step, operands: list[Interval]) -> list[Interval]:
