@@ -98,6 +98,27 @@ def test_one_element_with_a_second_mode_far_beyond_the_cut(with_label):
     np.testing.assert_allclose(sumout.marginalize(logp, support)(1e-3), wanted, atol=1e-9)
 
 
+def two_modes(n, far):
+    prior = jnp.logaddexp(poisson.logpmf(n, 2.0), poisson.logpmf(n, far)) + np.log(0.5)
+    return (prior + binom.logpmf(1, n, 1 / far)).sum()
+
+
+def test_a_second_mode_beyond_a_valley():
+    m = sumout.marginalize(two_modes, sumout.Unbounded(guess=range(24)))
+    np.testing.assert_allclose(m(900.0), np.log(stats.poisson.pmf(1, [2 / 900, 1]).mean()), atol=1e-9)
+
+
+def test_a_second_mode_beyond_the_budget():
+    m = sumout.marginalize(two_modes, sumout.Unbounded(guess=range(24)), memory_budget=2**14)
+    with pytest.raises(sumout.IntractableError, match="`n` has no usable end"):
+        m(20_000.0)
+
+
+def test_an_integer_that_overflows_far_out_is_no_mode():
+    m = sumout.marginalize(lambda n, a: -a * n.astype(np.int32) ** 3, sumout.Unbounded())
+    np.testing.assert_allclose(m(0.01), special.logsumexp(-0.01 * np.arange(99) ** 3))
+
+
 def test_both_ends_follow_the_posterior():
     m = sumout.marginalize(lambda k, mean: norm.logpdf(k, mean, 30.0).sum(), sumout.Unbounded(2, low=None))
     np.testing.assert_allclose(m(-20_000.0), 0, atol=1e-9)

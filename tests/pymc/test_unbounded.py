@@ -123,6 +123,24 @@ def test_the_zero_of_an_inflated_count_is_found_where_the_data_ruled_it_out():
     assert sumout.pymc.mode(trace, inflated([0]), **QUIET)["N"].item() == 0
 
 
+def two_modes(detection):
+    with pm.Model() as model:
+        animals = pm.Mixture("N", [0.5, 0.5], pm.Poisson.dist([2, 600]), shape=40)
+        pm.Binomial("y", animals, detection, observed=np.ones(40, int))
+    return model
+
+
+def test_a_far_mode_of_the_prior_counts_once_its_observation_is_left_out():
+    found = sumout.pymc.log_likelihood(draws(unused=[0.0]), two_modes(0.5), **QUIET)["y"]
+    np.testing.assert_allclose(found, np.log(stats.poisson.pmf(1, [1, 300]).mean()), atol=1e-9)
+
+
+def test_sample_finds_a_far_mode():
+    trace = sumout.pymc.sample(50, chains=1, random_seed=0, model=two_modes(0.01), quiet=True)
+    weights = stats.poisson.pmf(1, [0.02, 6])
+    np.testing.assert_allclose((trace.posterior["N"] > 100).mean(), weights[1] / weights.sum(), atol=0.04)
+
+
 def test_a_support_with_gaps_or_within_bounds_is_recorded():
     with pm.Model():
         pm.Normal("y", pm.Binomial("a", 20, 0.5) + pm.Binomial("b", 20, 0.5), observed=7.0)

@@ -11,7 +11,7 @@ from sumout._base.text import format_bytes
 from sumout._frontend.terms import SummedTerms
 from sumout._frontend.windows import Check
 from sumout._marginal.unbounded.tails import Windows
-from sumout._marginal.unbounded.windows import is_short
+from sumout._marginal.unbounded.windows import is_short, moved
 from sumout.errors import IntractableError
 
 type Named = dict[str, range]
@@ -63,20 +63,23 @@ def sample_within_windows[T](
             raise error from refusal
         check = Check(summed, parameters)
         tails = check.worst(windows, search.budget).tails
-        if not is_short(lost := search.free(tails.lost)).any():
-            if not is_trial:
-                check.warn_of_given(windows, tails.lost)
-                return result, search.named(windows)
+        if is_short(lost := search.free(tails.lost)).any():
+            is_pressed = lost.max() > 1
+            steps = [
+                search.widened(windows, x, search.nearly_short(lost)) for x in [4, 2, 1.25][not is_pressed :]
+            ]
+        elif is_trial:
             roomy = search.widened(search.tightened(windows, tails.profiles), _MARGIN)
             windows, is_trial = roomy if may_narrow and _holds(check, roomy) else windows, False
             continue
-        is_pressed, budget, widenings = lost.max() > 1, search.budget, widenings + 1
+        elif (spanning := check.spanning(windows)) != windows:
+            is_pressed, steps, lost = False, [spanning], moved(windows, spanning)
+        else:
+            check.warn_of_given(windows, tails.lost)
+            return result, search.named(windows)
+        budget, widenings, error = search.budget, widenings + 1, search.endless(windows, lost)
         if widenings > _PATIENCE:
             budget = min(budget, max(budget // _FOR_ENDLESS, _ALWAYS_AFFORDABLE))
-        steps = (
-            search.widened(windows, x, search.nearly_short(lost)) for x in [4, 2, 1.25][not is_pressed :]
-        )
-        error = search.endless(windows, lost)
         if (wider := next((x for x in steps if check.fits(x, budget)), None)) is None:
             if budget < search.budget:
                 error.add_note(

@@ -12,14 +12,16 @@ import numpy as np
 
 from sumout._frontend.terms import SummedTerms
 from sumout._marginal.unbounded.density import UnboundedDensity
+from sumout._marginal.unbounded.far import rises
 from sumout._marginal.unbounded.sums import Sums
 from sumout._marginal.unbounded.tails import Windows
 from sumout._marginal.unbounded.windows import TOLERANCE, Reading, agree, fits, is_short
 from sumout.errors import IntractableError, RangeWarning, SumoutError
 
-# The search for the prior's other modes looks at this many draws, in this part of the memory budget, and
-# widens at most this often.
-_PRIOR_DRAWS, _FOR_PRIOR, _PRIOR_WIDENINGS = 64, 32, 4
+# A search for other modes looks at this many of the draws.
+_FEW_DRAWS = 64
+# That for the prior's takes this part of the memory budget, and widens at most this often.
+_FOR_PRIOR, _PRIOR_WIDENINGS = 32, 4
 
 
 class Check:
@@ -52,6 +54,10 @@ class Check:
     def fits(self, windows: Windows, budget: int) -> bool:
         with self.summed.precision():
             return fits(self._sums.probe_at(self._draws[0]), windows, budget)
+
+    def spanning(self, windows: Windows, budget: int | None = None) -> Windows:
+        with self.summed.precision():
+            return self._sums.spanning(windows, budget or self.search.budget, _a_few(self._draws))
 
     def _readings(self, windows: Windows, budget: int) -> Generator[Reading]:
         with self.summed.precision():
@@ -100,7 +106,7 @@ def covering(summed: SummedTerms, parameters: Any, start: Mapping[str, range]) -
     if start and any(x.start > leaf.floor for leaf, x in zip(search.leaves, windows, strict=True)):
         # The windows may be those of other data, which ruled out the low values.
         windows = _with_modes_of_prior(summed.within(search.named(windows)), parameters)
-    windows, reading = search.covering(windows, functools.partial(check.worst, stops=True))
+    windows, reading = search.covering(windows, functools.partial(check.worst, stops=True), check.spanning)
     check.warn_of_given(windows, reading.tails.lost)
     return summed.within(search.named(windows))
 
@@ -150,23 +156,31 @@ def _with_modes_of_prior(summed: SummedTerms, parameters: Any) -> Windows:
 
     Observations may have ruled such a mode out. Without them it counts, and no check of an end shows it.
     """
-    check = Check(summed.prior(), jax.tree.map(lambda x: x[:: -(-len(x) // _PRIOR_DRAWS)], parameters))
+    check = Check(summed.prior(), jax.tree.map(_a_few, parameters))
     search, own = check.search, check.windows({})
     free, found, windows = np.flatnonzero(search.is_free).tolist(), list(own), search.from_floor(own)
     with contextlib.suppress(IntractableError):
         for _ in range(_PRIOR_WIDENINGS if free else 0):
-            tails = check.worst(windows, search.budget // _FOR_PRIOR).tails
+            tails = check.worst(windows, budget := search.budget // _FOR_PRIOR).tails
             for i in free:
                 profile, seen = tails.profiles[i], windows[i]
                 below, above = profile[own[i].start - seen.start :: -1], profile[own[i][-1] - seen.start :]
                 found[i] = range(
                     (seen if _rises(below) else own[i]).start, (seen if _rises(above) else own[i]).stop
                 )
-            if not (is_pressed := search.is_free & (tails.lost > 1)).any():
+            if (is_pressed := search.is_free & (tails.lost > 1)).any():
+                wider = search.widened(windows, 4, is_pressed)
+            else:
+                wider = check.spanning(windows, budget)
+            if wider == windows:
                 break
-            windows = search.widened(windows, 4, is_pressed)
+            windows = wider
     return tuple(found)
 
 
 def _rises(outwards: np.ndarray) -> bool:
-    return bool((outwards > 100 * np.minimum.accumulate(outwards) + TOLERANCE**2).any())
+    return bool(rises(outwards, TOLERANCE**2).any())
+
+
+def _a_few(draws: Any) -> Any:
+    return draws[:: -(-len(draws) // _FEW_DRAWS)]

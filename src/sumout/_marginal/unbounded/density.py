@@ -107,7 +107,9 @@ class UnboundedDensity:
         probe, start = sums.probe_at(parameters, active), self.windows
         if (whole := self.search.from_floor(start)) != start and fits(probe, whole, self.budget):
             start = whole
-        windows, reading = self.search.covering(start, probe)
+        windows, reading = self.search.covering(
+            start, probe, lambda x: sums.spanning(x, self.budget, [parameters])
+        )
         self.windows = windows
         if reading.tails.total > -np.inf and (
             message := self.search.cut_off(windows, reading.tails.lost, probe)

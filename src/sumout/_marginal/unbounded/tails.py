@@ -79,7 +79,7 @@ def no_tilts(analysis: Analysis, leaves: Leaves) -> list[Array]:
 def measure(
     analysis: Analysis, leaves: Leaves, parameters: Sequence[Array], active: Sequence[int] = ()
 ) -> tuple[Tails, list[Array]]:
-    """The tails of a density `with_tilts`, and from the same sweeps the gradient by the `active` parameters."""
+    """The tails of a density with tilts, and from the same sweeps the gradient by the `active` parameters."""
 
     def log_total(varied: list[Array], tilts: list[Array]) -> Array:
         given = dict(zip(active, varied, strict=True))

@@ -44,6 +44,11 @@ def is_short[A](lost: A) -> A:
     return (lost.sum() > _ALLOWED) & (lost > _ALLOWED / lost.size)  # type: ignore[attr-defined]
 
 
+def moved(old: Windows, new: Windows) -> np.ndarray:
+    """Which ends differ: `(arrays, 2)`."""
+    return np.array([(x.start != y.start, x.stop != y.stop) for x, y in zip(old, new, strict=True)])
+
+
 def fits(probe: Probe, windows: Windows, budget: int) -> bool:
     try:
         probe(windows, budget)
@@ -109,12 +114,22 @@ class Search:
             for leaf, own in zip(self.leaves, windows, strict=True)
         )
 
-    def covering(self, windows: Windows, probe: Probe) -> tuple[Windows, Reading]:
+    def covering(
+        self, windows: Windows, probe: Probe, spanning: Callable[[Windows], Windows]
+    ) -> tuple[Windows, Reading]:
         """Windows that leave out nothing that matters, and not far more than they need, with their reading.
 
         Raises IntractableError if there are none within the budget. If no state is possible however far it
-        looks, it warns and gives the first windows.
+        looks, it warns and gives the first windows. `spanning` takes in any far modes, as in `Sums`.
         """
+        windows, reading = self._by_ends(windows, probe)
+        if (wider := spanning(windows)) == windows:
+            return windows, reading
+        if not fits(probe, wider, self.budget):
+            raise self.endless(windows, moved(windows, wider))
+        return self._by_ends(wider, probe)
+
+    def _by_ends(self, windows: Windows, probe: Probe) -> tuple[Windows, Reading]:
         first = windows, reading = windows, probe(windows, self.budget)
         while is_short(lost := self.free(reading.tails.lost)).any():
             is_impossible = reading.tails.total == -np.inf
