@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 from sumout import Discrete, IntractableError, marginalize
 from sumout._discover.cuts import discover, thresholds
 from sumout._marginal import cheapest
-from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.leave_one_out import LeaveOneOutScores
 from tests.support.brute import all_states, assert_exact, assert_posterior
 
 N = 9
@@ -132,7 +132,7 @@ def test_leave_one_out(prior, rewrite):
     support = Discrete(8, 3, low=1)
     rest, rows = map(np.asarray, jax.jit(jax.vmap(terms, (0, None)))(all_states(support), MEANS))
     others = [logsumexp(rest + np.delete(rows, i, 1).sum(1)) for i in T]
-    scores = LeaveOneOut(terms, support)
+    scores = LeaveOneOutScores(terms, support)
     assert uses_cuts(scores, MEANS) and np.isfinite(others).all() and np.isinf(rows).any()
     np.testing.assert_allclose(scores(MEANS), logsumexp(rest + rows.sum(1)) - others)
 

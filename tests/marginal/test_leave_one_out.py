@@ -6,7 +6,7 @@ from jax.scipy.stats import bernoulli, norm
 from scipy.special import logsumexp
 
 from sumout import Discrete
-from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.leave_one_out import LeaveOneOutScores
 from tests.support.brute import all_states
 
 RNG = np.random.default_rng(0)
@@ -45,7 +45,7 @@ def test_matches_leaving_each_term_out(logp, support):
     rest, pointwise = jax.vmap(logp, (0, None))(all_states(support), 0.7)
     terms = np.concatenate(jax.tree.leaves(pointwise), 1)
     without = [logsumexp(rest + np.delete(terms, i, 1).sum(1)) for i in range(terms.shape[1])]
-    found = LeaveOneOut(logp, support)(0.7)
+    found = LeaveOneOutScores(logp, support)(0.7)
     assert jax.tree.structure(found) == jax.tree.structure(pointwise)
     want = logsumexp(rest + terms.sum(1)) - np.array(without)
     np.testing.assert_allclose(np.concatenate(jax.tree.leaves(found)), want, atol=1e-10)

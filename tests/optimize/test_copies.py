@@ -11,7 +11,7 @@ from jax.nn import log_sigmoid, log_softmax, logsumexp, sigmoid
 from jax.scipy import stats
 
 import sumout
-from sumout._base.arrays import numbered
+from sumout._base.labels import numbered
 from sumout._optimize.distinct import Pooled
 
 ROWS = 400

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import sumout
-from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.leave_one_out import LeaveOneOutScores
 from tests.optimize import transitions
 from tests.support.brute import all_states, assert_exact
 
@@ -184,5 +184,5 @@ def test_leave_one_out():
     rest, pointwise = map(np.asarray, jax.jit(jax.vmap(logp, (0, None)))(all_states(SUPPORT), theta))
     without = [logsumexp(rest + np.delete(pointwise, i, 1).sum(1)) for i in range(3)]
     with patterns():
-        got = LeaveOneOut(logp, SUPPORT)(theta)
+        got = LeaveOneOutScores(logp, SUPPORT)(theta)
     np.testing.assert_allclose(got, logsumexp(rest + pointwise.sum(1)) - np.array(without))

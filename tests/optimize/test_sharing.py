@@ -12,7 +12,7 @@ from jax.scipy import stats
 import sumout
 from sumout._discover.discover import Discovered
 from sumout._execute.choose import choose_executor
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Block, Variables
 from sumout._ir.program import trace
@@ -88,7 +88,7 @@ def brute_force(variables, groups, tables):
 
 
 def summations(variables, groups, tables, executor=None):
-    leaves, structure = jax.tree.flatten((Values(0.0, None, tables, [None] * len(tables)), []))
+    leaves, structure = jax.tree.flatten((LogValues(0.0, None, tables, [None] * len(tables)), []))
     program = trace(lambda *given: [np.zeros(()), *given], leaves[1:])
     found = Discovered(variables, groups, [], [], program, structure)
     return Summations(found, lambda tree: choose_executor(tree, np.dtype(float), None, executor))

@@ -12,7 +12,7 @@ import sumout
 import sumout.pymc
 from sumout._frontend.terms import Settings
 from sumout.pymc._joint import read_joint
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 from tests.pymc.reference import compiled
 
 pytestmark = pytest.mark.filterwarnings("error::sumout.RangeWarning")
@@ -67,7 +67,7 @@ def open_population(years):
 def test_one_entry_covers_a_family_and_sums_of_counts_do_not_grow():
     model, support = open_population(5), {"N": range(24), "G*": range(20), "G2": range(21)}
     joint = read_joint(model, model.free_RVs, support, Settings())
-    latents = Summation.of_current_data(joint).latents
+    latents = SummedJoint.of_current_data(joint).latents
     assert [len(latents[name].values) for name in ("N0", "G1", "G2", "G4", "S1")] == [24, 20, 21, 20, 24]
     assert latents["S4"].limits == (0, 81) and len(latents["S4"].values) <= 32
     with pytest.raises(ValueError, match="'H\\*' is not a summed-out variable"):

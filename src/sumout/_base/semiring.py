@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sumout._base.arrays import Array, is_known, sum_into, take
+from sumout._base.arrays import Array, is_known
 from sumout._base.batching import all_in_batch
+from sumout._base.indexing import sum_into, take
 
 type Axes = int | tuple[int, ...]
 type Combine = Callable[[Array, Array], Array]

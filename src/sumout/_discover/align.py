@@ -12,7 +12,7 @@ from sumout._discover.slots import Place, common_layout, layout_of, place_slot
 from sumout._discover.table import Slot, Table, require_room, tidy, trimmed
 from sumout._graph.refusals import Cause, refuse
 from sumout._graph.variables import Variables, joint_states
-from sumout._ir.elementwise import SELECT, Op
+from sumout._ir.elementwise import SELECT, Elementwise
 from sumout._ir.source import current_origin, describe
 
 # A large table that is wide, or far outgrows its operands, is left to XLA even if it is known. That need
@@ -22,7 +22,7 @@ _LARGE, _WIDE, _MAX_GROWTH = 2**22, math.log(4096), 64
 _HOST_TABLES = 8
 
 
-def apply(op: Op, *tables: Table) -> Table:
+def apply(op: Elementwise, *tables: Table) -> Table:
     """An element-wise function of tables of one shape."""
     tables = tuple(revealed_together(tables))
     layout = common_layout(tables)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Array, cut, members, reshape, take, unique_rows
+from sumout._base.arrays import Array, cut, reshape
+from sumout._base.indexing import take
+from sumout._base.labels import members, unique_rows
 from sumout._discover.movement import by_column, flat_columns, scopes_at
 from sumout._discover.table import Table
 from sumout._graph.factors import FactorGroup

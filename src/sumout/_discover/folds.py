@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sumout._base.arrays import Shape, along, grid, members, ranks, sum_axes, sum_into, unique_rows
+from sumout._base.arrays import Shape, along, grid, sum_axes
+from sumout._base.indexing import sum_into
+from sumout._base.labels import members, ranks, unique_rows
 from sumout._discover import movement, moves
 from sumout._discover.align import apply, choose, require_few, widen
 from sumout._discover.hidden import hidden
 from sumout._discover.movement import by_column, flat_columns, pick_flat, scopes_at
 from sumout._discover.table import Table, filled, plain, tidy, whole
 from sumout._ir.axes import other_axes
-from sumout._ir.elementwise import ADD, Op
+from sumout._ir.elementwise import ADD, Elementwise
 
 # Up to this many elements are taken in turn, so that totals over the same first few share their partial
 # results, as those of a Python loop do. More are taken in pairs, which needs fewer steps and smaller tables.
@@ -24,7 +26,7 @@ def can_fold(table: Table) -> bool:
     return table.known and bool(table.slots) and table.slots[0].graph.hides
 
 
-def fold(op: Op, table: Table, axes: Sequence[int]) -> Table:
+def fold(op: Elementwise, table: Table, axes: Sequence[int]) -> Table:
     """Combine the elements along axes, which go, by an associative `op`."""
     kept = other_axes(len(table.shape), axes)
     shape = (math.prod(table.shape[a] for a in axes), *(table.shape[a] for a in kept))
@@ -41,7 +43,7 @@ def fold(op: Op, table: Table, axes: Sequence[int]) -> Table:
     return moves.rows(table, 0)
 
 
-def in_turn(op: Op, table: Table) -> list[Table]:
+def in_turn(op: Elementwise, table: Table) -> list[Table]:
     """The first row, the first two combined, and so on."""
     results = [moves.rows(table, 0)]
     for i in range(1, table.shape[0]):

@@ -12,17 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import (
-    Shape,
-    along,
-    bits_of,
-    broadcast,
-    cut,
-    numbered_in_order,
-    reshape,
-    shrink,
-    take,
-)
+from sumout._base.arrays import Shape, along, bits_of, broadcast, cut, reshape, shrink
+from sumout._base.indexing import take
+from sumout._base.labels import numbered_in_order
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Slot, Table, at_runs, require_room, runs_of, tidy, trimmed, uniform
 from sumout._graph.builder import GraphBuilder

@@ -19,7 +19,7 @@ from sumout._discover.align import apply
 from sumout._discover.hidden import hidden
 from sumout._discover.movement import pick, pick_flat
 from sumout._discover.table import Slot, Table, filled, plain, require_trackable
-from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Op, cast_to
+from sumout._ir.elementwise import AND, EQUAL, MULTIPLY, NOT, STOP_GRADIENT, Elementwise, cast_to
 from sumout._ir.source import current_origin
 
 _BOOL, COUNT = np.dtype(bool), np.dtype(np.int32)
@@ -76,7 +76,7 @@ class Demand:
         table = table if table.dtype == self.dtype else apply(cast_to(self.dtype), table)
         return apply(STOP_GRADIENT, table) if self.use.frozen else table
 
-    def times(self, table: Table, op: Op = MULTIPLY) -> "Demand":
+    def times(self, table: Table, op: Elementwise = MULTIPLY) -> "Demand":
         """Multiply or divide by the elements of a table of the value's shape."""
         factor = self.converted(pick_flat(table, self.elements))
         if self.weight is None and op is MULTIPLY:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Shape, grid, is_known, ragged_arange
+from sumout._base.arrays import Shape, grid, is_known
+from sumout._base.labels import ragged_arange
 from sumout._discover import folds, moves, sparsity
 from sumout._discover.align import apply, choose, level_axes
 from sumout._discover.lazy import (
@@ -29,7 +30,7 @@ from sumout._discover.movement import unravel
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled, plain, tidy
 from sumout._ir.axes import other_axes
-from sumout._ir.elementwise import ADD, DIVIDE, EQUAL, MULTIPLY, NEGATE, STOP_GRADIENT, Op, cast_to
+from sumout._ir.elementwise import ADD, DIVIDE, EQUAL, MULTIPLY, NEGATE, STOP_GRADIENT, Elementwise, cast_to
 
 
 def forced_as(value: Number, operands: Sequence[Number], build: Callable[..., Table]) -> Number:
@@ -58,7 +59,7 @@ def add(left: Number, right: Number) -> Number:
     return apply(ADD, force(left), force(right))
 
 
-def subtract(left: Number, right: Number, op: Op) -> Number:
+def subtract(left: Number, right: Number, op: Elementwise) -> Number:
     if not grows(left, right) or dtypes.is_unsigned(left.dtype):
         return apply(op, force(left), force(right))
     return sum_of(left, [Part(left), _negated(right)], lambda *tables: apply(op, *tables))
@@ -75,7 +76,7 @@ def negate(value: Number) -> Number:
     return sum_of(value, [_negated(value)], lambda table: apply(NEGATE, table))
 
 
-def scaled(value: Number, scale: Table, op: Op = MULTIPLY) -> Number:
+def scaled(value: Number, scale: Table, op: Elementwise = MULTIPLY) -> Number:
     """The lazy product or quotient. An infinite factor does not distribute over a sum."""
 
     def build(table: Table) -> Table:
@@ -102,7 +103,7 @@ def multiply(left: Number, right: Number) -> Number:
     return sparsity.product(left, right)
 
 
-def divide(left: Number, right: Number, op: Op) -> Number:
+def divide(left: Number, right: Number, op: Elementwise) -> Number:
     if isinstance(left, Sum) and dtypes.is_inexact(left.dtype):
         return scaled(left, force(right), DIVIDE)
     return apply(op, force(left), force(right))
@@ -115,7 +116,7 @@ def stop_gradient(value: Number) -> Number:
     return sum_of(value, [part], lambda table: apply(STOP_GRADIENT, table))
 
 
-def cast(value: Value, dtype: Any, op: Op | None = None) -> Value:
+def cast(value: Value, dtype: Any, op: Elementwise | None = None) -> Value:
     """A Sum stays lazy only if the cast keeps its value, up to rounding, and nothing can have wrapped."""
     if value.dtype == dtype:
         return value

@@ -25,7 +25,7 @@ from sumout._discover.lazy import (
 )
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled
-from sumout._ir.elementwise import AND, NOT, SELECT, Op
+from sumout._ir.elementwise import AND, NOT, SELECT, Elementwise
 
 
 def select(which: Value, *cases: Value) -> Value:
@@ -93,7 +93,7 @@ def flags(counts: Number, negated: bool) -> Value:
     return lazy if isinstance(counts, Sum) else force(lazy)
 
 
-def conjoin(left: Value, right: Value, negated: bool, op: Op = AND) -> Value:
+def conjoin(left: Value, right: Value, negated: bool, op: Elementwise = AND) -> Value:
     """`left & right`, or, if negated, `left | right`."""
     if isinstance(left, Table) and isinstance(right, Table) and not linear.grows(left, right):
         return apply(op, left, right)

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, contract, members, take, unique_rows
+from sumout._base.arrays import Array, contract
+from sumout._base.indexing import take
+from sumout._base.labels import members, unique_rows
 from sumout._discover import linear
 from sumout._discover.align import apply, choose
 from sumout._discover.lazy import Demand, Value, number, size_of
@@ -20,7 +22,7 @@ from sumout._discover.movement import pick_flat
 from sumout._discover.table import Table, filled, plain, require_room
 from sumout._discover.terms import demanded
 from sumout._graph.builder import GraphBuilder
-from sumout._ir.elementwise import Op, cast_to
+from sumout._ir.elementwise import Elementwise, cast_to
 
 # From scopes of (n, axes), each array of one shape: anything else, and their probabilities, of (*shape, n).
 type Marginals = Callable[[list[np.ndarray]], tuple[Any, Sequence[Array]]]
@@ -80,7 +82,7 @@ _times.defvjp(
     lambda weight, values: (weight * values, (weight, values)),
     lambda given, ct: (ct * jnp.where((ct == 0) & ~jnp.isfinite(given[1]), 0, given[1]), ct * given[0]),
 )
-_WEIGHTED = Op(None, lambda weight, values: _times(*jnp.broadcast_arrays(weight, values)))
+_WEIGHTED = Elementwise(None, lambda weight, values: _times(*jnp.broadcast_arrays(weight, values)))
 
 
 def _lanes(table: Table) -> tuple[int, ...]:

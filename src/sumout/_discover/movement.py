@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sumout._base.arrays import Shape, broadcast, concatenate, reshape, shrink, take, transpose
+from sumout._base.arrays import Shape, broadcast, concatenate, reshape, shrink, transpose
+from sumout._base.indexing import take
 from sumout._discover.slots import relaid
 from sumout._discover.table import (
     Slot,

@@ -6,19 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import (
-    Array,
-    Shape,
-    along,
-    broadcast,
-    concatenate,
-    cut,
-    index_dtype,
-    reshape,
-    shrink,
-    take,
-    transpose,
-)
+from sumout._base.arrays import Array, Shape, along, broadcast, concatenate, cut, reshape, shrink, transpose
+from sumout._base.indexing import index_dtype, take
 from sumout._discover.table import (
     Runs,
     Slot,

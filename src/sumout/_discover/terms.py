@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._base.arrays import Array, sum_into
+from sumout._base.arrays import Array
+from sumout._base.indexing import sum_into
 from sumout._discover import moves
 from sumout._discover.align import apply, choose
 from sumout._discover.cancellation import Cancellation
@@ -18,11 +19,11 @@ from sumout._discover.movement import pick_flat
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled
 from sumout._graph.builder import GraphBuilder
-from sumout._ir.elementwise import MULTIPLY, STOP_GRADIENT, Op, cast_to
+from sumout._ir.elementwise import MULTIPLY, STOP_GRADIENT, Elementwise, cast_to
 from sumout._ir.source import as_from, describe
 
 
-class Term(NamedTuple):
+class Summand(NamedTuple):
     """Each of these flat elements of the table is added to the root."""
 
     table: Table
@@ -30,7 +31,7 @@ class Term(NamedTuple):
     guarded: bool
 
 
-def terms(root: Number, graph: GraphBuilder) -> Iterator[Term]:
+def terms(root: Number, graph: GraphBuilder) -> Iterator[Summand]:
     found = demanded(root, Demand(np.zeros(1, int), root.dtype), graph)
     return (_term(table, demand) for table, demand in found)
 
@@ -105,14 +106,14 @@ def _merged(demands: Sequence[Demand]) -> Iterator[Demand]:
 
 
 # The derivative of w * x by w is x, which must not meet the zero probability of a state where x is -inf.
-_WEIGHTED = Op(np.multiply, lambda w, x: x * jnp.where(lax.is_finite(x), w, lax.stop_gradient(w)))
-_NAN_IF_INFINITE = Op(
+_WEIGHTED = Elementwise(np.multiply, lambda w, x: x * jnp.where(lax.is_finite(x), w, lax.stop_gradient(w)))
+_NAN_IF_INFINITE = Elementwise(
     lambda mixed, x: np.where(mixed & np.isinf(x), np.nan, x),
     lambda mixed, x: jnp.where(mixed & jnp.isinf(x), np.nan, x),
 )
 
 
-def _term(table: Table, demand: Demand) -> Term:
+def _term(table: Table, demand: Demand) -> Summand:
     """The table, weighted and masked as the demand says."""
     origin, elements = table.origin, demand.elements
     is_finite = not dtypes.is_inexact(table.dtype) or (table.known and np.isfinite(table.values).all())
@@ -134,4 +135,4 @@ def _term(table: Table, demand: Demand) -> Term:
     if mixed is not None:
         table = apply(_NAN_IF_INFINITE, mixed, table)
     table = table if mask is None else choose(mask, zero, table)
-    return Term(replace(table, origin=origin), elements, demand.use.guarded)
+    return Summand(replace(table, origin=origin), elements, demand.use.guarded)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from sumout._base.arrays import sum_into
+from sumout._base.indexing import sum_into
 from sumout._base.semiring import log_sum_into
 from sumout._execute.protocol import Cost, Executor
 from sumout._plan.tree import EliminationTree

@@ -14,7 +14,7 @@ from sumout._frontend.groups import Groups
 from sumout._frontend.terms import Arrays, SummedTerms
 from sumout._frontend.windows import until_stable
 from sumout._marginal.leave_groups_out import LeaveGroupsOut
-from sumout._marginal.leave_one_out import LeaveOneOut
+from sumout._marginal.leave_one_out import LeaveOneOutScores
 from sumout.errors import ImpossibleModelError
 
 type Results = dict[str, np.ndarray]
@@ -63,7 +63,7 @@ class AtEachDraw:
         def within(summed: SummedTerms) -> Results:
             draws, logp = replace(self, summed=summed), summed.apart(observed)
             if groups is None:
-                each = LeaveOneOut(logp, summed.states, **summed.off_mesh)
+                each = LeaveOneOutScores(logp, summed.states, **summed.off_mesh)
                 return draws.map(each, "Leaving one out", each.explain, observed)
             joint = LeaveGroupsOut(logp, summed.states, groups.of, len(groups.labels), **summed.off_mesh)
             return draws.map(lambda x: {groups.name: joint(x)}, "Leaving groups out", joint.explain, observed)

@@ -9,7 +9,7 @@ import numpy as np
 
 from sumout._base.text import format_bytes
 from sumout._frontend.terms import SummedTerms
-from sumout._frontend.windows import Check
+from sumout._frontend.windows import WindowCheck
 from sumout._marginal.unbounded.tails import Windows
 from sumout._marginal.unbounded.windows import is_short, moved
 from sumout.errors import IntractableError
@@ -52,7 +52,7 @@ def sample_within_windows[T](
         return run({}, False)[0], {}
     search, widenings, error = summed.unbounded.search, 0, None
     is_trial = may_narrow = bool(search.is_free.any())
-    check = Check(summed, start() if is_trial else None)
+    check = WindowCheck(summed, start() if is_trial else None)
     windows = _first_windows(check) if is_trial else check.windows({})
     while True:
         try:
@@ -61,7 +61,7 @@ def sample_within_windows[T](
             if error is None:
                 raise
             raise error from refusal
-        check = Check(summed, parameters)
+        check = WindowCheck(summed, parameters)
         tails = check.worst(windows, search.budget).tails
         if is_short(lost := search.free(tails.lost)).any():
             is_pressed = lost.max() > 1
@@ -96,7 +96,7 @@ def sample_within_windows[T](
         windows, is_trial = wider, is_trial or is_pressed
 
 
-def _holds(check: Check, windows: Windows) -> bool:
+def _holds(check: WindowCheck, windows: Windows) -> bool:
     """Whether they fit, and pass the check. An end in a valley of the posterior does not."""
     search = check.search
     with contextlib.suppress(IntractableError):
@@ -105,7 +105,7 @@ def _holds(check: Check, windows: Windows) -> bool:
     return False
 
 
-def _first_windows(check: Check) -> Windows:
+def _first_windows(check: WindowCheck) -> Windows:
     """Windows in which the first point is possible, and that hold its posterior if that is cheap."""
     search, windows = check.search, check.windows({})
     while True:

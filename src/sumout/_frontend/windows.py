@@ -24,7 +24,7 @@ _FEW_DRAWS = 64
 _FOR_PRIOR, _PRIOR_WIDENINGS = 32, 4
 
 
-class Check:
+class WindowCheck:
     """Of the windows of a model with unbounded variables, at `parameters` with one leading axis of draws."""
 
     def __init__(self, summed: SummedTerms, parameters: Any) -> None:
@@ -101,7 +101,7 @@ def covering(summed: SummedTerms, parameters: Any, start: Mapping[str, range]) -
     """The model within windows that hold the posterior at every draw. The search begins at `start`."""
     if summed.unbounded is None or summed.is_settled:
         return summed
-    check = Check(summed, parameters)
+    check = WindowCheck(summed, parameters)
     search, windows = check.search, check.windows(start)
     if start and any(x.start > leaf.floor for leaf, x in zip(search.leaves, windows, strict=True)):
         # The windows may be those of other data, which ruled out the low values.
@@ -156,7 +156,7 @@ def _with_modes_of_prior(summed: SummedTerms, parameters: Any) -> Windows:
 
     Observations may have ruled such a mode out. Without them it counts, and no check of an end shows it.
     """
-    check = Check(summed.prior(), jax.tree.map(_a_few, parameters))
+    check = WindowCheck(summed.prior(), jax.tree.map(_a_few, parameters))
     search, own = check.search, check.windows({})
     free, found, windows = np.flatnonzero(search.is_free).tolist(), list(own), search.from_floor(own)
     with contextlib.suppress(IntractableError):

@@ -19,7 +19,7 @@ _FEW_FACTORS = 16
 _MIN_MASK = 256
 
 
-class Values(NamedTuple):
+class LogValues(NamedTuple):
     """The log values of a factor graph: a scalar, and for each group a table of `(*shape, width)`.
 
     A NaN or +inf behind a guard counts only in a state that is otherwise possible. It is `marked`, and stands
@@ -173,7 +173,7 @@ class GraphBuilder:
         finally:
             self.variables = variables
 
-    def build(self) -> tuple[Variables, list[FactorGroup], Values]:
+    def build(self) -> tuple[Variables, list[FactorGroup], LogValues]:
         """The variables that count; the groups, in the order in which they were added; and their values."""
         pooled = [_pooled(pool) for pool in self._pools.values()]
         used = np.ones(len(self.variables), bool)
@@ -186,7 +186,7 @@ class GraphBuilder:
         with np.errstate(invalid="ignore"):
             guarded, marked = _unmarked(sum(self._constants[True], np.zeros((), self.dtype)), 0)
             constant = sum(self._constants[False], guarded)
-        values = Values(constant, marked, [t for t, _ in pairs], [m for _, m in pairs], self.met_infinity)
+        values = LogValues(constant, marked, [t for t, _ in pairs], [m for _, m in pairs], self.met_infinity)
         # Derivative rules keep tables, and so this builder, after the trace has ended.
         self._pools, self._constants, self.met_infinity, self._recording = {}, {}, None, False
         self.hides, self.definitions, self._defined = False, {}, {}

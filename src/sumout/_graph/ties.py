@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Shape, members, unique_rows
+from sumout._base.arrays import Shape
+from sumout._base.labels import members, unique_rows
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Variables
 

@@ -12,6 +12,13 @@ DEFAULT_BUDGET = 4 * 2**30
 _BYTES_PER_REFERENCE = 128
 
 
+def checked_budget(budget: float) -> int:
+    """A user's `memory_budget` as whole bytes. It may be infinite."""
+    if not isinstance(budget, int | float | np.number) or isinstance(budget, bool) or not budget > 0:
+        raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
+    return int(min(budget, 2**62))
+
+
 @dataclass(frozen=True)
 class Block:
     """One array of discrete variables, each with `size` states."""

@@ -14,7 +14,7 @@ from sumout._ir.primitives import CUSTOM_DERIVATIVES, ELEMENTWISE
 from sumout._ir.program import Program, Step, eagerly
 
 
-class Op(NamedTuple):
+class Elementwise(NamedTuple):
     """An element-wise function of arrays of one rank, in which axes of size 1 broadcast.
 
     `device` computes it with JAX, and `host`, if there is one, gives the same result with NumPy.
@@ -45,21 +45,21 @@ def _broadcasting(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-ADD = Op(np.add, lax.add)
-MULTIPLY = Op(np.multiply, lax.mul)
-DIVIDE = Op(np.divide, lax.div)
-NEGATE = Op(np.negative, lax.neg)
-MINIMUM = Op(np.minimum, lax.min)
-MAXIMUM = Op(np.maximum, lax.max)
-EQUAL = Op(np.equal, lax.eq)
-AND = Op(np.bitwise_and, lax.bitwise_and)
-NOT = Op(np.invert, lax.bitwise_not)
-SELECT = Op(_choose, _broadcasting(lax.select_n))
-STOP_GRADIENT = Op(np.asarray, lax.stop_gradient)
+ADD = Elementwise(np.add, lax.add)
+MULTIPLY = Elementwise(np.multiply, lax.mul)
+DIVIDE = Elementwise(np.divide, lax.div)
+NEGATE = Elementwise(np.negative, lax.neg)
+MINIMUM = Elementwise(np.minimum, lax.min)
+MAXIMUM = Elementwise(np.maximum, lax.max)
+EQUAL = Elementwise(np.equal, lax.eq)
+AND = Elementwise(np.bitwise_and, lax.bitwise_and)
+NOT = Elementwise(np.invert, lax.bitwise_not)
+SELECT = Elementwise(_choose, _broadcasting(lax.select_n))
+STOP_GRADIENT = Elementwise(np.asarray, lax.stop_gradient)
 
 
-def cast_to(dtype: Any) -> Op:
-    return Op(lambda x: x.astype(dtype), lambda x: lax.convert_element_type(x, dtype))
+def cast_to(dtype: Any) -> Elementwise:
+    return Elementwise(lambda x: x.astype(dtype), lambda x: lax.convert_element_type(x, dtype))
 
 
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -92,13 +92,15 @@ def _host(step: Step) -> Callable[..., Any] | None:
     return lambda *values: np.asarray(function(*values)).astype(result, copy=False)
 
 
-def op_of(step: Step) -> Op:
+def op_of(step: Step) -> Elementwise:
     def device(*values: Any) -> Any:
         return step.bind(*values)[0]
 
     if step.name == "convert_element_type" and not dtypes.is_key(step.result_types[0].dtype):
-        return Op(_host(step), cast_to(step.result_types[0].dtype).device)
-    return Op(_host(step), _broadcasting(device) if step.name in ("select_n", "clamp", "add_any") else device)
+        return Elementwise(_host(step), cast_to(step.result_types[0].dtype).device)
+    return Elementwise(
+        _host(step), _broadcasting(device) if step.name in ("select_n", "clamp", "add_any") else device
+    )
 
 
 def is_elementwise(program: Program) -> bool:

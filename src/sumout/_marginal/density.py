@@ -16,6 +16,7 @@ from sumout._base.paths import argument_paths
 from sumout._execute.choose import check_choice
 from sumout._execute.xla.sharding import automatic, placed_by_xla
 from sumout._graph.support import Support, read_support
+from sumout._graph.variables import checked_budget
 from sumout._ir.program import Program, flatten
 from sumout._marginal.analysis import Analysis
 from sumout._marginal.arguments import Arguments, split_arguments
@@ -45,10 +46,8 @@ class Density:
     ) -> None:
         if not callable(logp):
             raise TypeError(f"The log density must be a function `logp(z, *args)`, not {logp!r:.60}.")
-        if not isinstance(budget, int | float | np.number) or isinstance(budget, bool) or not budget > 0:
-            raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
         self.logp, self.support = logp, read_support(support, _first_parameter(logp))
-        self.budget, self.pointwise = int(min(budget, 2**62)), pointwise
+        self.budget, self.pointwise = checked_budget(budget), pointwise
         self.mesh, self.executor = automatic(mesh), executor
         check_choice(executor, self.mesh)
         self._analyses, self._batches = Cache[Analysis](), Cache[Batches]()

@@ -14,7 +14,9 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr
 
 from sumout import dtypes
-from sumout._base.arrays import concatenate, ranks, take, unique_rows
+from sumout._base.arrays import concatenate
+from sumout._base.indexing import take
+from sumout._base.labels import ranks, unique_rows
 from sumout._discover.discover import every_state
 from sumout._discover.interpret import Interpreter
 from sumout._discover.means import means
@@ -25,7 +27,7 @@ from sumout._graph.support import Support
 from sumout._ir.closure import detach
 from sumout._ir.compare import same_program
 from sumout._ir.program import flatten, trace
-from sumout._marginal.graphs import Clamped, Graph, neutral, own_columns
+from sumout._marginal.graphs import Clamped, EvaluatedGraph, neutral, own_columns
 from sumout._marginal.traced import Traced
 from sumout._plan.tree import elimination_tree
 from sumout.errors import IntractableError
@@ -89,7 +91,7 @@ def tilted(traced: Traced, statistic: Statistic, dtype: np.dtype) -> tuple[Trace
 
 
 def mean_of(
-    statistic: Statistic, closed_over: Sequence[Array], lows: Sequence[int], graph: Graph
+    statistic: Statistic, closed_over: Sequence[Array], lows: Sequence[int], graph: EvaluatedGraph
 ) -> tuple[Array, list[Array]]:
     """log Z, and the mean of each result. Hidden variables are the last resort for a wide function."""
     program = flatten(statistic.jaxpr)
@@ -109,7 +111,9 @@ def mean_of(
         raise
 
 
-def _marginals(graph: Graph, builder: GraphBuilder, scopes: list[np.ndarray]) -> tuple[Array, list[Array]]:
+def _marginals(
+    graph: EvaluatedGraph, builder: GraphBuilder, scopes: list[np.ndarray]
+) -> tuple[Array, list[Array]]:
     """log Z, and the joint probabilities of each array of scopes. Each distinct scope is asked once."""
     by_shape: dict[tuple[int, ...], list[int]] = {}
     for i, rows in enumerate(scopes):
@@ -133,7 +137,7 @@ def _marginals(graph: Graph, builder: GraphBuilder, scopes: list[np.ndarray]) ->
     return total + values.constant, results  # The constant is NaN if a shortcut failed.
 
 
-def _of_probes(graph: Graph, probes: Sequence[FactorGroup]) -> tuple[Array, Sequence[Array]]:
+def _of_probes(graph: EvaluatedGraph, probes: Sequence[FactorGroup]) -> tuple[Array, Sequence[Array]]:
     """By one sweep with the probes as factors; or by many, if those would tie too much together."""
     sweeps = sum(len(unique_rows(x.scopes[:, :-1])[0]) * math.prod(x.shape[:-1]) for x in probes)
     by_turns = max(sweeps * graph.tree.work, _SMALL_WORK)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sumout._base.arrays import take, unique_rows
+from sumout._base.indexing import take
+from sumout._base.labels import unique_rows
 from sumout._base.semiring import finite_max
 from sumout._execute.xla.messages import messages
-from sumout._marginal.graphs import Graph, neutral, own_columns, with_switches
+from sumout._marginal.graphs import EvaluatedGraph, neutral, own_columns, with_switches
 from sumout._plan.times import Question, plan_slices
 from sumout._plan.tree import elimination_tree
 
@@ -21,7 +22,9 @@ class Filter:
     A question is given the factors of its own time and earlier. `total` is the whole graph's log Z.
     """
 
-    def __init__(self, graph: Graph, times: Sequence[np.ndarray], questions: Sequence[Question]) -> None:
+    def __init__(
+        self, graph: EvaluatedGraph, times: Sequence[np.ndarray], questions: Sequence[Question]
+    ) -> None:
         self._graph, slices = graph, plan_slices(graph.tree, times, questions)
         self.total, sent = messages(slices.tree, graph.dtype, graph.tables)
         self._variables, groups, self._scopes = slices.unrolled()

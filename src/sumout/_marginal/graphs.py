@@ -15,7 +15,7 @@ from sumout._plan.tree import EliminationTree
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class EvaluatedGraph:
     """The log `tables` of the tree's groups, and a function that makes an executor for any tree."""
 
     tree: EliminationTree
@@ -23,7 +23,7 @@ class Graph:
     dtype: np.dtype
     executor_for: Callable[[EliminationTree], Executor]
 
-    def centred(self) -> "Graph":
+    def centred(self) -> "EvaluatedGraph":
         """With each factor's highest value at zero, so that large constants do not cancel in the answer."""
         return replace(self, tables=[x - finite_max(x, tuple(range(x.ndim - 1))) for x in self.tables])
 
@@ -31,7 +31,7 @@ class Graph:
 class Clamped:
     """The graph with some variables held at given states. Its `executor` takes what `tables` gives."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: EvaluatedGraph) -> None:
         self._graph, variables = graph, graph.tree.variables
         self._units = [
             own_columns(np.arange(*variables.starts[i : i + 2], dtype=np.int32)[:, None], variables)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sumout._base.arrays import ranks, unique_rows
+from sumout._base.labels import ranks, unique_rows
 from sumout._execute.protocol import Executor
 from sumout._graph.support import Discrete
 from sumout._graph.variables import DEFAULT_BUDGET
@@ -35,7 +35,7 @@ _WIDE_TABLE = 2**12  # entries
 
 
 class LeaveGroupsOut:
-    """`logp(z, *args)` gives `(rest, pointwise)`, as for `LeaveOneOut`.
+    """`logp(z, *args)` gives `(rest, pointwise)`, as for `LeaveOneOutScores`.
 
     `labels` is a pytree like `pointwise`, of each observation's group, from 0 to `count - 1`. A call gives
     log p(the group's observations | the others), of shape `(count,)`.

@@ -9,7 +9,7 @@ from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
 
 
-class LeaveOneOut:
+class LeaveOneOutScores:
     """`logp(z, *args)` gives `(rest, pointwise)`: a scalar, and a pytree of observations' log densities.
 
     The joint is the sum of them all. A call gives a pytree like `pointwise`, of log p(y_i | the others).

@@ -18,13 +18,13 @@ from jax import Array, lax
 from sumout import dtypes
 from sumout._base.semiring import finite_or_zero
 from sumout._discover.discover import Observed
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 from sumout._graph.readout import read_states
 from sumout._marginal.analysis import Analysis
 from sumout._marginal.expectation import Statistic, mean_of, tilted
 from sumout._marginal.filtering import Filter
 from sumout._marginal.gradient import with_limits
-from sumout._marginal.graphs import Graph, log_mean
+from sumout._marginal.graphs import EvaluatedGraph, log_mean
 from sumout._marginal.summations import Summation
 from sumout._marginal.top_k import likeliest
 from sumout._marginal.totals import with_constant
@@ -163,13 +163,15 @@ def met_infinity(analysis: Analysis, parameters: Sequence[Array]) -> Array:
     return jnp.asarray(analysis.values_only.evaluate(parameters)[0].met_infinity)
 
 
-def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Graph, Values]:
+def graph_of(analysis: Analysis, parameters: Sequence[Array]) -> tuple[EvaluatedGraph, LogValues]:
     tables, executor = analysis.whole
     values = tables.evaluate(parameters)[0]
-    return Graph(executor.tree, values.tables, analysis.dtype, analysis.executor_for), values
+    return EvaluatedGraph(executor.tree, values.tables, analysis.dtype, analysis.executor_for), values
 
 
-def if_posterior[T](analysis: Analysis, values: Values, total: Array | float, answer: T) -> tuple[Array, T]:
+def if_posterior[T](
+    analysis: Analysis, values: LogValues, total: Array | float, answer: T
+) -> tuple[Array, T]:
     """From the tables' log total, or one that is off by a finite number: the answer, or else NaN."""
     total = with_constant(analysis.whole.executor, values, total)
     return total, jax.tree.map(lambda x: jnp.where(jnp.isfinite(total), x, np.nan), answer)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sumout._base.arrays import take
+from sumout._base.indexing import take
 from sumout._base.semiring import finite_or_zero
 from sumout._discover.discover import Observed
 from sumout._execute.xla.messages import messages
@@ -23,7 +23,7 @@ from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density
 from sumout._marginal.explain import Explanation
 from sumout._marginal.filtering import Filter
-from sumout._marginal.graphs import Graph, log_mean
+from sumout._marginal.graphs import EvaluatedGraph, log_mean
 from sumout._plan.times import Question, homes, in_order_of, latest_below, message_groups, with_hidden
 from sumout._plan.tree import elimination_tree
 from sumout.errors import SumoutError
@@ -83,7 +83,7 @@ class SoFar:
     def explain(self, /, *args: Any) -> Explanation:
         return self._density.explain(args, {})
 
-    def _asking(self, answer: Callable[[Analysis, Graph, list[Array]], Any]) -> Callable[..., Any]:
+    def _asking(self, answer: Callable[[Analysis, EvaluatedGraph, list[Array]], Any]) -> Callable[..., Any]:
         def query(analysis: Analysis, parameters: Sequence[Array]) -> tuple[Array, Any]:
             analysis = analysis.as_written
             (graph, values), (tables, executor) = queries.graph_of(analysis, parameters), analysis.whole
@@ -92,7 +92,9 @@ class SoFar:
 
         return lambda *args: self._density.ask(query, args, {})[1]
 
-    def _marginals(self, names: Sequence[str], analysis: Analysis, graph: Graph, _: Any) -> dict[str, Array]:
+    def _marginals(
+        self, names: Sequence[str], analysis: Analysis, graph: EvaluatedGraph, _: Any
+    ) -> dict[str, Array]:
         variables, steps, asked = graph.tree.variables, self._steps_of_variables(graph), {}
         for i, name in enumerate(self._arrays):
             ids = np.arange(*variables.starts[i : i + 2])
@@ -106,7 +108,7 @@ class SoFar:
         return {name: found[name] for name in names}
 
     def _scores(
-        self, names: Sequence[str], analysis: Analysis, graph: Graph, alone: list[Array]
+        self, names: Sequence[str], analysis: Analysis, graph: EvaluatedGraph, alone: list[Array]
     ) -> dict[str, Array]:
         slices, observed, tables = self._ahead(names, analysis, graph)
         scores = [*map(log_mean, tables, slices.log_marginals() if slices else []), *alone]
@@ -118,7 +120,7 @@ class SoFar:
         labels: Mapping[str, np.ndarray],
         count: int,
         analysis: Analysis,
-        graph: Graph,
+        graph: EvaluatedGraph,
         alone: list[Array],
     ) -> Array:
         def labels_of(x: Observed) -> np.ndarray:
@@ -135,7 +137,7 @@ class SoFar:
         return results
 
     def _ahead(
-        self, names: Sequence[str], analysis: Analysis, graph: Graph
+        self, names: Sequence[str], analysis: Analysis, graph: EvaluatedGraph
     ) -> tuple[Filter | None, list[Observed], list[Array]]:
         """A filter that asks about these terms' factors just before they count; those; their tables."""
         times = self._times(analysis, graph)
@@ -150,7 +152,7 @@ class SoFar:
             [take(graph.tables[i], groups[i].columns) for i in wanted],
         )
 
-    def _steps_of_variables(self, graph: Graph) -> np.ndarray:
+    def _steps_of_variables(self, graph: EvaluatedGraph) -> np.ndarray:
         variables = graph.tree.variables
         steps = np.full(len(variables), _NEVER)
         for i, name in enumerate(self._arrays):
@@ -158,7 +160,7 @@ class SoFar:
                 steps[slice(*variables.starts[i : i + 2])] = self._steps[name].ravel()
         return steps
 
-    def _times(self, analysis: Analysis, graph: Graph) -> list[np.ndarray]:
+    def _times(self, analysis: Analysis, graph: EvaluatedGraph) -> list[np.ndarray]:
         """Of the factors of the first groups, which are the evidence."""
         groups, steps = graph.tree.groups, self._steps_of_variables(graph)
         terms = [self._evidence[self._terms[x.array]] for x in analysis.coupled]
@@ -207,7 +209,7 @@ def _first_read(count: int, factors: Sequence[tuple[Any, np.ndarray]]) -> np.nda
     return first
 
 
-def _filter(graph: Graph, times: list[np.ndarray], questions: Sequence[Question]) -> Filter:
+def _filter(graph: EvaluatedGraph, times: list[np.ndarray], questions: Sequence[Question]) -> Filter:
     """The groups after those with `times` are the prior."""
     variables, groups, count = graph.tree.variables, graph.tree.groups, len(times)
     needed = _first_read(
@@ -219,7 +221,7 @@ def _filter(graph: Graph, times: list[np.ndarray], questions: Sequence[Question]
     return Filter(replace(graph, tree=elimination_tree(variables, every), tables=tables), when, questions)
 
 
-def _conditionals(prior: Graph, needed: np.ndarray) -> list[tuple[FactorGroup, Array, np.ndarray]]:
+def _conditionals(prior: EvaluatedGraph, needed: np.ndarray) -> list[tuple[FactorGroup, Array, np.ndarray]]:
     """Factors with the same product, and their times. Those after any time sum to one over the variables
     that are not `needed` by then: each node gives up its message to its parent.
     """

@@ -17,13 +17,13 @@ from jax import Array, lax
 
 from sumout._execute.xla.messages import messages
 from sumout._graph.factors import FactorGroup
-from sumout._marginal.graphs import Clamped, Graph
+from sumout._marginal.graphs import Clamped, EvaluatedGraph
 from sumout._plan.times import message_groups
 from sumout._plan.tree import EliminationTree
 from sumout.errors import IntractableError
 
 
-def likeliest(graph: Graph, k: int) -> tuple[Array, Array]:
+def likeliest(graph: EvaluatedGraph, k: int) -> tuple[Array, Array]:
     """States of (k, variables), from 0 up, and their log values; minus infinity past the last possible."""
     variables = graph.tree.variables
     if not variables.fits(k * (int(variables.sizes.sum()) + sum(len(x.scopes) for x in graph.tree.groups))):
@@ -42,7 +42,7 @@ def likeliest(graph: Graph, k: int) -> tuple[Array, Array]:
     return states[order], best + gaps[order]
 
 
-def _search(graph: Graph, k: int) -> tuple[Array, Array]:
+def _search(graph: EvaluatedGraph, k: int) -> tuple[Array, Array]:
     """The states, and whether each is a possible one."""
     tree, clamped, count = graph.tree, Clamped(graph), len(graph.tree.variables)
     if not count:

@@ -6,10 +6,10 @@ from jax import Array, lax
 
 from sumout._base.batching import all_in_batch
 from sumout._execute.protocol import Executor
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 
 
-def with_constant(executor: Executor, values: Values, total: Array | float) -> Array:
+def with_constant(executor: Executor, values: LogValues, total: Array | float) -> Array:
     """The tables' log total plus the constant; NaN if an otherwise possible state has a guarded NaN."""
     total, flags = total + values.constant, []
     if values.constant_marked is not None:
@@ -19,7 +19,7 @@ def with_constant(executor: Executor, values: Values, total: Array | float) -> A
     return total * jnp.where(flags[0] | flags[-1], np.nan, 1).astype(total.dtype) if flags else total
 
 
-def _reaches_marked(executor: Executor, values: Values) -> Array:
+def _reaches_marked(executor: Executor, values: LogValues) -> Array:
     """Whether a joint state that no table rules out includes a marked entry."""
     marked = [False if flags is None else flags for flags in values.marked]
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from sumout._base.arrays import Array, numbered
+from sumout._base.arrays import Array
+from sumout._base.labels import numbered
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._ir.primitives import CUSTOM_DERIVATIVES, POLE_AT_ZERO, REARRANGING, SMOOTH

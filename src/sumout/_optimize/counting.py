@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import numbered
+from sumout._base.labels import numbered
 
 # In the time that gathers an entry and scatters its derivative: the counts that a product reads, and the
 # multiplications that it does.

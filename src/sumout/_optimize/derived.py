@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, broadcast, concatenate, shrink, take
-from sumout._graph.builder import Values
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, shrink
+from sumout._base.indexing import take
+from sumout._graph.builder import LogValues
 from sumout._optimize.sums import counted_sum, log_sum
 
 type Reduce = Callable[[Array], Array]
@@ -30,7 +31,7 @@ class Columns(NamedTuple):
         return take(concatenate(flat, 1), starts[which] + self.columns)
 
 
-class SummedOut(NamedTuple):
+class SummedTable(NamedTuple):
     """A table with columns of this `shape`, whose entries are sums of products of the `factors`.
 
     For each factor, `entries` has the one that it gives to each term of each sum, with the terms first;
@@ -69,17 +70,17 @@ class AddedUp(NamedTuple):
         return counted_sum(self.terms.read(tables), self.counts).reshape(*self.shape, -1)
 
 
-type Derived = SummedOut | AddedUp
+type Derived = SummedTable | AddedUp
 
 
-def with_derived(values: Values, kept: Sequence[int], derived: Sequence[Derived]) -> Values:
+def with_derived(values: LogValues, kept: Sequence[int], derived: Sequence[Derived]) -> LogValues:
     """The `kept` tables, and then the new ones."""
     tables = [*(values.tables[i] for i in kept), *(x.compute(values.tables, log_sum) for x in derived)]
     marked = [*(values.marked[i] for i in kept), *(_marked(values, x) for x in derived)]
     return values._replace(tables=tables, marked=marked)
 
 
-def _marked(values: Values, table: Derived) -> Array | None:
+def _marked(values: LogValues, table: Derived) -> Array | None:
     """Where a term that no factor rules out has a marked entry."""
     if all(values.marked[i] is None for i in np.unique(table.sources)):
         return None

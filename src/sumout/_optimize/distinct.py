@@ -15,17 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import (
-    Array,
-    Shape,
-    bits_of,
-    broadcast,
-    concatenate,
-    is_known,
-    numbered,
-    take,
-    usual_promotion,
-)
+from sumout._base.arrays import Array, Shape, bits_of, broadcast, concatenate, is_known, usual_promotion
+from sumout._base.indexing import take
+from sumout._base.labels import numbered
 from sumout._discover.interpret import on_data
 from sumout._discover.table import plain
 from sumout._ir import axes, rules

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sumout._base.arrays import Array
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 from sumout._ir.program import Program, trace
 from sumout._ir.repeats import without_repeats
 from sumout._optimize.derivatives import run_protected
@@ -18,7 +18,7 @@ from sumout._optimize.layout import laid_out_for_cpu
 class TableProgram(NamedTuple):
     """From the log density's traced arguments to the leaves of `structure`.
 
-    That is a pair: the factor graph's `Values`, and those of any observations that read no variable.
+    That is a pair: the factor graph's `LogValues`, and those of any observations that read no variable.
     """
 
     program: Program
@@ -28,7 +28,7 @@ class TableProgram(NamedTuple):
     def kinds(self) -> list[Any]:
         return [self.program.types[var] for var in self.program.inputs]
 
-    def outputs(self) -> Values:
+    def outputs(self) -> LogValues:
         """In place of each of the graph's values, its number in the program."""
         return self.structure.unflatten(self.program.outputs)[0]
 
@@ -36,7 +36,7 @@ class TableProgram(NamedTuple):
         """With the entries that no parameter changes kept out of derivatives."""
         return self._replace(program=trace(functools.partial(run_protected, self.program), self.kinds))
 
-    def evaluate(self, inputs: Sequence[Array]) -> tuple[Values, list[Array]]:
+    def evaluate(self, inputs: Sequence[Array]) -> tuple[LogValues, list[Array]]:
         values, alone = self.structure.unflatten(laid_out_for_cpu(self.program)(*inputs))
         return values._replace(tables=[jnp.asarray(table) for table in values.tables]), alone
 
@@ -45,12 +45,15 @@ class TableProgram(NamedTuple):
         outputs = self.outputs()
         return self.program.computing([outputs.constant, *outputs.tables])
 
-    def followed_by(self, change: Callable[[Values], Values]) -> "TableProgram":
+    def followed_by(self, change: Callable[[LogValues], LogValues]) -> "TableProgram":
         """The program whose values are what `change` makes of these."""
         return self.rebuilt(self.outputs(), [], lambda values, _: change(values))
 
     def rebuilt(
-        self, kept: Values, sources: Sequence[int], complete: Callable[[Values, Mapping[int, Array]], Values]
+        self,
+        kept: LogValues,
+        sources: Sequence[int],
+        complete: Callable[[LogValues, Mapping[int, Array]], LogValues],
     ) -> "TableProgram":
         """The program that computes only the `kept` outputs and the `sources`, and the rest from those.
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import members, numbered, ranks
+from sumout._base.labels import members, numbered, ranks
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import ragged_arange
+from sumout._base.labels import ragged_arange
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._plan import greedy

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sumout._base.arrays import numbered
+from sumout._base.labels import numbered
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._optimize.counting import count_matrix, distinct_rows, product_cost

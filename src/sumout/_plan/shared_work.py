@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Shape, members, numbered, ragged_arange, unique_rows
+from sumout._base.arrays import Shape
+from sumout._base.labels import members, numbered, ragged_arange, unique_rows
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Variables
-from sumout._optimize.derived import Columns, SummedOut
+from sumout._optimize.derived import Columns, SummedTable
 from sumout._plan.replacement import MIN_SAVING, Replacement, form_of
 
 # A variable with more factors than this is left to the executor.
@@ -73,7 +74,7 @@ def shared_work(variables: Variables, groups: Sequence[FactorGroup]) -> list[Rep
             read = [Columns(source[own], column[own]) for own in factors[first].T]
             found.append(
                 Replacement(
-                    factors.ravel(), group, SummedOut(read, entries, group.stored_shape), scopes[:, 0]
+                    factors.ravel(), group, SummedTable(read, entries, group.stored_shape), scopes[:, 0]
                 )
             )
             is_taken[factors] = True

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import members, unique_rows
+from sumout._base.labels import members, unique_rows
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._graph.variables import Variables
 from sumout._plan.terms import Terms, find_terms

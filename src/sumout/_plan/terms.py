@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sumout._base.arrays import numbered, ragged_arange
+from sumout._base.labels import numbered, ragged_arange
 from sumout._graph.factors import Pattern
 
 # A running sum costs about this many terms for each entry of the inner table.

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import members, ragged_arange, unique_rows
+from sumout._base.labels import members, ragged_arange, unique_rows
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Block, Variables
 from sumout._plan import greedy
@@ -100,7 +100,7 @@ def in_order_of(times: np.ndarray, best: EliminationTree) -> EliminationTree:
     return best
 
 
-class Source(NamedTuple):
+class TimedGroup(NamedTuple):
     """A group of factors or messages, each of which is in the slices from `first` to before `last`.
 
     With `restarts`, each stands for the product of its run so far, and the flags show where a run starts.
@@ -121,7 +121,7 @@ class Slices:
     """The `sources` are the tree's groups and then its `message_groups`. `asked` has questions' slices."""
 
     tree: EliminationTree
-    sources: list[Source]
+    sources: list[TimedGroup]
     questions: Sequence[Question]
     asked: list[np.ndarray]
 
@@ -203,11 +203,11 @@ def _slices(
     ]:
         home = homes(tree, group)
         first, last = (np.searchsorted(keys, origin[home] + x) for x in (start, complete[home]))
-        sources.append(_accumulated(Source(group, first, last)))
+        sources.append(_accumulated(TimedGroup(group, first, last)))
     return Slices(tree, sources, questions, [np.searchsorted(keys, x) for x in asked])
 
 
-def _accumulated(source: Source) -> Source:
+def _accumulated(source: TimedGroup) -> TimedGroup:
     """Factors that pile up on the same variables, such as a label of all steps, become a running product."""
     group, count = source.group, len(source.first)
     if source.copies <= 2 * count:
@@ -217,5 +217,5 @@ def _accumulated(source: Source) -> Source:
     first, last, restarts = source.first[order], source.last[order], np.diff(which[order], prepend=-1) != 0
     last[:-1] = np.where(restarts[1:], last[:-1], first[1:])
     group = replace(group, scopes=group.scopes[order], columns=group.columns[order])
-    running = Source(group, first, last, restarts)
+    running = TimedGroup(group, first, last, restarts)
     return running if 2 * running.copies < source.copies else source

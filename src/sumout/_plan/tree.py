@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sumout._base.arrays import ragged_arange, tops
+from sumout._base.labels import ragged_arange, tops
 from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._plan.interaction import refusal

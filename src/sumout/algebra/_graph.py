@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
@@ -17,7 +16,7 @@ _LISTED_LINES = 60
 _MOST_BYTES = 16  # The most that `bytes_for` gives for one entry.
 
 
-class Node(Protocol):
+class TermLike(Protocol):
     """What this module reads of a `Term`."""
 
     sizes: Sizes
@@ -31,11 +30,11 @@ class Node(Protocol):
     def compute(self, *arrays: Array) -> Array: ...
     def show(self, operands: Sequence[str]) -> str: ...
     def show_sizes(self) -> str: ...
-    def _inputs(self) -> Sequence["Node"]: ...
+    def _inputs(self) -> Sequence["TermLike"]: ...
     def _rewritten(self) -> Any: ...
 
 
-def bottom_up[T: Node](
+def bottom_up[T: TermLike](
     roots: Iterable[T], edges: Callable[[T], Sequence[T]] = lambda term: term.operands
 ) -> dict[T, Sequence[T]]:
     """Every term that the roots reach, with its edges, each after the terms it points to."""
@@ -52,7 +51,7 @@ def bottom_up[T: Node](
     return done
 
 
-def value_of(root: Node, budget: int) -> Array:
+def value_of(root: TermLike, budget: int) -> Array:
     """The array, with axes in the order of the term's names. Nothing is allocated past the budget."""
     if root._value is not None:
         return root._value
@@ -62,8 +61,8 @@ def value_of(root: Node, budget: int) -> Array:
 
 
 @usual_promotion()
-def _values(order: dict[Node, Sequence[Node]]) -> dict[Node, Array]:
-    values: dict[Node, Array] = {}
+def _values(order: dict[TermLike, Sequence[TermLike]]) -> dict[TermLike, Array]:
+    values: dict[TermLike, Array] = {}
     trace = get_opaque_trace_state()
     for term, inputs in order.items():
         value = term._value
@@ -76,18 +75,18 @@ def _values(order: dict[Node, Sequence[Node]]) -> dict[Node, Array]:
     return values
 
 
-def require_tractable(root: Node, budget: int) -> None:
+def require_tractable(root: TermLike, budget: int) -> None:
     require_within_budget(bottom_up([root], _needs), budget)
 
 
-def _needs(term: Node) -> Sequence[Node]:
+def _needs(term: TermLike) -> Sequence[TermLike]:
     if term._value is not None:
         return ()
     rewrite = term._rewritten()
     return term._inputs() if rewrite is None else (rewrite.term,)
 
 
-def _computed(term: Node, inputs: Sequence[Node], arrays: Sequence[Array]) -> Array:
+def _computed(term: TermLike, inputs: Sequence[TermLike], arrays: Sequence[Array]) -> Array:
     if term._rewritten() is not None:
         return align(arrays[0], inputs[0].names, term.names)
     value = term.compute(*arrays)
@@ -96,18 +95,12 @@ def _computed(term: Node, inputs: Sequence[Node], arrays: Sequence[Array]) -> Ar
     return value
 
 
-def checked_budget(budget: float) -> int:
-    if not isinstance(budget, int | float | np.number) or not budget >= 1:
-        raise ValueError(f"`memory_budget` must be a positive number of bytes, not {budget!r}.")
-    return int(min(budget, 2**62))
-
-
 def bytes_for(entries: int) -> int:
     """Every entry is held twice: as a value and as its adjoint."""
     return 2 * dtypes.default_float().itemsize * entries
 
 
-def require_within_budget(order: dict[Node, Sequence[Node]], budget: int) -> None:
+def require_within_budget(order: dict[TermLike, Sequence[TermLike]], budget: int) -> None:
     """A term that is no larger than an array which already exists is always allowed."""
     large = [term for term in order if term._value is None and term.entries * _MOST_BYTES > budget]
     existing = max((term.entries for term in order if term._value is not None), default=0) if large else 0
@@ -121,14 +114,14 @@ def require_within_budget(order: dict[Node, Sequence[Node]], budget: int) -> Non
             )
 
 
-def nested(term: Node, depth: int = 2) -> str:
+def nested(term: TermLike, depth: int = 2) -> str:
     """One line, with the terms below `depth` cut short."""
     if depth == 0 and term.operands:
         return f"<{term.show_sizes()}>"
     return term.show([nested(operand, depth - 1) for operand in term.operands])
 
 
-def listing(root: Node) -> str:
+def listing(root: TermLike) -> str:
     """One numbered line for each term, the root last."""
     if not root.operands:
         return root.show(())

@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from sumout import dtypes
-from sumout._base.arrays import Array, take
+from sumout._base.arrays import Array
 from sumout._base.batching import all_in_batch
+from sumout._base.indexing import take
 from sumout.algebra._names import Layout, Sizes, align, lay_out, layout, merge_sizes, require_known
 from sumout.algebra._pointwise import in_integers
 from sumout.algebra._term import BUILDERS, Tensor, Term, is_concrete

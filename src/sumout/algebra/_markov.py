@@ -22,7 +22,7 @@ from sumout.algebra._term import Op, Tensor, Term, as_term, derived, joint_sizes
 from sumout.errors import AxisError
 
 
-class Steps(NamedTuple):
+class ChainAxes(NamedTuple):
     """The names of a chain's axes: time, and the state's variables before and after a step."""
 
     time: str
@@ -56,7 +56,7 @@ class Chain(Term):
     """
 
     def __init__(
-        self, ring: Ring, trans: Term, steps: Steps, start: Term | None = None, end: Term | None = None
+        self, ring: Ring, trans: Term, steps: ChainAxes, start: Term | None = None, end: Term | None = None
     ) -> None:
         self.ring, self.steps, self.has_start, self.has_end = ring, steps, start is not None, end is not None
         operands = [term for term in (trans, start, end) if term is not None]
@@ -266,7 +266,7 @@ def markov_product(sum_op: Op, prod_op: Op, trans: Term, time: str, step: Mappin
     if not step:
         return trans.reduce(prod_op, time)
     shape = ChainShape(trans.sizes[time], tuple(trans.sizes[name] for name in step))
-    return Chain(ring, trans, Steps(time, tuple(step), tuple(step.values()), shape))
+    return Chain(ring, trans, ChainAxes(time, tuple(step), tuple(step.values()), shape))
 
 
 def attach_ends(ring: Ring, factors: list[Term], over: list[str]) -> tuple[list[Term], list[str], list[Term]]:

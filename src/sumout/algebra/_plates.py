@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sumout._base.text import format_bytes
-from sumout._graph.variables import DEFAULT_BUDGET
-from sumout.algebra._graph import bytes_for, checked_budget, require_tractable
+from sumout._graph.variables import DEFAULT_BUDGET, checked_budget
+from sumout.algebra._graph import bytes_for, require_tractable
 from sumout.algebra._indexing import Substitution
 from sumout.algebra._names import Fresh, Names, abridged, as_names, listed, require_known
 from sumout.algebra._pointwise import combine_all

@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from sumout import dtypes
 from sumout._base.arrays import Array
-from sumout._graph.variables import DEFAULT_BUDGET
+from sumout._graph.variables import DEFAULT_BUDGET, checked_budget
 from sumout.algebra import _graph
 from sumout.algebra._monoids import Monoid, widen
 from sumout.algebra._names import Names, Sizes, abridged, align, as_names, listed, merge_sizes, require_known
@@ -142,7 +142,7 @@ class Term:
                 f"To evaluate {self!r}, give each of its names once: {listed(self.names)}. "
                 f"Got {listed(names)}."
             )
-        values = align(_graph.value_of(self, _graph.checked_budget(memory_budget)), self.names, names)
+        values = align(_graph.value_of(self, checked_budget(memory_budget)), self.names, names)
         return values if isinstance(values, jax.Array) else jnp.asarray(values)
 
     def reduce(self, op: "Op", names: Names | None = None) -> "Term":

@@ -11,7 +11,7 @@ from numpyro.primitives import Messenger
 from sumout import dtypes
 from sumout._frontend.barren import find_barren
 from sumout._ir.intervals import Interval, intervals
-from sumout.numpyro._handlers import Call, Message, Visitor, is_reverse_scan, run_apart, zeros_for
+from sumout.numpyro._handlers import Message, ModelCall, Visitor, is_reverse_scan, run_apart, zeros_for
 from sumout.numpyro._mass import normalized
 from sumout.numpyro._tracing import TracedModel
 
@@ -71,7 +71,7 @@ def _intervals(traced: TracedModel) -> list[Interval]:
 
 
 def draw_barren(
-    call: Call, names: Collection[str], values: Mapping[str, Any], key: Array
+    call: ModelCall, names: Collection[str], values: Mapping[str, Any], key: Array
 ) -> dict[str, Array]:
     """A draw of these sites, given the `values` of all that they read."""
 

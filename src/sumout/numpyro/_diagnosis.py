@@ -12,7 +12,7 @@ from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import RANDOM_KEY
 
 
-class SummedOut(dist.Unit):
+class SumFactor(dist.Unit):
     """The sum as a factor. NumPyro validates a factor's value only after a failed start, to say why."""
 
     start: tuple[SummedModel, Mapping[str, Any]] | None = None  # the analysis and its inputs' values

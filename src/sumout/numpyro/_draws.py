@@ -18,12 +18,12 @@ from sumout._frontend.terms import Arrays
 from sumout._frontend.windows import covering
 from sumout.errors import SumoutError
 from sumout.numpyro._barren import TERM, draw_barren
-from sumout.numpyro._handlers import Call, FullData
+from sumout.numpyro._handlers import FullData, ModelCall
 from sumout.numpyro._model import MarginalModel
 from sumout.numpyro._tracing import RANDOM_KEY, Input, survey
 
 
-class Draws:
+class SiteDraws:
     """A model's analysis on the full data, and the draws of its inputs, with their leading axes as one.
 
     If `samples` is one point, it is repeated to the leading axes `shape`. The `needed` sites stay in the
@@ -42,7 +42,7 @@ class Draws:
     ) -> None:
         if not isinstance(samples, Mapping):
             raise TypeError(f"`samples` must be a dict such as `mcmc.get_samples()`, not {samples!r:.60}.")
-        self.call, inputs = survey(Call(FullData(model.model), args, kwargs))
+        self.call, inputs = survey(ModelCall(FullData(model.model), args, kwargs))
         names = model.summed_names(inputs)
         inputs = {name: own for name, own in inputs.items() if own.is_required or name in samples}
         self.summed, held = model.summed(self.call, inputs, needed)

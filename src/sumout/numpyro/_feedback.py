@@ -11,7 +11,7 @@ from jax import Array
 from sumout import dtypes
 from sumout._frontend.feedback import fed_by_copy, refuse_feedback
 from sumout._ir.program import Program, flatten
-from sumout.numpyro._handlers import Call, Message, Visitor, run_apart
+from sumout.numpyro._handlers import Message, ModelCall, Visitor, run_apart
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import RANDOM_KEY, numbered
 
@@ -19,7 +19,7 @@ _PROBED_STATES = 4
 
 
 def check_leave_one_out(
-    call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
+    call: ModelCall, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
 ) -> None:
     """An observation may feed a term through the result of its `sample`, its array, or a copy of that."""
     draw = {**draw, RANDOM_KEY: jax.random.key(0)}
@@ -47,7 +47,7 @@ class _Flow:
     """
 
     def __init__(
-        self, call: Call, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
+        self, call: ModelCall, summed: SummedModel, draw: Mapping[str, Any], observed: Sequence[str]
     ) -> None:
         def run(shifts: list[Array], z: dict[str, Array]) -> Any:
             values = jax.tree.map(jnp.asarray, {**draw, **z})

@@ -23,7 +23,7 @@ type Visit = Callable[[str, Message], Any]
 _running = threading.RLock()  # NumPyro has one stack of handlers for all threads
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """A model with its arguments."""
 
     model: Callable[..., Any]
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
 
-    def with_jax_arrays(self) -> "Call":
+    def with_jax_arrays(self) -> "ModelCall":
         def convert(x: Any) -> Any:
             return jnp.asarray(x) if isinstance(x, np.ndarray) and dtypes.is_numeric(x.dtype) else x
 
@@ -168,7 +168,7 @@ def plain_plates(but: Collection[str] = ()) -> Iterator[None]:
         yield
 
 
-def run_apart(call: Call, key: jax.Array, visitor: Visitor) -> dict[str, Message]:
+def run_apart(call: ModelCall, key: jax.Array, visitor: Visitor) -> dict[str, Message]:
     """The trace of a call that no outer handler sees."""
     try:
         with (

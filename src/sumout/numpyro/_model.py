@@ -16,8 +16,8 @@ from sumout._graph.variables import DEFAULT_BUDGET
 from sumout._marginal.explain import Explanation, warn_if_slow, with_left_out
 from sumout.errors import TracedStructureError
 from sumout.numpyro._context import Context
-from sumout.numpyro._diagnosis import SummedOut
-from sumout.numpyro._handlers import Call
+from sumout.numpyro._diagnosis import SumFactor
+from sumout.numpyro._handlers import ModelCall
 from sumout.numpyro._keywords import as_names
 from sumout.numpyro._outer import run_for_caller
 from sumout.numpyro._summed import Options, SummedModel
@@ -96,7 +96,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
         2
     """
     marginal = as_marginal(model)
-    call, inputs = survey(Call(marginal.model, args, kwargs))
+    call, inputs = survey(ModelCall(marginal.model, args, kwargs))
     summed, held = marginal.summed(call, inputs)
     values = held | {name: own.kind for name, own in inputs.items()}
     found = summed.from_shapes(summed.marginal.explain, {name: values[name] for name in summed.inputs})
@@ -140,7 +140,7 @@ class MarginalModel:
         return [name for name in discrete if name in wanted]
 
     def summed(
-        self, call: Call, inputs: Mapping[str, Input], needed: Collection[str] | None = ()
+        self, call: ModelCall, inputs: Mapping[str, Input], needed: Collection[str] | None = ()
     ) -> tuple[SummedModel, dict[str, Any]]:
         """The analysis of a call, and the values of the further inputs that the call holds."""
         names = self.summed_names(inputs)
@@ -155,7 +155,7 @@ class MarginalModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         context = Context()
-        call, inputs = survey(Call(context.applied_to(self.model), args, kwargs))
+        call, inputs = survey(ModelCall(context.applied_to(self.model), args, kwargs))
         if not self.summed_names(inputs):
             return self.model(*args, **kwargs)
         summed, held = self.summed(call, inputs)
@@ -178,7 +178,7 @@ class MarginalModel:
                 "place of passing them as arguments."
             )
             raise
-        factor = SummedOut(log_factor if summed.weight == 1 else summed.weight * log_factor)
+        factor = SumFactor(log_factor if summed.weight == 1 else summed.weight * log_factor)
         factor.start = summed, values
         name = f"{self.summed_names(inputs)[0]}_summed_out"
         numpyro.sample(name, factor, obs=factor.sample(None), infer={"is_auxiliary": True})

@@ -18,8 +18,8 @@ from sumout.errors import SumoutError
 from sumout.numpyro._context import Context
 from sumout.numpyro._distributions import interval, limits
 from sumout.numpyro._handlers import (
-    Call,
     Message,
+    ModelCall,
     Visitor,
     is_replayed,
     is_reverse_scan,
@@ -32,7 +32,7 @@ from sumout.numpyro._tracing import Input
 
 
 def run_for_caller(
-    call: Call, context: Context, summed: SummedModel, inputs: Mapping[str, Input]
+    call: ModelCall, context: Context, summed: SummedModel, inputs: Mapping[str, Input]
 ) -> dict[str, Any]:
     """The values that the caller's handlers give to the inputs, the summed sites aside."""
     context.check_sum(summed)

@@ -15,7 +15,7 @@ from sumout._frontend.posterior import AtEachDraw
 from sumout._frontend.supports import Supports
 from sumout._frontend.timeline import Timeline, filtered_at
 from sumout.errors import IntractableError
-from sumout.numpyro._draws import Draws
+from sumout.numpyro._draws import SiteDraws
 from sumout.numpyro._feedback import check_leave_one_out
 from sumout.numpyro._groups import groups_of, observed_named
 from sumout.numpyro._keywords import as_names, own_keyword
@@ -61,7 +61,7 @@ def recover(
         [1, 1]
     """
     key, shape = dtypes.require_key(key), None if num_samples is None else (operator.index(num_samples),)
-    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape, needed=())
+    draws = SiteDraws(as_marginal(model, support), samples, args, kwargs, progress_bar, shape, needed=())
     return draws.drawn(key)
 
 
@@ -88,7 +88,7 @@ def mode(
         >>> sumout.numpyro.mode(model, {"p": np.array([0.4, 0.6])}, progress_bar=False)["z"].tolist()
         [0, 1]
     """
-    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar)
+    draws = SiteDraws(as_marginal(model, support), samples, args, kwargs, progress_bar)
     return draws.with_states(draws.at_each().mode(), jax.random.key(0))
 
 
@@ -125,7 +125,7 @@ def marginals(
         [0.25, 0.5, 0.25]
     """
     names = as_names(own_keyword(model, kwargs, "var_names"))
-    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
+    draws = SiteDraws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
     return draws.shaped(draws.with_derived(at_each, shown).marginals(shown))
 
@@ -168,7 +168,7 @@ def filtered(
         [0.33, 1.0]
     """
     names = as_names(own_keyword(model, kwargs, "var_names"))
-    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
+    draws = SiteDraws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=names)
     at_each, shown = draws.at_each_of(names)
 
     def along(own: AtEachDraw) -> Timeline:
@@ -223,7 +223,7 @@ def log_likelihood(
     by, given_past = own_keyword(model, kwargs, "by"), own_keyword(model, kwargs, "given_past")
     if not isinstance(given_past, bool | np.bool_ | None):
         raise TypeError(f"`given_past` must be True, for the steps of the scan, not {given_past!r:.60}.")
-    draws = Draws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
+    draws = SiteDraws(as_marginal(model, support), samples, args, kwargs, progress_bar, needed=())
     summed, sites = draws.summed, draws.summed.traced.sites
     labels = grouped_by(by, var_names, functools.partial(observed_named, sites), lambda x: sites[x].plates)
     posterior = draws.at_each(observed := list(labels))

@@ -12,8 +12,8 @@ from numpyro.infer import MCMC, NUTS, init_to_uniform
 from sumout import dtypes
 from sumout._frontend.sampling import TRIAL, Named, sample_within_windows
 from sumout._frontend.supports import Supports
-from sumout.numpyro._draws import Draws
-from sumout.numpyro._handlers import Call, FullData
+from sumout.numpyro._draws import SiteDraws
+from sumout.numpyro._handlers import FullData, ModelCall
 from sumout.numpyro._model import MarginalModel, as_marginal
 from sumout.numpyro._tracing import survey
 
@@ -66,9 +66,9 @@ def sample(
             first = handlers.substitute(handlers.seed(marginal.model, key), substitute_fn=init_to_uniform)
             sites = handlers.trace(first).get_trace(*call.args, **call.kwargs)
         point = {name: sites[name]["value"] for name in required}
-        return Draws(marginal, point, args, kwargs, False, needed=()).parameters()
+        return SiteDraws(marginal, point, args, kwargs, False, needed=()).parameters()
 
-    def run(windows: Named, is_trial: bool) -> tuple[tuple[MCMC, Draws], Any]:
+    def run(windows: Named, is_trial: bool) -> tuple[tuple[MCMC, SiteDraws], Any]:
         settled = (
             MarginalModel(marginal.model, marginal.options._replace(windows=windows)) if windows else marginal
         )
@@ -82,12 +82,12 @@ def sample(
             progress_bar=progress_bar and not is_trial,
         )
         mcmc.run(for_sampler, *args, **kwargs)
-        draws = Draws(
+        draws = SiteDraws(
             settled, mcmc.get_samples(group_by_chain=True), args, kwargs, progress_bar, shape, needed=()
         )
         return (mcmc, draws), draws.parameters()
 
-    call, inputs = survey(Call(marginal.model, args, kwargs))
+    call, inputs = survey(ModelCall(marginal.model, args, kwargs))
     required = {name: own for name, own in inputs.items() if own.is_required}
     (mcmc, draws), _ = sample_within_windows(marginal.summed(call, required)[0], start, run)
     if divergences := int(mcmc.get_extra_fields()["diverging"].sum()):

@@ -13,12 +13,14 @@ from sumout._frontend.timeline import Timeline
 from sumout._marginal.so_far import Evidence
 from sumout.numpyro._barren import TERM
 from sumout.numpyro._first_steps import STEPS
-from sumout.numpyro._handlers import Call, Message, Visitor, run_apart
+from sumout.numpyro._handlers import Message, ModelCall, Visitor, run_apart
 from sumout.numpyro._summed import SummedModel
 from sumout.numpyro._tracing import TracedModel
 
 
-def timeline(call: Call, model: SummedModel, draws: AtEachDraw, observed: Sequence[str] = ()) -> Timeline:
+def timeline(
+    call: ModelCall, model: SummedModel, draws: AtEachDraw, observed: Sequence[str] = ()
+) -> Timeline:
     """Of the summed sites, the terms that read them, and those of the `observed` sites."""
     summed, traced, evidence, unread = draws.summed, model.traced, {}, []
     rows = _steps_of_rows(call, traced)
@@ -53,7 +55,7 @@ def _spread(steps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(along(steps, 0, len(shape)), shape)
 
 
-def _steps_of_rows(call: Call, traced: TracedModel) -> dict[str, np.ndarray]:
+def _steps_of_rows(call: ModelCall, traced: TracedModel) -> dict[str, np.ndarray]:
     """For each site of a scan, the step at which each of its rows arose."""
     found: dict[str, np.ndarray] = {}
 

@@ -20,8 +20,8 @@ from sumout._ir.program import Program, flatten
 from sumout._ir.source import current_origin, describe
 from sumout.numpyro._distributions import has_plain_bounds, is_zero_beyond_limits, limits, mask_of
 from sumout.numpyro._handlers import (
-    Call,
     Message,
+    ModelCall,
     Visitor,
     is_in_scan,
     is_replayed,
@@ -81,7 +81,7 @@ def numbered(tree: Any) -> Any:
     return jax.tree.map(lambda _: next(positions), tree)
 
 
-def survey(call: Call) -> tuple[Call, dict[str, Input]]:
+def survey(call: ModelCall) -> tuple[ModelCall, dict[str, Input]]:
     """The call in a form that can be traced, and its inputs in the model's order. Nothing is computed."""
     try:
         return call, _inputs(call)
@@ -92,7 +92,7 @@ def survey(call: Call) -> tuple[Call, dict[str, Input]]:
         raise
 
 
-def _inputs(call: Call) -> dict[str, Input]:
+def _inputs(call: ModelCall) -> dict[str, Input]:
     found: dict[str, Input] = {}
 
     def visit(name: str, msg: Message) -> Any:
@@ -158,7 +158,7 @@ class TracedModel:
         return jax.tree.unflatten(tree, self.program.keeping(wanted)(*inputs))
 
 
-def trace_model(call: Call, kinds: Mapping[str, Any]) -> tuple[TracedModel, dict[str, Any]]:
+def trace_model(call: ModelCall, kinds: Mapping[str, Any]) -> tuple[TracedModel, dict[str, Any]]:
     """The program with inputs of these kinds, and by name the further inputs: tracers that the call holds."""
     sites: dict[str, Site] = {}
 
@@ -206,7 +206,7 @@ def _fixed(seen: list[dict[str, Any]]) -> dict[str, Any]:
     return {side: first for side, first in seen[0].items() if is_fixed(side, first)}
 
 
-def _by_name(call: Call, tracers: list[Any], taken: Collection[str]) -> dict[str, Any]:
+def _by_name(call: ModelCall, tracers: list[Any], taken: Collection[str]) -> dict[str, Any]:
     leaves = jax.tree.leaves((tuple(call.args), dict(call.kwargs)))
     paths = dict(zip(map(id, leaves), argument_paths(call.model, call.args, call.kwargs), strict=True))
     found: dict[str, Any] = {}

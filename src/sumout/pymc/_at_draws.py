@@ -20,7 +20,7 @@ from sumout._frontend.posterior import AtEachDraw, Results
 from sumout._frontend.terms import Arrays, Settings
 from sumout._frontend.windows import covering
 from sumout.errors import SumoutError, TracedStructureError
-from sumout.pymc._draws import Draws, computed, generators_in, mismatch, other_labels
+from sumout.pymc._draws import TraceDraws, computed, generators_in, mismatch, other_labels
 from sumout.pymc._graphs import as_plain, listed, plain_graph, readers
 from sumout.pymc._joint import (
     Names,
@@ -33,7 +33,7 @@ from sumout.pymc._joint import (
 )
 from sumout.pymc._recorded import recorded_ranges
 from sumout.pymc._rows import require_rows
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 from sumout.pytensor import jaxify
 
 
@@ -59,7 +59,7 @@ def with_deterministics(
     if named is None:
         posterior = posterior_of(trace, model, None, **options)
         return posterior, list(posterior.summation.latents)
-    drawn = Draws(trace, model).posterior
+    drawn = TraceDraws(trace, model).posterior
     read = set(ancestors(named, blockers=model.basic_RVs))
     lacking = [rv for rv in discrete if rv.name not in drawn]
     is_all = not lacking and (sums_all or not set(named).isdisjoint(derived))
@@ -84,7 +84,7 @@ def posterior_of(
     `also` and `needed` are as for `read_joint`.
     """
     model = as_model(model)
-    draws, summed = Draws(trace, model), discrete_variables(model, names)
+    draws, summed = TraceDraws(trace, model), discrete_variables(model, names)
     if any(map(sum_in, model.potentials)) and (also or not summed):
         raise ValueError(
             "This is the marginal model. Pass the original one, with its discrete variables, as `model`."
@@ -100,7 +100,7 @@ def posterior_of(
             "The discrete variables of this model belong to a random minibatch, and so to no rows of the "
             "data. Build the model again with all the rows observed, and pass that one with the same trace."
         )
-    summation = Summation.of_current_data(joint)
+    summation = SummedJoint.of_current_data(joint)
     require_rows(summation)
     return Posterior(draws, summation, progressbar)
 
@@ -109,8 +109,8 @@ def posterior_of(
 class Posterior:
     """The summed variables at each of the draws."""
 
-    draws: Draws
-    summation: Summation
+    draws: TraceDraws
+    summation: SummedJoint
     progressbar: bool
 
     def drawn(self, random_seed: RandomState, names: Collection[str] | None = None) -> xr.Dataset:

@@ -21,7 +21,7 @@ _KEEPS_INTEGERS = (
 ) | (ps.Identity | ps.Second)
 
 
-class Values(enum.IntEnum):
+class ValueKind(enum.IntEnum):
     """What a variable can be once its parents are given, from the narrowest to the widest."""
 
     INTEGERS = enum.auto()
@@ -29,40 +29,40 @@ class Values(enum.IntEnum):
     CONTINUUM = enum.auto()
 
 
-def values_of(rv: Variable, parents: Collection[Variable]) -> Values:
+def values_of(rv: Variable, parents: Collection[Variable]) -> ValueKind:
     """The widest kind of values in the graph that draws `rv`, back to the model's other variables."""
     if not is_discrete(rv) and isinstance(rv.owner.op, DiracDeltaRV):
-        return Values.CONTINUUM  # It has no states to sum over.
-    widest, seen, pending = Values.INTEGERS, {rv}, [rv]
-    while pending and widest < Values.CONTINUUM:
+        return ValueKind.CONTINUUM  # It has no states to sum over.
+    widest, seen, pending = ValueKind.INTEGERS, {rv}, [rv]
+    while pending and widest < ValueKind.CONTINUUM:
         x = pending.pop()
         if not hasattr(x.type, "dtype") or is_discrete(x):
             continue
-        values, sources = (Values.POINTS, []) if x is not rv and x in parents else _made_from(x)
+        values, sources = (ValueKind.POINTS, []) if x is not rv and x in parents else _made_from(x)
         widest = max(widest, values)
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
     return widest
 
 
-def _made_from(x: Variable) -> tuple[Values, Sequence[Variable]]:
+def _made_from(x: Variable) -> tuple[ValueKind, Sequence[Variable]]:
     """For a floating variable: what it can be if its sources are integers, and those sources."""
     if x.owner is None:
         is_whole = (
             isinstance(x, Constant) and isinstance(x.data, np.ndarray) and (x.data == x.data.round()).all()
         )
-        return Values.INTEGERS if is_whole else Values.POINTS, []
+        return ValueKind.INTEGERS if is_whole else ValueKind.POINTS, []
     op, inputs = x.owner.op, x.owner.inputs
     if isinstance(op, TruncatedRV):
-        return Values.INTEGERS, [truncated_base(x.owner)]
+        return ValueKind.INTEGERS, [truncated_base(x.owner)]
     if isinstance(op, OpFromGraph):
-        return Values.INTEGERS, [op.fgraph.bind(inputs)[x.index]]
+        return ValueKind.INTEGERS, [op.fgraph.bind(inputs)[x.index]]
     if isinstance(op, Scan):
-        return Values.POINTS, [*inputs, *op.inner_outputs]
+        return ValueKind.POINTS, [*inputs, *op.inner_outputs]
     if any(isinstance(own.type, RandomType) for own in inputs):
-        return Values.CONTINUUM, []
+        return ValueKind.CONTINUUM, []
     if isinstance(scalar := getattr(op, "scalar_op", None), _ROUNDS):
-        return Values.INTEGERS, []
+        return ValueKind.INTEGERS, []
     if moved := inputs[1:] if isinstance(scalar, ps.Switch) else moved_inputs(x.owner):
-        return Values.INTEGERS, moved
-    return Values.INTEGERS if isinstance(scalar, _KEEPS_INTEGERS) else Values.POINTS, inputs
+        return ValueKind.INTEGERS, moved
+    return ValueKind.INTEGERS if isinstance(scalar, _KEEPS_INTEGERS) else ValueKind.POINTS, inputs

@@ -24,7 +24,7 @@ from sumout.pytensor import jaxify
 SAMPLE_DIMS = ("chain", "draw")
 
 
-class Draws:
+class TraceDraws:
     """The posterior of a trace. Arrays go in and out with one leading axis, for all chains together."""
 
     def __init__(self, trace: Any, model: pm.Model) -> None:

@@ -1,4 +1,4 @@
-"""A `Summation` as functions from NumPy to NumPy, for PyTensor's own backends."""
+"""A `SummedJoint` as functions from NumPy to NumPy, for PyTensor's own backends."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from sumout._marginal.unbounded.sums import Sums
 from sumout._marginal.unbounded.tails import Windows
 from sumout.pymc._fork import Remote, in_parent
 from sumout.pymc._graphs import listed
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 
 # Two programs that each wait for all the devices can hold half of them for ever.
 _using_mesh = threading.Lock()
@@ -85,7 +85,7 @@ class NonFiniteGradients:
             self.highest = np.append(value, point)
 
 
-def parameters_in(summation: Summation, flat: Any) -> list[Any]:
+def parameters_in(summation: SummedJoint, flat: Any) -> list[Any]:
     """The parameters of the sum, in their shapes and dtypes, from one vector."""
     parts = split(flat, summation.shapes)
     return [x.astype(dtype) for x, dtype in zip(parts, summation.dtypes, strict=True)]
@@ -94,7 +94,7 @@ def parameters_in(summation: Summation, flat: Any) -> list[Any]:
 class _Widening:
     """The value and gradient with unbounded variables, by the program that chose their windows."""
 
-    def __init__(self, summation: Summation) -> None:
+    def __init__(self, summation: SummedJoint) -> None:
         self._summation, self._density = summation, cast(UnboundedDensity, summation.marginal._density)
         self._active = tuple(i for i, dtype in enumerate(summation.dtypes) if dtypes.is_inexact(dtype))
         self._chosen: tuple[Sums, Windows] | None = None
@@ -119,7 +119,7 @@ class _Widening:
 class Evaluator(Remote):
     """The parameters travel as one float64 vector, which holds any discrete ones too."""
 
-    def __init__(self, summation: Summation) -> None:
+    def __init__(self, summation: SummedJoint) -> None:
         super().__init__()
         self.summation = summation
         mesh, self._widening = summation.joint.mesh, _Widening(summation) if summation.can_widen else None

@@ -10,7 +10,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from sumout._frontend.groups import Groups, labels_for, read_groups
-from sumout.pymc._draws import SAMPLE_DIMS, Draws
+from sumout.pymc._draws import SAMPLE_DIMS, TraceDraws
 from sumout.pymc._graphs import ON_HOST, as_plain, listed, shapes_of
 from sumout.pymc._joint import Names, variables_named
 
@@ -47,7 +47,7 @@ def on_grid(model: pm.Model, observed: Variable, shape: tuple[int, ...]) -> tupl
     return whole, is_observed
 
 
-def scores_dataset(draws: Draws, by: Sequence[Any], groups: Groups, scores: np.ndarray) -> xr.Dataset:
+def scores_dataset(draws: TraceDraws, by: Sequence[Any], groups: Groups, scores: np.ndarray) -> xr.Dataset:
     """The scores, of shape (draws, groups), along a dimension that is named after `by`."""
     model, labels = draws.model, groups.labels
     if dim := next((own for own in by if _is_dim(model, own)), None):

@@ -21,7 +21,7 @@ from sumout._frontend.supports import Supports, read_supports, with_families
 from sumout._frontend.terms import Settings
 from sumout.errors import SumoutError
 from sumout.pymc._barren import without_barren
-from sumout.pymc._discreteness import Values, values_of
+from sumout.pymc._discreteness import ValueKind, values_of
 from sumout.pymc._graphs import (
     as_plain,
     described,
@@ -111,7 +111,7 @@ def variables_named(model: pm.Model, names: Names, among: Sequence[Variable], ki
 
 def discrete_variables(model: pm.Model, names: Names | None = None) -> list[Variable]:
     parents = set(model.basic_RVs)
-    found = [rv for rv in model.free_RVs if values_of(rv, parents) < Values.CONTINUUM]
+    found = [rv for rv in model.free_RVs if values_of(rv, parents) < ValueKind.CONTINUUM]
     return found if names is None else variables_named(model, names, found, "a discrete, unobserved variable")
 
 
@@ -137,7 +137,7 @@ def _refuse_randomness(variable: Variable, term: Variable) -> None:
 def _require_integers(model: pm.Model, summed: Iterable[Variable]) -> None:
     parents = set(model.basic_RVs)
     for rv in summed:
-        if values_of(rv, parents) != Values.INTEGERS:
+        if values_of(rv, parents) != ValueKind.INTEGERS:
             raise SumoutError(
                 f"{described(rv)} is discrete, but its values need not be whole numbers, so it can be "
                 "neither summed out nor sampled by NUTS. Give it whole bounds, or draw an integer and "

@@ -18,7 +18,7 @@ from sumout.pymc._graphs import ON_HOST, as_plain, described, listed, readers
 from sumout.pymc._joint import Joint, Names, Supports, as_model, discrete_variables, read_joint, sum_in
 from sumout.pymc._op import Evaluators, Sum, register_backends
 from sumout.pymc._rows import require_rows
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 from sumout.pymc._unscored import Unscored, mark_summed_out
 
 
@@ -98,7 +98,7 @@ def explain(
     joint = read_joint(
         model, discrete_variables(model, var_names), support, Settings(memory_budget, mesh, executor)
     )
-    return Summation.of_current_data(joint).explain()
+    return SummedJoint.of_current_data(joint).explain()
 
 
 def marginal_model(model: pm.Model, evaluators: Evaluators) -> pm.Model:

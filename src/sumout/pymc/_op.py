@@ -21,7 +21,7 @@ from pytensor.xtensor.basic import XOp
 from sumout.pymc._evaluator import Evaluator, join, split
 from sumout.pymc._graphs import as_plain, has_dims, is_discrete, listed
 from sumout.pymc._joint import Joint, JointOp
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 from sumout.pytensor._registry import Conversion, plans
 from sumout.pytensor._trace import Call, NeedsHostError
 
@@ -43,7 +43,7 @@ class Evaluators:
         for evaluator in self._recent:
             if all(map(_is_same, evaluator.summation.data, data)):
                 return evaluator
-        evaluator = Evaluator(Summation(self.joint, data))
+        evaluator = Evaluator(SummedJoint(self.joint, data))
         self._recent = [evaluator, *self._recent][:_KEPT_DATA_SETS]
         return evaluator
 
@@ -95,7 +95,7 @@ class SummedOut(JointOp):
     def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
         raise NotImplementedError
 
-    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+    def in_jax(self, summation: SummedJoint, inputs: Sequence[Any]) -> list[Any]:
         raise NotImplementedError
 
     def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
@@ -117,7 +117,7 @@ class SummedOut(JointOp):
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False
 
-    def _of_continuous(self, summation: Summation, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def _of_continuous(self, summation: SummedJoint, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The sum as a JAX function of the continuous parameters, and their values."""
         # Under `jit` the discrete parameters are traced, so that their values do not key the analysis.
         total, parameters = jax.jit(summation.checked), list(inputs[: self.data.start])
@@ -148,7 +148,7 @@ class Sum(SummedOut):
     def on_host(self, evaluator: Evaluator, flat: np.ndarray, inputs: Sequence[Any]) -> list[Any]:
         return [evaluator.value_and_gradient(flat)[0]]  # A second program would cost more than it saves.
 
-    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+    def in_jax(self, summation: SummedJoint, inputs: Sequence[Any]) -> list[Any]:
         function, continuous = self._of_continuous(summation, inputs)
         return [function(continuous)]
 
@@ -165,7 +165,7 @@ class SumAndGradient(SummedOut):
         value, *derivatives = split(evaluator.value_and_gradient(flat), [(), *evaluator.summation.shapes])
         return [value, *(derivatives[i] for i in self.continuous)]
 
-    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+    def in_jax(self, summation: SummedJoint, inputs: Sequence[Any]) -> list[Any]:
         function, continuous = self._of_continuous(summation, inputs)
         value, derivatives = jax.value_and_grad(function)(continuous)
         return [value, *derivatives]
@@ -196,7 +196,7 @@ class HessianProduct(SummedOut):
         products = split(evaluator.curvature(flat, direction), shapes)
         return [products[i] for i in self.continuous]
 
-    def in_jax(self, summation: Summation, inputs: Sequence[Any]) -> list[Any]:
+    def in_jax(self, summation: SummedJoint, inputs: Sequence[Any]) -> list[Any]:
         function, continuous = self._of_continuous(summation, inputs)
         directions = [
             jnp.asarray(v, x.dtype) for v, x in zip(inputs[self.data.stop :], continuous, strict=True)

@@ -19,7 +19,7 @@ from sumout.pymc._joint import Names, Supports, as_model
 from sumout.pymc._timeline import require_dim, timeline, warn_of_held
 
 
-class Options(TypedDict, total=False):
+class QueryOptions(TypedDict, total=False):
     support: Supports | None
     memory_budget: float
     mesh: Mesh | None
@@ -33,7 +33,7 @@ def recover(
     random_seed: RandomState = None,
     *,
     var_names: Names | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[QueryOptions],
 ) -> xr.DataTree:
     """Exact joint draws of the discrete variables, one for each draw of the others.
 
@@ -68,7 +68,7 @@ def marginals(
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[QueryOptions],
 ) -> xr.Dataset:
     """Each element's exact probabilities at each draw.
 
@@ -103,7 +103,7 @@ def mode(
     model: pm.Model | None = None,
     *,
     var_names: Names | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[QueryOptions],
 ) -> xr.Dataset:
     """The jointly most probable discrete variables at each draw. The arguments are those of `recover`.
 
@@ -131,7 +131,7 @@ def filtered(
     *,
     dim: str,
     var_names: Names | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[QueryOptions],
 ) -> xr.Dataset:
     """Like `marginals`, but each element is given only the observations up to its own place along `dim`.
 
@@ -190,7 +190,7 @@ def log_likelihood(
     summed_out: Names | None = None,
     by: Any = None,
     given_past: str | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[QueryOptions],
 ) -> xr.DataTree:
     """log p(y_i | the other observations, the draw), with the discrete variables summed out, for `arviz.loo`.
 

@@ -16,10 +16,10 @@ from sumout._graph.support import Discrete, read_support
 from sumout._ir.program import trace
 from sumout.errors import TracedStructureError
 from sumout.pymc._minibatch import biased
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 
 
-def require_rows(summed: Summation) -> None:
+def require_rows(summed: SummedJoint) -> None:
     """Refuse a minibatch whose rows do not each have variables of their own."""
     if not (summed.joint.minibatch and (observed := summed.joint.minibatch.observed)):
         return
@@ -38,7 +38,7 @@ def require_rows(summed: Summation) -> None:
         raise biased(f"those variables link the rows {linked[0]} and {linked[1]} of a batch")
 
 
-def _linked_rows(summed: Summation, names: Sequence[str], rows: int) -> list[int]:
+def _linked_rows(summed: SummedJoint, names: Sequence[str], rows: int) -> list[int]:
     """Rows, along the first axis of the named terms, that summed variables link. Empty if there are none.
 
     Each row's terms are made to read a switch of their own. Linked rows have theirs in one component.

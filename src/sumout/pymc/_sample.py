@@ -18,7 +18,7 @@ from sumout._frontend.sampling import TRIAL, Named, sample_within_windows
 from sumout._frontend.terms import Settings
 from sumout._graph.variables import DEFAULT_BUDGET
 from sumout.pymc._at_draws import Posterior
-from sumout.pymc._draws import Draws
+from sumout.pymc._draws import TraceDraws
 from sumout.pymc._evaluator import Evaluator, NonFiniteGradients
 from sumout.pymc._joint import (
     Joint,
@@ -120,7 +120,7 @@ def sample(
         warn_of_gradients(trace, seen, evaluator.summation, target)
         for name, rng in zip(posteriors, for_states.spawn(2), strict=False):
             if lacking and trace[name].sizes["draw"]:
-                given = Draws(trace[name].to_dataset(), model)
+                given = TraceDraws(trace[name].to_dataset(), model)
                 trace[name] = Posterior(given, evaluator.summation, bool(progressbar)).drawn(rng, lacking)
         extras.add_to(trace, [rv.name for rv in summed], support, settings, bool(progressbar))
         for name in posteriors:
@@ -157,7 +157,7 @@ def _sample_checked(
             found = _sample_marginal(marginal, evaluator, [], run | short, plain)
         else:
             found = _sample_marginal(marginal, evaluator, kept, run, options)
-        parameters = map(Draws(found[0], model).read, joint.parameters if windows else ())
+        parameters = map(TraceDraws(found[0], model).read, joint.parameters if windows else ())
         return (marginal, evaluator, *found), list(parameters)
 
     found, windows = sample_within_windows(summation, start, within)

@@ -28,7 +28,7 @@ from sumout.pymc._terms import CountingTrace, TermTrace
 _FAILURE_WEIGHT = 1e15
 
 
-class Summation(SummedTerms):
+class SummedJoint(SummedTerms):
     """The parameters are a list in the order of `joint.parameters`. `kinds` has their `shapes` and `dtypes`.
 
     Trace the terms and call `marginal` under `precision()`.
@@ -56,7 +56,7 @@ class Summation(SummedTerms):
         self._traced = jax.jit(self._terms_and_failures)
 
     @classmethod
-    def of_current_data(cls, joint: Joint) -> "Summation":
+    def of_current_data(cls, joint: Joint) -> "SummedJoint":
         return cls(joint, [x.get_value(borrow=True) for x in joint.data])
 
     def __reduce__(self) -> tuple[Any, ...]:

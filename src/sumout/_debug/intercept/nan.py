@@ -139,7 +139,7 @@ class _Hit(NamedTuple):
     """The result at which a replay met its target. It `is_opaque` if its body could not be entered."""
 
     step: _TapeEntry
-    site: walk.Site
+    site: walk.EquationResult
     record: walk.Record
     is_opaque: bool
 

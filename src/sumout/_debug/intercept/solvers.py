@@ -29,7 +29,7 @@ def _innermost_two(traceback: Any) -> list[SourceLine]:
     return [line for line in source_lines(traceback) if not is_installed(line.filename)][:2]
 
 
-def call_around(site: walk.Site, caller: Any) -> SourceLine | None:
+def call_around(site: walk.EquationResult, caller: Any) -> SourceLine | None:
     """The user's line, if the site is in a loop and both are a library's own code, called from that line."""
     lines = _user_lines(site.equations, caller)
     for depth, eqn in enumerate(site.equations[:-1], 1):

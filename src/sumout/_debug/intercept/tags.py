@@ -162,7 +162,7 @@ def _read(tags: Any) -> Any:
 class _OperandReader(walk.Walker):
     """Puts the operands of one site, at one position of its loops, in `Record.kept`."""
 
-    def __init__(self, site: walk.Site, position: Any) -> None:
+    def __init__(self, site: walk.EquationResult, position: Any) -> None:
         super().__init__()
         self._site, self._position = site, position
 
@@ -180,7 +180,7 @@ class _OperandReader(walk.Walker):
 
 
 def read_operands(
-    eqn: JaxprEqn, refs: tuple[bool, ...], site: walk.Site, operands: list[Any], position: Any
+    eqn: JaxprEqn, refs: tuple[bool, ...], site: walk.EquationResult, operands: list[Any], position: Any
 ) -> list[Any]:
     """The operands of `site` at one position of its loops."""
     blank = Record(kept=[_zeros(aval) for aval in site.operands])

@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class EquationResult:
     """One result of one equation."""
 
     equations: tuple[JaxprEqn, ...]
@@ -103,7 +103,7 @@ def tracebacks(equations: Sequence[JaxprEqn], caller: Any) -> list[Any]:
 class Sites:
     """What a traced replay found out about the program. It can be returned from `jit`."""
 
-    numbered: list[Site]
+    numbered: list[EquationResult]
     unentered: set[str]
 
 
@@ -188,7 +188,9 @@ class Walker:
     ) -> Record:
         """Record this result if `hit` holds and nothing was recorded before."""
         avals = tuple(jax.typeof(self.unwrap(operand)) for operand in operands)
-        self.sites.numbered.append(Site(place.equations, place.path, avals, np.shape(result), label))
+        self.sites.numbered.append(
+            EquationResult(place.equations, place.path, avals, np.shape(result), label)
+        )
         number = np.int32(len(self.sites.numbered) - 1)
         return record._replace(site=lax.select(hit & ~record.is_hit, number, record.site))
 

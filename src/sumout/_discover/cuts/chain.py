@@ -16,7 +16,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from sumout._base.arrays import Array, broadcast, concatenate, is_known, reshape, take
+from sumout._base.arrays import Array, broadcast, concatenate, is_known, reshape
+from sumout._base.indexing import take
 from sumout._discover.cuts.replaced import Replaced, Weights, added, window
 from sumout._graph.factors import Pattern
 
@@ -29,7 +30,7 @@ class _Jumps(NamedTuple):
     ages: np.ndarray
 
 
-class Chain:
+class CutChain:
     """`segment` has the number of cuts so far in each state, and `work` counts the entries of a sweep."""
 
     def __init__(self, replaced: Replaced) -> None:

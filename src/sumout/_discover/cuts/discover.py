@@ -13,9 +13,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, Shape, along, is_known, members, shrink, unique_rows
+from sumout._base.arrays import Array, Shape, along, is_known, shrink
+from sumout._base.labels import members, unique_rows
 from sumout._discover.cuts import thresholds
-from sumout._discover.cuts.chain import Chain
+from sumout._discover.cuts.chain import CutChain
 from sumout._discover.cuts.forms import Forms, compact
 from sumout._discover.cuts.order import Bounds, cut_bounds, implied_bounds, sequences
 from sumout._discover.cuts.replaced import Replaced
@@ -24,7 +25,7 @@ from sumout._discover.cuts.thresholds import Thresholding
 from sumout._discover.discover import Discovered, discover
 from sumout._discover.rebind import stand_in
 from sumout._discover.table import Slot, Table
-from sumout._graph.builder import Factors, GraphBuilder, Values
+from sumout._graph.builder import Factors, GraphBuilder, LogValues
 from sumout._graph.factors import FactorGroup
 from sumout._graph.readout import Readout
 from sumout._graph.variables import Variables
@@ -189,7 +190,7 @@ class _Counting(GraphBuilder):
         else:
             super().add_factors(group, values, guarded)
 
-    def build(self) -> tuple[Variables, list[FactorGroup], Values]:
+    def build(self) -> tuple[Variables, list[FactorGroup], LogValues]:
         factors, self._factors = self._factors, []
         graph = GraphBuilder(self._given, self.dtype)
         pairs = zip(self._sequences, self._counts, strict=True)
@@ -213,8 +214,8 @@ def _clipped(table: Table, states: np.ndarray) -> Table:
     return compact(np.take_along_axis(table.spread(), clipped, 0), table.shape, table.slots)
 
 
-def _cheapest(replaced: Replaced) -> Chain | Segments:
-    ways = [way for way in (Segments(replaced), Chain(replaced)) if replaced.can_take(way.taken)]
+def _cheapest(replaced: Replaced) -> CutChain | Segments:
+    ways = [way for way in (Segments(replaced), CutChain(replaced)) if replaced.can_take(way.taken)]
     ways = [way for way in ways if replaced.graph.variables.fits(_ROOM_OF_ENTRY * way.work)]
     if not ways:
         raise NoCutsError
@@ -222,14 +223,14 @@ def _cheapest(replaced: Replaced) -> Chain | Segments:
 
 
 def _remaining(
-    factors: Sequence[Factors], ways: Sequence[Chain | Segments], count: int, given: int
+    factors: Sequence[Factors], ways: Sequence[CutChain | Segments], count: int, given: int
 ) -> Iterator[Factors]:
     """The factors that no rewrite takes over, with the variables and states of a chain for its counts."""
     number, is_taken = np.where(np.arange(count) < given, np.arange(count), -1), np.zeros(count, bool)
     with_ages = np.full(count, -1)
     for i, way in enumerate(ways):
         is_taken[way.taken] = True
-        if isinstance(way, Chain):
+        if isinstance(way, CutChain):
             counts = way.replaced.counts[: len(way.variables)]
             number[counts] = way.variables
             with_ages[counts] = i if len(way.segment) > way.replaced.own.length + 1 else -1

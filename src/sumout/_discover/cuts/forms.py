@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import along, shrink, unique_rows
+from sumout._base.arrays import along, shrink
+from sumout._base.labels import unique_rows
 from sumout._discover.align import apply
 from sumout._discover.lazy import Number, Sum, Value, in_order, size_of
 from sumout._discover.table import Slot, Table, plain, tidy, whole

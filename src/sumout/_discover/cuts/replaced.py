@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, Shape, cut, is_known, pad, sum_into, take
+from sumout._base.arrays import Array, Shape, cut, is_known, pad
+from sumout._base.indexing import sum_into, take
 from sumout._discover.cuts.forms import Forms
 from sumout._discover.cuts.order import Sequences
 from sumout._graph.builder import Factors, GraphBuilder

@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, concatenate, numbered, ragged_arange, take
+from sumout._base.arrays import Array, concatenate
+from sumout._base.indexing import take
+from sumout._base.labels import numbered, ragged_arange
 from sumout._discover.cuts.replaced import Replaced, window
 from sumout._graph.factors import Pattern
 

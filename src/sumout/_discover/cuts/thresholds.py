@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import grid, numbered
+from sumout._base.arrays import grid
+from sumout._base.labels import numbered
 from sumout._discover import linear, logic, moves
 from sumout._discover.align import apply
 from sumout._discover.cuts.forms import Forms
@@ -30,7 +31,7 @@ from sumout._discover.movement import by_column, columns_at
 from sumout._discover.rules.cumulative import running_sum
 from sumout._discover.table import Table, filled, plain
 from sumout._ir import axes
-from sumout._ir.elementwise import ADD, AND, NOT, Op, cast_to
+from sumout._ir.elementwise import ADD, AND, NOT, Elementwise, cast_to
 from sumout._ir.primitives import COMPARISONS, ELEMENTWISE, ORDERINGS
 from sumout._ir.program import Program, Step
 
@@ -107,7 +108,7 @@ class Thresholding(Interpreter):
             test = _test(name)
             if inner.step.name == "neg":  # PyTensor writes a minimum as a negated maximum.
                 name, inner = _MIRRORED[name], inner.operands[0]
-                test = Op(*(lambda x, y, own=own: own(-x, y) for own in test))
+                test = Elementwise(*(lambda x, y, own=own: own(-x, y) for own in test))
             if (
                 inner.step.name in ("reduce_min", "reduce_max")
                 and inner.step.result_types[0].shape == step.result_types[0].shape
@@ -118,7 +119,7 @@ class Thresholding(Interpreter):
             return self._steps(inner.step, *inner.operands)
         return None
 
-    def _bounded(self, test: Op, is_any: bool, extreme: _Deferred, bound: Table) -> Value | None:
+    def _bounded(self, test: Elementwise, is_any: bool, extreme: _Deferred, bound: Table) -> Value | None:
         """A test of the least or greatest of some whole numbers is one of all of them, or of any."""
         value, worked = _resolved(extreme.operands[0]), axes.worked_axes(extreme.step)
         if self.cuts.forms.probed(value) is None or dtypes.is_unsigned(value.dtype):
@@ -258,8 +259,8 @@ class Thresholding(Interpreter):
         return flags and linear.total(apply(cast_to(kind.dtype), flags), [len(kind.shape)])
 
 
-def _test(name: str) -> Op:
-    return Op(_TESTS[name], getattr(jnp, _TESTS[name].__name__))
+def _test(name: str) -> Elementwise:
+    return Elementwise(_TESTS[name], getattr(jnp, _TESTS[name].__name__))
 
 
 def _resolved(value: Value | _Deferred) -> Value:

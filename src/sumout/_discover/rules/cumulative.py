@@ -5,7 +5,9 @@ import math
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, broadcast, for_totals, is_known, ragged_arange, sum_into, take
+from sumout._base.arrays import Array, broadcast, for_totals, is_known
+from sumout._base.indexing import sum_into, take
+from sumout._base.labels import ragged_arange
 from sumout._discover import folds
 from sumout._discover.align import apply, is_level, widen
 from sumout._discover.lazy import Demand, Number, Part, Sum, combined, require_terms, size_of
@@ -14,7 +16,7 @@ from sumout._discover.moves import rearrange, rows, stack
 from sumout._discover.recurrence import history
 from sumout._discover.table import Table, require_room, tidy
 from sumout._ir.axes import other_axes
-from sumout._ir.elementwise import ADD, Op
+from sumout._ir.elementwise import ADD, Elementwise
 
 # So few steps each get a variable with just their own values. More share one set, for a regular chain.
 MAX_SEPARATE_STEPS = 12
@@ -37,7 +39,7 @@ def running_sum(value: Number, axis: int, reverse: bool = False) -> Number:
     return Sum(value.shape, value.dtype, [part], [value], build)
 
 
-def running(op: Op, table: Table, axis: int, reverse: bool) -> Table | None:
+def running(op: Elementwise, table: Table, axis: int, reverse: bool) -> Table | None:
     """Each element combined with all those before it, by way of hidden variables; None if they fail."""
     if not folds.can_fold(table) or is_level(table, [axis]):
         return None

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, Shape, along, grid, is_known, reshape, take
+from sumout._base.arrays import Array, Shape, along, grid, is_known, reshape
+from sumout._base.indexing import take
 from sumout._discover import folds, linear, logic, movement, moves
 from sumout._discover.align import apply, is_level, widen
 from sumout._discover.lazy import (
@@ -25,7 +26,7 @@ from sumout._discover.lazy import (
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled, plain, require_room, run_index, tidy, uniform
 from sumout._ir.axes import Indexing
-from sumout._ir.elementwise import ADD, AND, EQUAL, MAXIMUM, MINIMUM, MULTIPLY, Op, cast_to
+from sumout._ir.elementwise import ADD, AND, EQUAL, MAXIMUM, MINIMUM, MULTIPLY, Elementwise, cast_to
 from sumout._ir.source import current_origin, describe
 from sumout.errors import TracedStructureError
 
@@ -131,8 +132,8 @@ def _read_level(operand: Table, where: Address) -> Table:
     return tidy(index.holding(_take(reshape(operand.values, (operand.values.size,)), index.values)))
 
 
-def _run_index(runs: Sequence[int], kind: Any) -> Op:
-    return Op(
+def _run_index(runs: Sequence[int], kind: Any) -> Elementwise:
+    return Elementwise(
         lambda x: np.asarray(run_index(runs, x), kind), lambda x: sum((x >= s).astype(kind) for s in runs[1:])
     )
 
@@ -234,7 +235,7 @@ def _scatter_add(operand: Value, found: Writes) -> Value:
     )
 
 
-def _scatter(operand: Value, found: Writes, op: Op | None) -> Value:
+def _scatter(operand: Value, found: Writes, op: Elementwise | None) -> Value:
     """Combine each update with its target by `op`, or replace the target."""
     sources, targets = found.sources, found.targets
     if op is None and found.hit.is_data:
@@ -247,7 +248,7 @@ def _scatter(operand: Value, found: Writes, op: Op | None) -> Value:
     return _in_layers(operand, found._replace(sources=sources, targets=targets), op)
 
 
-def _in_layers(operand: Value, found: Writes, op: Op | None) -> Value:
+def _in_layers(operand: Value, found: Writes, op: Elementwise | None) -> Value:
     for layer in folds.layers(found.sources, found.targets, operand.shape):
         coordinates = movement.unravel(np.asarray(layer.clip(0)), found.hit.shape)
         update = moves.pick(found.updates, coordinates, operand.shape)

@@ -58,7 +58,7 @@ def scan(interpreter: Interpreting, step: Step, values: list[Value]) -> list[Any
     return results
 
 
-class _Group(NamedTuple):
+class _Carries(NamedTuple):
     """Carries that feed each other: their numbers, their positions among the body's inputs and their start.
 
     `others` has the positions of the other inputs that they read, all of which are resolved.
@@ -119,7 +119,7 @@ class _Loop:
         positions = [self.first + c for c in carries]
         read = frozenset().union(*(self.body.sources[c] for c in carries))
         readers = {i for group in self.groups(wanted) for i in group}.union(wanted).difference(carries)
-        group = _Group(
+        group = _Carries(
             carries,
             positions,
             [self.start[c] for c in carries],
@@ -131,11 +131,11 @@ class _Loop:
             if strategy(self, group):
                 return
 
-    def inputs_of(self, group: _Group, carries: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
+    def inputs_of(self, group: _Carries, carries: Sequence[Any], others: Mapping[int, Any]) -> list[Any]:
         """The body's inputs: the group's carries, the others by position, and None for those not read."""
         return substituted([others.get(i) for i in range(len(self.inputs))], group.positions, carries)
 
-    def set_history(self, group: _Group, history: Sequence[Value], reuse: bool = False) -> bool:
+    def set_history(self, group: _Carries, history: Sequence[Value], reuse: bool = False) -> bool:
         """From each carry's values, of shape `(length + 1, ...)`: at the start and after every step.
 
         With `reuse`, what reads a carry's new value takes it from there, so it is not defined twice.
@@ -154,7 +154,7 @@ class _Loop:
         self.end[carry] = moves.rows(after, self.length - 1)
         return True
 
-    def as_scan(self, group: _Group) -> Function:
+    def as_scan(self, group: _Carries) -> Function:
         """A function from the group's start and the other inputs that it reads to its history."""
         body, count = self.body.keeping(group.carries), len(group.carries)
 
@@ -171,26 +171,26 @@ class _Loop:
         return run
 
 
-def _empty(loop: _Loop, group: _Group) -> bool:
+def _empty(loop: _Loop, group: _Carries) -> bool:
     """Carries with no elements."""
     if any(map(size_of, group.start)):
         return False
     return loop.set_history(group, [filled(0, x.dtype, (loop.length + 1, *x.shape)) for x in group.start])
 
 
-def _overwritten(loop: _Loop, group: _Group) -> bool:
+def _overwritten(loop: _Loop, group: _Carries) -> bool:
     """A carry that does not read itself, such as the previous state, is the body's result a step later."""
     return not group.reads_itself and loop.set_steps(group.carries[0], loop.at_every_step(group.carries)[0])
 
 
-def _counter(loop: _Loop, group: _Group) -> bool:
+def _counter(loop: _Loop, group: _Carries) -> bool:
     """A count of steps is a running total in NumPy, where running the loop would compile it."""
     start = group.start[0]
     is_count = not group.others and dtypes.is_integer(start.dtype) and not reads_variables(start)
     return is_count and _running_total(loop, group)
 
 
-def _without_variables(loop: _Loop, group: _Group) -> bool:
+def _without_variables(loop: _Loop, group: _Carries) -> bool:
     """Carries that read no discrete variable run as they are written."""
     given = [*group.start, *(loop.inputs[i] for i in group.others)]
     if any(map(reads_variables, given)):
@@ -198,7 +198,7 @@ def _without_variables(loop: _Loop, group: _Group) -> bool:
     return loop.set_history(group, call_plain(loop.as_scan(group), [force(value) for value in given]))
 
 
-def _buffer(loop: _Loop, group: _Group) -> bool:
+def _buffer(loop: _Loop, group: _Carries) -> bool:
     """If nothing reads a carry during the loop, all its writes are one scatter."""
     is_unread = len(group.carries) == 1 and not group.is_read
     if not is_unread or (write := only_write(loop.body.keeping(group.carries), group.positions[0])) is None:
@@ -212,7 +212,7 @@ def _buffer(loop: _Loop, group: _Group) -> bool:
     return True
 
 
-def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
+def _running_total(loop: _Loop, group: _Carries, joiner: str = "and") -> bool:
     """A carry that only adds to itself is a running Sum. Of flags, it counts violations."""
     (carry, *more), position, start = group.carries, group.positions[0], group.start[0]
     body = loop.batched.keeping(group.carries)
@@ -237,14 +237,14 @@ def _running_total(loop: _Loop, group: _Group, joiner: str = "and") -> bool:
     return True
 
 
-def _copied(loop: _Loop, group: _Group) -> bool:
+def _copied(loop: _Loop, group: _Carries) -> bool:
     """Carries whose elements are only moved about are a gather."""
     body = loop.batched.keeping(group.carries)
     history = copied.history(loop.interpreter, body, loop.inputs, group.positions, group.start)
     return history is not None and loop.set_history(group, history)
 
 
-def _state_by_state(loop: _Loop, group: _Group) -> bool:
+def _state_by_state(loop: _Loop, group: _Carries) -> bool:
     """If the steps bring in no new variables, the loop itself runs in each of their states."""
     try:
         given = {i: force(loop.inputs[i]) for i in group.others}
@@ -264,7 +264,7 @@ def _state_by_state(loop: _Loop, group: _Group) -> bool:
     return loop.set_history(group, history)
 
 
-def _few_values(loop: _Loop, group: _Group) -> bool:
+def _few_values(loop: _Loop, group: _Carries) -> bool:
     """Carries that no parameter changes, and that take few values, are chains of hidden variables."""
     if not loop.interpreter.graph.hides:
         return False
@@ -277,7 +277,7 @@ def _few_values(loop: _Loop, group: _Group) -> bool:
     return found is not None and loop.set_history(group, found, reuse=True)
 
 
-def _unrolled(loop: _Loop, group: _Group) -> bool:
+def _unrolled(loop: _Loop, group: _Carries) -> bool:
     """Anything else is run one step at a time."""
     body, history = loop.body.keeping(group.carries), [group.start]
     for t in range(loop.length):
@@ -304,7 +304,7 @@ def _too_long(loop: _Loop, carries: Sequence[Value]) -> IntractableError:
 
 
 # From the cheapest on. Each gives False, having changed nothing, if it does not apply to the group.
-_STRATEGIES: Sequence[Callable[[_Loop, _Group], bool]] = (
+_STRATEGIES: Sequence[Callable[[_Loop, _Carries], bool]] = (
     _empty,
     _overwritten,
     _counter,

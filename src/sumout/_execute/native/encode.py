@@ -6,7 +6,7 @@ there. A step's inflows say which columns of which sources each of its nodes rea
 
 import numpy as np
 
-from sumout._base.arrays import numbered, ragged_arange
+from sumout._base.labels import numbered, ragged_arange
 from sumout._execute.native.inflows import with_row_layouts
 from sumout._execute.native.pieces import encode_terms
 from sumout._execute.native.plan import Plan

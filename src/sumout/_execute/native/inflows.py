@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import unique_rows
+from sumout._base.labels import unique_rows
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 

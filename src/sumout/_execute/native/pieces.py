@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sumout._base.arrays import ragged_arange
+from sumout._base.labels import ragged_arange
 from sumout._plan.terms import Terms
 
 _PIECE = 8

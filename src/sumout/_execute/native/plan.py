@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import members, numbered, unique_rows
+from sumout._base.labels import members, numbered, unique_rows
 from sumout._base.text import counted, format_shape
 from sumout._execute.native.inflows import find_inflows
-from sumout._execute.native.schedule import Schedule, make_schedule, spans
+from sumout._execute.native.schedule import StepOrder, make_schedule, spans
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
 
@@ -35,7 +35,7 @@ _TILE_ARRAYS, _MATRIX_ARRAYS = 4, 8
 _WINDOW = 16
 
 
-class Messages(NamedTuple):
+class MessageSources(NamedTuple):
     """The sources that hold messages; and by step, its source, or -1, and its first node's column."""
 
     sources: np.ndarray
@@ -162,7 +162,9 @@ def _tile_lengths(entries: np.ndarray) -> np.ndarray:
     return _TILE_LENGTHS[np.searchsorted(_TILE_LENGTHS[1:], _TILE_ENTRIES // entries, "right")]
 
 
-def _place_messages(schedule: Schedule, entries: np.ndarray, is_root: np.ndarray, groups: int) -> Messages:
+def _place_messages(
+    schedule: StepOrder, entries: np.ndarray, is_root: np.ndarray, groups: int
+) -> MessageSources:
     steps = np.flatnonzero(~is_root)
     sizes, which = np.unique(entries[steps], return_inverse=True)
     # A chain has one more column, of zeros, for its first node to read.
@@ -177,4 +179,6 @@ def _place_messages(schedule: Schedule, entries: np.ndarray, is_root: np.ndarray
     target[steps], column[steps] = groups + which, ends - schedule.lengths[steps]
     together = sizes >= _MIN_ENTRIES_STORED_TOGETHER
     strides = np.where(together, 1, width), np.where(together, sizes, 1)
-    return Messages(np.column_stack([sizes, width, *strides, np.full(len(sizes), _ONE_NODE)]), target, column)
+    return MessageSources(
+        np.column_stack([sizes, width, *strides, np.full(len(sizes), _ONE_NODE)]), target, column
+    )

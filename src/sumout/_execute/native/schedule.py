@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import numbered, ragged_arange, tops
+from sumout._base.labels import numbered, ragged_arange, tops
 from sumout._execute.native.inflows import Inflows
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
@@ -43,7 +43,7 @@ _MAX_PARTS = 256
 _MIN_PART_COMPONENTS, _WORK_OF_FULL_VECTORS = 32, 1024
 
 
-class Schedule(NamedTuple):
+class StepOrder(NamedTuple):
     """The `nodes` in the order in which they run, and by step where they start and what they share."""
 
     nodes: np.ndarray
@@ -61,7 +61,7 @@ class Schedule(NamedTuple):
 
 def make_schedule(
     tree: EliminationTree, sparsity: Sparsity, inflows: Inflows, shape_of: np.ndarray
-) -> Schedule:
+) -> StepOrder:
     parent, count = tree.parent, len(tree.parent)
     kind, has_terms = 2 * shape_of + (parent < 0), sparsity.kind >= 0
     if sparsity.terms:
@@ -95,7 +95,7 @@ def make_schedule(
     starts = np.cumsum(lengths) - lengths
     first = nodes[starts]
     in_matrix = inflows.reads_beyond(rows) & (matrix[inflows.node] >= 0)
-    return Schedule(
+    return StepOrder(
         nodes, starts, part[first], is_chained[first], _renumbered(matrix[first]), rows[first], in_matrix
     )
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, Shape, broadcast, concatenate, take
+from sumout._base.arrays import Array, Shape, broadcast, concatenate
+from sumout._base.indexing import take
 from sumout._base.semiring import (
     all_but_each,
     finite_or_zero,
@@ -25,7 +26,7 @@ from sumout._base.semiring import (
     segment_logsumexp,
 )
 from sumout._execute.xla import logspace
-from sumout._execute.xla.chain import Chain, Potentials, flat_index, if_active, spread
+from sumout._execute.xla.chain import ChainLayout, Potentials, flat_index, if_active, spread
 from sumout._execute.xla.potentials import bundles, gathered, joined, laid_out
 from sumout._execute.xla.schedule import Batch, Inflow, Schedule
 from sumout._execute.xla.sharding import spread_last_axis
@@ -123,7 +124,7 @@ def _of_inflows(
                         yield inflow.source, read, value
 
 
-def _of_columns(inflow: Inflow, values: Array, adjoint: Array, chain: Chain) -> Array:
+def _of_columns(inflow: Inflow, values: Array, adjoint: Array, chain: ChainLayout) -> Array:
     """The transpose of `laid_out`: the adjoint of each column that is read, along a last axis."""
     adjoint, shape, targets = adjoint.reshape(*adjoint.shape[:-2], -1), values.shape[:-1], inflow.positions
     if inflow.place.ndim == 1:

@@ -15,7 +15,7 @@ _MAX_FLOAT32_STEPS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
+class ChainLayout:
     """`paths` paths of `length` tables with these `axes`. Summing out axis 0 gives the next message.
 
     `link` gives the table axis for each axis of the message before; it has the shape

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import members, numbered, ragged_arange, unique_rows
+from sumout._base.labels import members, numbered, ragged_arange, unique_rows
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.terms import Terms
 from sumout._plan.tree import EliminationTree

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from sumout._base.arrays import take
+from sumout._base.indexing import take
 from sumout._base.text import counted, format_shape
 from sumout._execute.protocol import Cost
 from sumout._execute.xla import logspace, sweeps

@@ -10,11 +10,11 @@ from jax import lax
 
 from sumout._base.arrays import MIN_TUNED, Array, along, broadcast, sum_to
 from sumout._base.semiring import finite_max, finite_or_zero, safe_log
-from sumout._execute.xla.chain import Chain, Potentials, if_active, spread, spread_each, strides_for
+from sumout._execute.xla.chain import ChainLayout, Potentials, if_active, spread, spread_each, strides_for
 from sumout._execute.xla.cpu import reduced
 
 
-class Forward(NamedTuple):
+class LogForward(NamedTuple):
     """The last message plus its path's offset is the path's result. Messages peak at zero."""
 
     message: Array  # (*message axes, paths)
@@ -32,7 +32,7 @@ class Position(NamedTuple):
     sizes: Array | None
 
 
-def positions(chain: Chain, potentials: Potentials) -> Position:
+def positions(chain: ChainLayout, potentials: Potentials) -> Position:
     """What the sweep reads, stacked along a first axis of positions."""
     strides = None if chain.link.ndim == 1 else strides_for(chain.link, chain.axes[1:], chain.axes)
     steady = jnp.moveaxis(potentials.steady, -2, 0) if potentials.is_timed else None
@@ -44,7 +44,9 @@ def steady_at(potentials: Potentials, at: Position) -> Array:
     return jnp.squeeze(potentials.steady, -2) if at.steady is None else at.steady
 
 
-def sweep(chain: Chain, body: Callable, start: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
+def sweep(
+    chain: ChainLayout, body: Callable, start: Any, rows: Any, reverse: bool = False
+) -> tuple[Any, Any]:
     """`lax.scan`, without the loop when there is a single position."""
     if chain.length > 1:
         return lax.scan(body, start, rows, reverse=reverse)
@@ -52,14 +54,14 @@ def sweep(chain: Chain, body: Callable, start: Any, rows: Any, reverse: bool = F
     return end, jax.tree.map(lambda x: x[None], result)
 
 
-def linked(chain: Chain, message: Array, at: Position) -> Array:
+def linked(chain: ChainLayout, message: Array, at: Position) -> Array:
     """The message before, laid over the table."""
     if at.strides is None:
         return spread(message, chain.link, chain.axes)
     return spread_each(message, at.strides, chain.axes)
 
 
-def without_padding(chain: Chain, table: Array, at: Position) -> Array:
+def without_padding(chain: ChainLayout, table: Array, at: Position) -> Array:
     """The table as (*axes, paths), with minus infinity at the states that only pad it."""
     table = broadcast(table, (*chain.axes, chain.paths))
     if at.sizes is not None:
@@ -69,7 +71,7 @@ def without_padding(chain: Chain, table: Array, at: Position) -> Array:
     return table
 
 
-def _table(chain: Chain, potentials: Potentials, incoming: Array, at: Position) -> Array:
+def _table(chain: ChainLayout, potentials: Potentials, incoming: Array, at: Position) -> Array:
     table = at.varying
     if chain.length > 1:
         table = steady_at(potentials, at) + table + linked(chain, incoming, at)
@@ -94,7 +96,7 @@ def _summed_out(table: Array, maximize: bool) -> Array:
     return (safe_log(total) + top)[0]
 
 
-def forward(chain: Chain, potentials: Potentials, maximize: bool) -> Forward:
+def forward(chain: ChainLayout, potentials: Potentials, maximize: bool) -> LogForward:
     def advance(incoming: Array, at: Position) -> tuple[Array, tuple[Array, Array]]:
         message = _summed_out(_table(chain, potentials, incoming, at), maximize)
         # Keeping messages near zero keeps their differences accurate along a long path.
@@ -104,7 +106,7 @@ def forward(chain: Chain, potentials: Potentials, maximize: bool) -> Forward:
 
     start = jnp.zeros(chain.message_shape, potentials.varying.dtype)
     message, (incoming, offsets) = sweep(chain, advance, start, positions(chain, potentials))
-    return Forward(message, offsets.sum(0), incoming)
+    return LogForward(message, offsets.sum(0), incoming)
 
 
 def added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array | None]:
@@ -116,7 +118,7 @@ def added(total: Array, excess: Array | None, term: Array) -> tuple[Array, Array
     return after, (after - total) - term
 
 
-def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Array) -> Potentials:
+def backward(chain: ChainLayout, potentials: Potentials, swept: LogForward, marginal: Array) -> Potentials:
     """From the last message's marginal, of (*message axes, paths), the marginals of both potentials."""
     drifts, count = chain.drifts(marginal.dtype), marginal.ndim - 1
     mass = _over_states(lax.add, marginal, count) if drifts else None
@@ -143,7 +145,7 @@ def backward(chain: Chain, potentials: Potentials, swept: Forward, marginal: Arr
 
 
 def decode(
-    chain: Chain, potentials: Potentials, swept: Forward, given: Array, uniforms: Array | None
+    chain: ChainLayout, potentials: Potentials, swept: LogForward, given: Array, uniforms: Array | None
 ) -> Array:
     """States of (length, paths), given those (paths, axis) of the last message's variables.
 

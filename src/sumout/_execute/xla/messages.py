@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sumout._base.arrays import concatenate, take, usual_promotion
+from sumout._base.arrays import concatenate, usual_promotion
+from sumout._base.indexing import take
 from sumout._execute.expanded import full_tables, full_tree
 from sumout._execute.xla import scaled, sweeps
 from sumout._execute.xla.cpu import on_cpu, once
@@ -62,7 +63,7 @@ def _sent(schedule: Schedule, swept: sweeps.Swept) -> tuple[Array, list[Any]]:
     for batch, own in zip(schedule.batches, swept.batches, strict=True):
         if len((chain := batch.chain).axes) == 1:
             results.append(None)
-        elif isinstance(own, scaled.Forward):
+        elif isinstance(own, scaled.ScaledForward):
             sent = jnp.moveaxis(scaled.sent_messages(chain, own), 0, -2)
             results.append(_log(once(sent.ravel())).reshape(sent.shape))
         else:

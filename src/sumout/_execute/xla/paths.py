@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import members, ragged_arange, tops, unique_rows
+from sumout._base.labels import members, ragged_arange, tops, unique_rows
 
 # Padding this many table entries costs less than one more batch in the compiled program.
 _FREE_PADDING = 4096

@@ -7,13 +7,15 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, broadcast, concatenate, sum_into, take, unique_rows
-from sumout._execute.xla.chain import Chain, Potentials, spread, spread_each, strides_for
+from sumout._base.arrays import Array, broadcast, concatenate
+from sumout._base.indexing import sum_into, take
+from sumout._base.labels import unique_rows
+from sumout._execute.xla.chain import ChainLayout, Potentials, spread, spread_each, strides_for
 from sumout._execute.xla.schedule import Inflow
 
 
 def assemble(
-    inflows: Sequence[Inflow], chain: Chain, sources: Mapping[int, Array], dtype: np.dtype
+    inflows: Sequence[Inflow], chain: ChainLayout, sources: Mapping[int, Array], dtype: np.dtype
 ) -> Potentials:
     """The sum of the inflows. It is linear in the sources, so its transpose carries marginals back."""
     shared, varying = list[Array](), list[Array]()
@@ -27,7 +29,9 @@ def assemble(
     )
 
 
-def bundles(inflows: Sequence[Inflow], chain: Chain, sources: Mapping[int, Array]) -> list[list[Inflow]]:
+def bundles(
+    inflows: Sequence[Inflow], chain: ChainLayout, sources: Mapping[int, Array]
+) -> list[list[Inflow]]:
     """Sparse inflows of one layout together, and each other inflow alone.
 
     A batch in a tree reads a little from each batch before. One scatter for all keeps the program small.
@@ -49,7 +53,7 @@ def joined(bundle: Sequence[Inflow], sources: Mapping[int, Array]) -> tuple[Infl
     return replace(bundle[0], columns=np.arange(len(positions)), positions=positions), values
 
 
-def laid_out(inflow: Inflow, values: Array, chain: Chain) -> Array:
+def laid_out(inflow: Inflow, values: Array, chain: ChainLayout) -> Array:
     """An inflow's share of the log tables: an array that broadcasts to (*axes, length, paths)."""
     grid = (chain.length, chain.paths)
     if inflow.shared is not None:
@@ -60,7 +64,9 @@ def laid_out(inflow: Inflow, values: Array, chain: Chain) -> Array:
     return sum_into(tables, np.arange(len(positions)), positions, grid)
 
 
-def gathered(inflow: Inflow, values: Array, chain: Chain) -> tuple[Array, np.ndarray, np.ndarray, np.ndarray]:
+def gathered(
+    inflow: Inflow, values: Array, chain: ChainLayout
+) -> tuple[Array, np.ndarray, np.ndarray, np.ndarray]:
     """Columns with layouts of their own, as tables of (*axes, n): one for each position and layout.
 
     Also each table's position and strides, and each column's table. Columns are added while they are small.

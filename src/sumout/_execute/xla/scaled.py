@@ -16,7 +16,7 @@ from jax import lax
 
 from sumout._base.arrays import Array, Shape, contract, cut, pad, sum_to
 from sumout._base.semiring import escaped_underflow, finite_or_zero
-from sumout._execute.xla.chain import Chain, Potentials, if_active, spread
+from sumout._execute.xla.chain import ChainLayout, Potentials, if_active, spread
 from sumout._execute.xla.cpu import on_cpu, once, reduced, summed
 
 # Up to this many entries, the steady table's marginal is added up inside the loop: for one path, for many.
@@ -25,7 +25,7 @@ _MAX_RUNNING_TOTAL = 49, 128
 _ZERO, _ONE = np.uint32(0), np.uint32(1)
 
 
-class Forward(NamedTuple):
+class ScaledForward(NamedTuple):
     """A forward sweep's result, as in log space, and what the backward sweep and the check need."""
 
     message: Array  # (*message axes, paths), in log space
@@ -58,18 +58,18 @@ def _weights(logs: Array, count: int) -> tuple[Array, Array]:
     return jnp.exp(logs - top), top.reshape(logs.shape[count:])
 
 
-def _weights_shape(chain: Chain, varying: Array) -> Shape:
+def _weights_shape(chain: ChainLayout, varying: Array) -> Shape:
     """The shape of a position's weights: the message before, times the varying potential."""
     linked = tuple(size if axis in chain.link else 1 for axis, size in enumerate(chain.axes))
     return (*np.broadcast_shapes(linked, varying.shape[:-2]), chain.paths)
 
 
-def _is_narrow(chain: Chain, varying: Array) -> bool:
+def _is_narrow(chain: ChainLayout, varying: Array) -> bool:
     """Whether the varying potential reads only the variables of the message before."""
     return all(size == 1 or axis in chain.link for axis, size in enumerate(varying.shape[:-2]))
 
 
-def _all_weights(chain: Chain, swept: Forward) -> Array:
+def _all_weights(chain: ChainLayout, swept: ScaledForward) -> Array:
     """Each position's weights, and then a spare row."""
     if _is_narrow(chain, swept.varying):
         return swept.laid
@@ -88,7 +88,7 @@ def _scale_for(total: Array) -> Array:
     return lax.bitcast_convert_type((limits.maxexp - 2 - _exponent(total)) << limits.nmant, total.dtype)
 
 
-def forward(chain: Chain, potentials: Potentials) -> Forward:
+def forward(chain: ChainLayout, potentials: Potentials) -> ScaledForward:
     steady, steady_top = _weights(potentials.steady, len(chain.axes))
     varying, varying_top = _weights(potentials.varying, len(chain.axes))
     is_narrow, dtype = _is_narrow(chain, varying), varying.dtype
@@ -127,10 +127,10 @@ def forward(chain: Chain, potentials: Potentials) -> Forward:
     doublings -= _exponent(scales[-1])
     total, tops = total_of(last), if_active(chain.active, varying_top + steady_top, 0).sum(0)
     offset = tops - math.log(2) * doublings.astype(dtype) + jnp.log(total)
-    return Forward(jnp.log(last / total), offset, steady, varying, laid, scales, last, least)
+    return ScaledForward(jnp.log(last / total), offset, steady, varying, laid, scales, last, least)
 
 
-def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
+def is_exact(chain: ChainLayout, potentials: Potentials, swept: ScaledForward) -> Array:
     """Whether every entry of every message was far above the smallest float, or truly zero.
 
     Potentials are at most 1, and a scaled message adds up to less than the number of table entries. So
@@ -152,16 +152,16 @@ def is_exact(chain: Chain, potentials: Potentials, swept: Forward) -> Array:
     return jnp.isfinite(swept.offset).all() & escaped_underflow(swept.least, floor, sums, routes)
 
 
-def sent_messages(chain: Chain, swept: Forward) -> Array:
+def sent_messages(chain: ChainLayout, swept: ScaledForward) -> Array:
     """Each position's message, of (length, *message axes, paths), up to a factor."""
     return _sent(chain, _all_weights(chain, swept)[:-1], swept.steady)
 
 
-def _sent(chain: Chain, weights: Array, steady: Array) -> Array:
+def _sent(chain: ChainLayout, weights: Array, steady: Array) -> Array:
     return summed((chain.length, 1, *chain.message_shape), weights, jnp.moveaxis(steady, -2, 0))[:, 0]
 
 
-def backward(chain: Chain, swept: Forward, marginal: Array) -> Potentials:
+def backward(chain: ChainLayout, swept: ScaledForward, marginal: Array) -> Potentials:
     """From the last message's marginal, of (*message axes, paths), the marginals of both potentials.
 
     The sweep carries the ratio of each message's marginal to its value, which `is_exact` keeps in range.

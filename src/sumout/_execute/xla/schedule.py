@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax.sharding import Mesh
 
-from sumout._base.arrays import Array, Shape, members, shrink, unique_rows
-from sumout._execute.xla.chain import Chain
+from sumout._base.arrays import Array, Shape, shrink
+from sumout._base.labels import members, unique_rows
+from sumout._execute.xla.chain import ChainLayout
 from sumout._execute.xla.paths import batched_paths
 from sumout._plan.tree import EliminationTree, earliest, locate
 
@@ -42,7 +43,7 @@ class Inflow:
 class Batch:
     """Paths of the tree that run side by side, as one loop over their positions."""
 
-    chain: Chain
+    chain: ChainLayout
     variables: np.ndarray  # (position, path); -1 before a short path starts
     separators: np.ndarray  # (path, axis): the variables of each path's last message
     inflows: tuple[Inflow, ...]
@@ -155,7 +156,7 @@ def _worth_scaling(batch: Batch, total_work: int) -> bool:
     )
 
 
-def _chain(nodes: np.ndarray, sizes: np.ndarray, links: np.ndarray) -> Chain:
+def _chain(nodes: np.ndarray, sizes: np.ndarray, links: np.ndarray) -> ChainLayout:
     """The shape of the batch whose nodes, of (position, path), are given."""
     active = nodes >= 0
     most = sizes[nodes[active]].max(0)
@@ -170,7 +171,7 @@ def _chain(nodes: np.ndarray, sizes: np.ndarray, links: np.ndarray) -> Chain:
     else:
         link = np.pad(links, [(1, 0), (0, 0), (0, 0)], constant_values=-1)
     padded = (sizes != axes).any()
-    return Chain(
+    return ChainLayout(
         axes,
         len(nodes),
         nodes.shape[1],

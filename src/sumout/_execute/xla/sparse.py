@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from sumout._base.arrays import Array, index_dtype, usual_promotion
+from sumout._base.arrays import Array, usual_promotion
+from sumout._base.indexing import index_dtype
 from sumout._base.semiring import (
     all_but_each,
     finite_or_zero,

@@ -87,7 +87,7 @@ def _backward(schedule: Schedule, factors: Factors, swept: Swept) -> tuple[Array
             seed = (first_entry if roots.all() else first_entry & roots).astype(swept.total.dtype)
             parts.append(jnp.broadcast_to(batch.counted(seed), chain.message_shape))
         marginal = functools.reduce(jnp.add, parts)
-        if isinstance(swept.batches[i], scaled.Forward):
+        if isinstance(swept.batches[i], scaled.ScaledForward):
             joint = scaled.backward(chain, swept.batches[i], marginal)
         else:
             joint = logspace.backward(chain, swept.potentials[i], swept.batches[i], marginal)

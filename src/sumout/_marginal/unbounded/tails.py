@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import Array, sum_into, take
+from sumout._base.arrays import Array
+from sumout._base.indexing import sum_into, take
 from sumout._graph.factors import FactorGroup
 from sumout._graph.support import Unbounded
 from sumout._ir.program import trace

@@ -8,7 +8,7 @@ import numpy as np
 
 from sumout import dtypes
 from sumout._base.arrays import bits_of
-from sumout._ir.elementwise import Op
+from sumout._ir.elementwise import Elementwise
 from sumout._ir.intervals import extremes
 from sumout._ir.primitives import ADDITIONS, COMPARISONS, MONOTONE, PASS_NAN
 
@@ -80,7 +80,7 @@ def either(*cases: Facts) -> Facts:
 
 
 @np.errstate(all="ignore")
-def elementwise(name: str, op: Op, given: Sequence[Facts], dtype: np.dtype) -> Facts:
+def elementwise(name: str, op: Elementwise, given: Sequence[Facts], dtype: np.dtype) -> Facts:
     """Of the results of a primitive other than `select_n`."""
     a, b, is_float = given[0], given[-1], dtypes.is_floating(dtype)
     result = unknown(dtype, len(a.low))
@@ -109,7 +109,7 @@ def elementwise(name: str, op: Op, given: Sequence[Facts], dtype: np.dtype) -> F
     return result
 
 
-def _bounded(name: str, op: Op, given: Sequence[Facts], wide: Facts) -> Facts:
+def _bounded(name: str, op: Elementwise, given: Sequence[Facts], wide: Facts) -> Facts:
     """Bounds on integers and Booleans. Discovery counts the conditions that fail, and tests the count."""
     a, b, is_bool = given[0], given[-1], dtypes.is_bool(wide.low.dtype)
     if name in ("eq", "ne"):

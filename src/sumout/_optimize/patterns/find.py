@@ -8,9 +8,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, are_among, broadcast
+from sumout._base.arrays import Array, broadcast
+from sumout._base.labels import are_among
 from sumout._discover.discover import Discovered
-from sumout._graph.builder import GraphBuilder, Values
+from sumout._graph.builder import GraphBuilder, LogValues
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._optimize.patterns import nodes
 from sumout._optimize.patterns.joining import Join, joined, placements
@@ -196,7 +197,7 @@ def _rewritten(
     for i in choices:
         outputs.tables[i] = outputs.marked[i] = None
 
-    def complete(values: Values, whole: Mapping[int, Array]) -> Values:
+    def complete(values: LogValues, whole: Mapping[int, Array]) -> LogValues:
         for i, (pattern, kept, dropped, assumed) in choices.items():
             table, *marked = (
                 broadcast(x, (pattern.size, groups[i].width)) for x in kept.run_on_sources(whole)

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from sumout._base.arrays import Array, numbered, take
-from sumout._graph.builder import Values
+from sumout._base.arrays import Array
+from sumout._base.indexing import take
+from sumout._base.labels import numbered
+from sumout._graph.builder import LogValues
 from sumout._graph.factors import FactorGroup, Pattern
 from sumout._optimize.patterns.nodes import take_rows
 
@@ -30,7 +32,7 @@ class Join(NamedTuple):
     columns: Sequence[np.ndarray]
     ruled_out: np.ndarray
 
-    def apply(self, values: Values) -> Values:
+    def apply(self, values: LogValues) -> LogValues:
         def laid(arrays: Sequence[Array]) -> list[Array]:
             parts = zip((arrays[self.first], arrays[self.second]), self.classes, self.columns, strict=True)
             return [x if x is None else take(take_rows(x, rows), columns) for x, rows, columns in parts]

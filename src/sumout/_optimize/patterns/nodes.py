@@ -11,21 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sumout._base.arrays import (
-    Array,
-    Shape,
-    affine_form,
-    broadcast,
-    concatenate,
-    cut,
-    index_dtype,
-    is_known,
-    numbered,
-    reshape,
-    take,
-    transpose,
-)
-from sumout._ir.elementwise import SELECT, Op
+from sumout._base.arrays import Array, Shape, broadcast, concatenate, cut, is_known, reshape, transpose
+from sumout._base.indexing import affine_form, index_dtype, take
+from sumout._base.labels import numbered
+from sumout._ir.elementwise import SELECT, Elementwise
 from sumout._optimize.patterns import facts
 from sumout._optimize.patterns.facts import Facts
 from sumout._optimize.patterns.views import View
@@ -111,7 +100,7 @@ def combined(found: Facts, make: Callable[..., Array], parts: Sequence[Rows], wi
     return settled(Rows(node, np.arange(node.size)))
 
 
-def elementwise(name: str, op: Op, operands: Sequence[Rows], dtype: np.dtype) -> Rows:
+def elementwise(name: str, op: Elementwise, operands: Sequence[Rows], dtype: np.dtype) -> Rows:
     parts, classes = joint(operands)
     given = [x.facts for x in parts]
     found = facts.either(*given[1:]) if op is SELECT else facts.elementwise(name, op, given, dtype)

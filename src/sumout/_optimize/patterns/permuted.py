@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sumout._base.arrays import Array, broadcast, reshape
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 from sumout._optimize.patterns.nodes import Work
 from sumout._optimize.patterns.views import View
 from sumout._optimize.patterns.walk import Walk
@@ -25,7 +25,7 @@ def with_permuted_columns(tables: TableProgram, which: int, columns: np.ndarray)
     if any(node.width > 1 for node in work.given):
         return None
 
-    def complete(values: Values, arrays: Mapping[int, Array]) -> Values:
+    def complete(values: LogValues, arrays: Mapping[int, Array]) -> LogValues:
         (permuted,) = work.run_on_sources(arrays)
         values.tables[which] = reshape(broadcast(permuted, (len(rows.classes), shape[-1])), shape)
         return values

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sumout._base.arrays import Shape, along, members, numbered, ranks, shrink
+from sumout._base.arrays import Shape, along, shrink
+from sumout._base.labels import members, numbered, ranks
 from sumout._discover.rules import indexing
 from sumout._discover.table import plain
 from sumout._ir import axes

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sumout import dtypes
-from sumout._base.arrays import Array, is_known, numbered, usual_promotion
+from sumout._base.arrays import Array, is_known, usual_promotion
+from sumout._base.labels import numbered
 from sumout._ir import axes, rules
 from sumout._ir.carries import moved_operands
 from sumout._ir.elementwise import ADD, MULTIPLY, SELECT, op_of

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sumout._base.arrays import numbered_in_order
+from sumout._base.labels import numbered_in_order
 from sumout._optimize.states.subgroups import Subgroup
 
 # A carry's classes may grow by one in each round. Past this many entries in all rounds, nothing is merged.

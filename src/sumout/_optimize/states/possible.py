@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from sumout._base.arrays import along, are_among, unique_rows
+from sumout._base.arrays import along
+from sumout._base.labels import are_among, unique_rows
 from sumout._optimize.states.subgroups import Subgroup
 
 # A search follows one input of each tie. Further rounds take account of what it found about the others.

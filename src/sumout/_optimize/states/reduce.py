@@ -10,7 +10,7 @@ import numpy as np
 
 from sumout._base.arrays import Array, broadcast, reshape
 from sumout._discover.discover import Discovered
-from sumout._graph.builder import Values
+from sumout._graph.builder import LogValues
 from sumout._graph.factors import FactorGroup
 from sumout._graph.ties import Ties
 from sumout._optimize.patterns import nodes
@@ -153,7 +153,7 @@ def _program(found: Discovered, walk: Walk, pieces: Sequence[_NewGroup], ties: i
             own[i] = None
     work = Work([rows for _, _, rows in selected])
 
-    def complete(values: Values, arrays: Mapping[int, Array]) -> Values:
+    def complete(values: LogValues, arrays: Mapping[int, Array]) -> LogValues:
         for (field, i, _), x in zip(selected, work.run_on_sources(arrays), strict=True):
             shape, width = pieces[i].group.shape, pieces[i].group.width
             getattr(values, field)[i] = reshape(broadcast(x, (math.prod(shape), width)), (*shape, width))

@@ -17,13 +17,13 @@ from sumout.pymc._graphs import as_plain, described, listed
 from sumout.pymc._joint import sum_in
 from sumout.pymc._model import at_point, parameters_at
 from sumout.pymc._sampling.target import Target
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 
 # NUTS calls a step divergent when the energy rises by this much, whatever the gradient is.
 _DIVERGENCE = 1000
 
 
-def why_not_finite(target: Target, summation: Summation, position: np.ndarray) -> str:
+def why_not_finite(target: Target, summation: SummedJoint, position: np.ndarray) -> str:
     """What is wrong at a position where the value or the gradient is not finite."""
     marginal, point = target.marginal, target.as_point(position)
     variables = [*marginal.basic_RVs, *(x for x in marginal.potentials if not sum_in(x))]
@@ -67,7 +67,7 @@ def _term_without_gradient(
     return _without_gradient(described(list(terms)[first]), failing(first))
 
 
-def _summed_term_without_gradient(summation: Summation, parameters: Sequence[Any]) -> str | None:
+def _summed_term_without_gradient(summation: SummedJoint, parameters: Sequence[Any]) -> str | None:
     if not summation.coupled or (found := summation.without_gradient(list(parameters))) is None:
         return None
     name, flags = found
@@ -77,7 +77,7 @@ def _summed_term_without_gradient(summation: Summation, parameters: Sequence[Any
 
 
 def warn_of_gradients(
-    trace: xr.DataTree, seen: NonFiniteGradients, summation: Summation, target: Target | None = None
+    trace: xr.DataTree, seen: NonFiniteGradients, summation: SummedJoint, target: Target | None = None
 ) -> None:
     """Say what is to blame, if chains diverged and came near a point with a value but no gradient.
 

@@ -9,7 +9,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from sumout._frontend.terms import Settings
-from sumout.pymc._draws import SAMPLE_DIMS, Draws, computed
+from sumout.pymc._draws import SAMPLE_DIMS, TraceDraws, computed
 from sumout.pymc._feedback import check_leave_one_out
 from sumout.pymc._groups import observed_named
 from sumout.pymc._joint import Supports, log_densities, variables_named
@@ -56,12 +56,12 @@ class Extras:
                 progressbar=progressbar,
             )["log_likelihood"]
         if self._priors:
-            trace["log_prior"] = xr.DataTree(_log_prior(Draws(trace, self._model), self._priors))
+            trace["log_prior"] = xr.DataTree(_log_prior(TraceDraws(trace, self._model), self._priors))
         for name in list(trace.children) if self._coords or self._dims else ():
             trace[name] = xr.DataTree(_relabelled(trace[name].to_dataset(), self._coords, self._dims))
 
 
-def _log_prior(draws: Draws, variables: list[Variable]) -> xr.Dataset:
+def _log_prior(draws: TraceDraws, variables: list[Variable]) -> xr.Dataset:
     """As `pm.stats.compute_log_prior`, which refuses a model with initial values."""
     values, every = log_densities(draws.model)
     terms = [every[rv] for rv in variables]

@@ -16,7 +16,7 @@ from sumout.pymc._evaluator import NonFiniteGradients
 from sumout.pymc._sampling.diagnosis import why_not_finite
 from sumout.pymc._sampling.gradients import Callback, Relay, Start, gradients_of
 from sumout.pymc._sampling.target import Target
-from sumout.pymc._summation import Summation
+from sumout.pymc._summation import SummedJoint
 
 _OPTIONS = {
     "compute_convergence_checks",
@@ -55,7 +55,7 @@ def _available_cores() -> int:
     return getattr(os, "process_cpu_count", os.cpu_count)() or 1  # The first is new in Python 3.13.
 
 
-def _starts(target: Target, summation: Summation, evaluate: Relay | Callback) -> Start:
+def _starts(target: Target, summation: SummedJoint, evaluate: Relay | Callback) -> Start:
     """A function from a seed to a position with a finite value and gradient, jittered if one is found."""
 
     def first_finite(positions: Iterable[np.ndarray]) -> np.ndarray | None:
@@ -76,7 +76,7 @@ def _starts(target: Target, summation: Summation, evaluate: Relay | Callback) ->
 
 def run_nuts(
     target: Target,
-    summation: Summation,
+    summation: SummedJoint,
     options: Mapping[str, Any],
     *,
     draws: int,

@@ -9,7 +9,7 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 
-from sumout.pymc._draws import SAMPLE_DIMS, Draws, computed
+from sumout.pymc._draws import SAMPLE_DIMS, TraceDraws, computed
 from sumout.pymc._evaluator import split
 
 POSTERIORS = ("posterior", "warmup_posterior")
@@ -49,7 +49,7 @@ def _variables(
     names: Collection[str],
     rng: np.random.Generator,
 ) -> xr.Dataset:
-    draws = Draws(positions, marginal)
+    draws = TraceDraws(positions, marginal)
     flat = positions["position"].values.reshape(draws.count, positions["position"].shape[-1])
     columns = split(np.arange(flat.shape[1]), shapes)
     values = [flat[:, own].astype(x.type.dtype) for own, x in zip(columns, marginal.value_vars, strict=True)]

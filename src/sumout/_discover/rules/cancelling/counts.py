@@ -18,14 +18,16 @@ from sumout._discover.movement import pick_flat
 from sumout._discover.rules.cancelling.pending import Pending, Rewritten, has_run, in_order, is_wide_sum
 from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.table import Table, filled, plain, tidy
-from sumout._ir.elementwise import ADD, EQUAL, MULTIPLY, NEGATE, Op, cast_to
+from sumout._ir.elementwise import ADD, EQUAL, MULTIPLY, NEGATE, Elementwise, cast_to
 from sumout._ir.primitives import COMPARISONS, ELEMENTWISE, ORDERINGS
 from sumout._ir.program import Step
 
 _MAX_VISITS = 4096  # of the parts of one total, which may be shared by many paths
 _MAX_STEPS = 24
-_TIMES = Op(None, lambda count, slope: count * jnp.where((count == 0) & ~jnp.isfinite(slope), 0, slope))
-_NAN_UNLESS_ZERO = Op(
+_TIMES = Elementwise(
+    None, lambda count, slope: count * jnp.where((count == 0) & ~jnp.isfinite(slope), 0, slope)
+)
+_NAN_UNLESS_ZERO = Elementwise(
     lambda x: np.where(x == 0, x, np.nan), lambda x: jnp.where(x == 0, 0, jnp.full_like(x, np.nan))
 )
 
@@ -115,7 +117,7 @@ def of_total(total: Value, at: Callable[[int], Table], is_odd: bool = True) -> R
     if not (least.known and (least.values >= 0).all()):
         if not is_odd:
             return None
-        flags = apply(Op(None, lambda least, slope: (least < 0) & jnp.isinf(slope)), least, slope)
+        flags = apply(Elementwise(None, lambda least, slope: (least < 0) & jnp.isinf(slope)), least, slope)
         doubts.append(flags.values)
     result: Number = apply(ADD, _times(least, slope), apply(_NAN_UNLESS_ZERO, zero))
     for table, targets in distances:

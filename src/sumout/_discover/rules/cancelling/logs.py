@@ -21,14 +21,14 @@ from sumout._discover.rules.protocol import Interpreting
 from sumout._discover.slots import common_layout
 from sumout._discover.table import Table, filled, tidy
 from sumout._ir import axes
-from sumout._ir.elementwise import EQUAL, MULTIPLY, Op
+from sumout._ir.elementwise import EQUAL, MULTIPLY, Elementwise
 from sumout._ir.primitives import MOVES, REARRANGING
 from sumout._ir.program import Step
 
 MOVEMENT = (REARRANGING | MOVES | {"convert_element_type", "copy"}) - {"split", "unstack"}
 _POWERS = frozenset({"integer_pow", "sqrt", "square"})
 STEPS = MOVEMENT | _POWERS | {"concatenate", "stack", "mul", "div", "reduce_prod", "exp", "pow"}
-_LOG, _ROOT = Op(np.log, jnp.log), Op(np.sqrt, jnp.sqrt)
+_LOG, _ROOT = Elementwise(np.log, jnp.log), Elementwise(np.sqrt, jnp.sqrt)
 
 
 class _Logged(NamedTuple):
