@@ -40,9 +40,11 @@ def log_posterior(shift, scale):
 @pytest.mark.filterwarnings("error")
 def test_nuts_matches_quadrature():
     samples = sumout.numpyro.sample(
-        mixture, KEY, Y, num_warmup=200, num_samples=1500, num_chains=1, progress_bar=False
+        mixture, KEY, Y, num_warmup=200, num_samples=500, num_chains=3, progress_bar=False
     )
-    assert set(samples) == {"shift", "half", "z", "count"} and samples["z"].shape == (1, 1500, 40)
+    assert set(samples) == {"shift", "half", "z", "count"} and samples["z"].shape == (3, 500, 40)
+    assert len(np.unique(samples["shift"][:, -1])) == 3
+    np.testing.assert_allclose(samples["half"], samples["shift"] / 2)
     grid = np.linspace(0, 6, 600)
     exact = np.average(grid, weights=np.exp(log_posterior(grid, np.ones(1))))
     np.testing.assert_allclose(samples["shift"].mean(), exact, atol=0.04)

@@ -53,7 +53,7 @@ def map_draws(
     results = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), shapes)
     passed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, shapes)))
     threads = 1 if vectorized else max(min(os.cpu_count() or 1, BATCH_BYTES // max(memory + passed, 1)), 1)
-    size = batch_size(count, memory + passed if vectorized else threads * passed)
+    size = min(batch_size(count, memory + passed if vectorized else threads * passed), -(-count // threads))
 
     def batch(start: int) -> Any:
         # The last batch repeats its last draw, so that every batch has the compiled shape.

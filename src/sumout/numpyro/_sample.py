@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, init_to_uniform
+from numpyro.util import fori_collect
 
 from sumout import dtypes
+from sumout._frontend.batches import map_draws
 from sumout._frontend.sampling import TRIAL, Named, sample_within_windows
 from sumout._frontend.supports import Supports
 from sumout.numpyro._draws import SiteDraws
@@ -37,7 +40,7 @@ def sample(
         *args: the model's arguments, with `**kwargs`.
         num_warmup: the steps of adaptation in each chain.
         num_samples: the draws of each chain.
-        num_chains: they run side by side if JAX has that many devices, and otherwise in turn.
+        num_chains: they run side by side if JAX has that many devices, or if there is no progress bar.
         support: as for `marginalize`.
         progress_bar: whether to show one.
 
@@ -68,30 +71,54 @@ def sample(
         point = {name: sites[name]["value"] for name in required}
         return SiteDraws(marginal, point, args, kwargs, False, needed=()).parameters()
 
-    def run(windows: Named, is_trial: bool) -> tuple[tuple[MCMC, SiteDraws], Any]:
+    def run(windows: Named, is_trial: bool) -> tuple[tuple[int, SiteDraws], Any]:
         settled = (
             MarginalModel(marginal.model, marginal.options._replace(windows=windows)) if windows else marginal
         )
-        shape = (1, TRIAL.draws) if is_trial else (num_chains, num_samples)
-        mcmc = MCMC(
-            NUTS(settled, max_tree_depth=TRIAL.depth) if is_trial else NUTS(settled),
-            num_warmup=TRIAL.tune if is_trial else num_warmup,
-            num_samples=shape[1],
-            num_chains=shape[0],
-            chain_method="parallel" if jax.local_device_count() >= shape[0] else "sequential",
-            progress_bar=progress_bar and not is_trial,
-        )
-        mcmc.run(for_sampler, *args, **kwargs)
-        draws = SiteDraws(
-            settled, mcmc.get_samples(group_by_chain=True), args, kwargs, progress_bar, shape, needed=()
-        )
-        return (mcmc, draws), draws.parameters()
+        kernel = NUTS(settled, max_tree_depth=TRIAL.depth) if is_trial else NUTS(settled)
+        tune, shape = (TRIAL.tune, (1, TRIAL.draws)) if is_trial else (num_warmup, (num_chains, num_samples))
+        samples, diverging = _chains(kernel, for_sampler, call, tune, shape, progress_bar and not is_trial)
+        draws = SiteDraws(settled, samples, args, kwargs, progress_bar, shape, needed=())
+        return (int(diverging.sum()), draws), draws.parameters()
 
     call, inputs = survey(ModelCall(marginal.model, args, kwargs))
     required = {name: own for name, own in inputs.items() if own.is_required}
-    (mcmc, draws), _ = sample_within_windows(marginal.summed(call, required)[0], start, run)
-    if divergences := int(mcmc.get_extra_fields()["diverging"].sum()):
+    (divergences, draws), _ = sample_within_windows(marginal.summed(call, required)[0], start, run)
+    if divergences:
         warnings.warn(
             f"{divergences} steps diverged, so the draws may miss part of the posterior.", stacklevel=2
         )
     return draws.drawn(for_states)
+
+
+def _chains(
+    kernel: NUTS, key: Array, call: ModelCall, tune: int, shape: tuple[int, int], progress_bar: bool
+) -> tuple[dict[str, Array], Array]:
+    """The samples, with the leading axes `shape`, of chains and draws; and which of them diverged."""
+    chains, draws = shape
+    has_devices = jax.local_device_count() >= chains
+    mcmc = MCMC(
+        kernel,
+        num_warmup=tune,
+        num_samples=draws,
+        num_chains=chains,
+        chain_method="parallel" if has_devices else "sequential",
+        progress_bar=progress_bar,
+    )
+    if has_devices or progress_bar:
+        mcmc.run(key, *call.args, **call.kwargs)
+        return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()["diverging"]
+
+    # Without a bar, `MCMC` would compile its loop again for each chain, and use one core.
+    def chain(start: Any) -> Any:
+        def step(state: Any) -> Any:
+            return kernel.sample(state, call.args, call.kwargs)
+
+        def kept(state: Any) -> Any:
+            return kernel.postprocess_fn(call.args, call.kwargs)(state.z), state.diverging
+
+        return fori_collect(tune, tune + draws, step, start, transform=kept, progbar=False)
+
+    starts = [kernel.init(x, tune, None, call.args, call.kwargs) for x in jax.random.split(key, chains)]
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *starts)
+    return jax.tree.map(jnp.asarray, map_draws(chain, stacked, vectorized=False))
