@@ -8,12 +8,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
+import sumout
 from sumout._execute.native import primitive
 from tests.execute.native.graphs import GRAPHS, Graph, chains, eliminate, joined, random_tables, score
 from tests.execute.native.test_terms import chain, stay_or_jump
@@ -144,6 +146,7 @@ FINGERPRINT = """
 import hashlib, os, sys
 os.sched_setaffinity(0, map(int, sys.argv[1:]))
 import jax
+import jax.numpy as jnp
 jax.config.update("jax_enable_x64", True)
 from tests.execute.native.graphs import chains, random_tables
 executor = chains(4, 600, 50).executor()
@@ -223,3 +226,18 @@ def test_a_failed_allocation_is_an_error_and_the_next_call_works():
     with pytest.raises(jax.errors.JaxRuntimeError, match="could not allocate"):
         call(enormous)
     np.testing.assert_allclose(call(words)[0], eliminate(executor.tree, tables).total)
+
+
+def test_many_small_arrays_each_get_their_own_results():
+    shapes = [(3,), (2, 2), (0, 2), (2,), (4,), (1,), (2, 3), (3,), (2,)]
+    rng = np.random.default_rng(0)
+    scores = [rng.normal(size=(2, *shape)) for shape in shapes]
+
+    def logp(z, scores):
+        return sum(jnp.take_along_axis(x, own[..., None], -1).sum() for own, x in zip(z, scores, strict=True))
+
+    m = sumout.marginalize(logp, [sumout.Discrete(x[-1], x[:-1]) for x in shapes], executor="native")
+    marginals, mode = jax.vmap(lambda x: (m.marginals(x), m.mode(x)))(scores)
+    for x, probabilities, states in zip(scores, marginals, mode, strict=True):
+        np.testing.assert_allclose(probabilities, softmax(x, -1) if x.size else x)
+        np.testing.assert_array_equal(states, x.argmax(-1))

@@ -9,12 +9,17 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from sumout._base.arrays import MIN_TUNED
 from sumout._execute.native.encode import encode
 from sumout._execute.native.plan import Plan
 from sumout._execute.native.primitive import Query, Sweeps, sweep
 from sumout._execute.protocol import Cost, Executor
 from sumout._plan.sparsity import Sparsity
 from sumout._plan.tree import EliminationTree
+
+# XLA compiles a kernel for each slice, in about 10 ms. Slices of one size share theirs if it cannot see where
+# they start, which pays from this many small arrays on.
+_MANY_ARRAYS = 8
 
 
 class NativeExecutor:
@@ -77,5 +82,10 @@ class NativeExecutor:
 
 def _split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     """Cut the last axis into arrays of these shapes."""
-    parts = lax.split(flat, [math.prod(shape) for shape in shapes], flat.ndim - 1)
+    sizes = [math.prod(shape) for shape in shapes]
+    if len(sizes) < _MANY_ARRAYS or flat.shape[-1] >= MIN_TUNED:
+        parts = lax.split(flat, sizes, flat.ndim - 1)
+    else:
+        starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32)))
+        parts = [lax.dynamic_slice_in_dim(flat, *part, -1) for part in zip(starts, sizes, strict=True)]
     return [part.reshape((*flat.shape[:-1], *shape)) for part, shape in zip(parts, shapes, strict=True)]
