@@ -108,6 +108,47 @@ def test_a_second_mode_beyond_a_valley():
     np.testing.assert_allclose(m(900.0), np.log(stats.poisson.pmf(1, [2 / 900, 1]).mean()), atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "nothing",
+    [
+        lambda n: 0.0 * (n**2 + n * n + 2 * abs(n - 3) + 2 * (n > 0)),
+        lambda n: 0 * jnp.log(3000.0 - n),
+        lambda n: jnp.zeros(3000)[n],
+        lambda n: 0.0 * jax.lax.scan(lambda c, i: (c + 2 * i, None), 0, jnp.arange(3))[0],
+    ],
+)
+def test_a_second_mode_is_seen_though_far_values_could_go_wrong(nothing):
+    m = sumout.marginalize(lambda n, far: two_modes(n, far) + nothing(n), sumout.Unbounded(guess=range(24)))
+    np.testing.assert_allclose(m(900.0), np.log(stats.poisson.pmf(1, [2 / 900, 1]).mean()), atol=1e-9)
+
+
+def test_a_table_that_ends_before_the_far_values_is_no_mode():
+    factorials = jnp.asarray(special.gammaln(np.arange(1000) + 1))
+    m = sumout.marginalize(
+        lambda n, r: n * jnp.log(r) - factorials[n], sumout.Unbounded(), memory_budget=2**24
+    )
+    np.testing.assert_allclose(m(5.0), 5)
+
+
+def test_a_nan_at_far_values_alone_does_not_trip_debug_nans():
+    m = sumout.marginalize(lambda n, r: jnp.log(r**n / jax.scipy.special.factorial(n)), sumout.Unbounded())
+    with jax.debug_nans(True):
+        np.testing.assert_allclose(m(5.0), 5)
+
+
+def test_far_values_are_left_out_where_only_shared_work_fits():
+    y, n = np.random.default_rng(0).integers(0, 2, (500, 2)), np.arange(60)
+
+    def logp(n, r):
+        prior = poisson.logpmf(n[:, 0], r) + poisson.logpmf(n[:, 1], 1 + n[:, 0] / 2)
+        return prior.sum() + binom.logpmf(y, n, 0.5).sum()
+
+    prior = stats.poisson.pmf(n, 3)[:, None] * stats.poisson.pmf(n, 1 + n[:, None] / 2)
+    seen = stats.binom.pmf([[0], [1]], n, 0.5)
+    wanted = np.log(seen @ prior @ seen.T)[*y.T].sum()
+    np.testing.assert_allclose(sumout.marginalize(logp, sumout.Unbounded((500, 2)))(3.0), wanted)
+
+
 def test_a_second_mode_beyond_the_budget():
     m = sumout.marginalize(two_modes, sumout.Unbounded(guess=range(24)), memory_budget=2**14)
     with pytest.raises(sumout.IntractableError, match="`n` has no usable end"):

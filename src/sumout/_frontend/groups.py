@@ -29,7 +29,7 @@ def grouped_by(
     if isinstance(by, Mapping):
         if var_names is not None:
             raise ValueError("The keys of `by` already name the observed variables. Leave out `var_names`.")
-        own = {named(name)[0]: labels for name, labels in by.items()}
+        own = {name: labels for key, labels in by.items() for name in named(key)}
         return {name: own[name] for name in named(None) if name in own}
     names = named(var_names)
     if isinstance(by, str) and var_names is None:

@@ -17,7 +17,7 @@ class Interval(NamedTuple):
     high: float = math.inf
 
 
-_POSITIVE, _UNIT, _TRUE = Interval(0), Interval(0, 1), Interval(1, 1)
+_POSITIVE, _UNIT, _TRUE, _FALSE = Interval(0), Interval(0, 1), Interval(1, 1), Interval(0, 0)
 
 
 def intervals(program: Program, inputs: Sequence[Interval]) -> list[Interval]:
@@ -49,6 +49,13 @@ def _product(x: Interval, y: Interval) -> Interval:
     return _spanning([a * b if a and b else 0 for a in x for b in y])
 
 
+def _magnitude(x: Interval, power: int = 1) -> Interval:
+    """Of `abs(x) ** power`. The margin is for rounding in the narrowest float."""
+    high = np.float64(max(-x.low, x.high))
+    with np.errstate(over="ignore"):
+        return Interval(0, float(high * (1.01 * high) ** (power - 1)))
+
+
 def _if_positive(*operands: Interval) -> Interval:
     return _POSITIVE if all(x.low >= 0 for x in operands) else Interval()
 
@@ -60,7 +67,9 @@ def _choice(which: Interval, *cases: Interval) -> Interval:
 _RULES: dict[str, Callable[..., Interval]] = {
     **dict.fromkeys(REARRANGING | MOVES | JOINS, lambda *xs: _hull(xs)),
     **dict.fromkeys(READS | {"reduce_and", "reduce_max", "reduce_min", "stop_gradient"}, lambda x, *_: x),
-    **dict.fromkeys(["abs", "exp", "sqrt", "square"], lambda _: _POSITIVE),
+    **dict.fromkeys(["exp", "sqrt"], lambda _: _POSITIVE),
+    "abs": _magnitude,
+    "square": lambda x: _magnitude(x, 2),
     **dict.fromkeys(["cumsum", "div", "dot_general", "reduce_prod", "reduce_sum"], _if_positive),
     "add": lambda x, y: _spanning([x.low + y.low, x.high + y.high]),
     "sub": lambda x, y: _spanning([x.low - y.high, x.high - y.low]),
@@ -72,6 +81,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "logistic": lambda _: _UNIT,
     "select_n": _choice,
     "ge": lambda x, y: _TRUE if x.low >= y.high else _UNIT,
+    "lt": lambda x, y: _FALSE if x.low >= y.high else _UNIT,
     "le": lambda x, y: _TRUE if x.high <= y.low else _UNIT,
 }
 
@@ -83,14 +93,20 @@ def _apply(step: Step, operands: list[Interval]) -> Sequence[Interval]:
         return _scan(step, operands)
     if step.name == "gather" and (fill := _fill(step)) is not None:
         return [_hull([operands[0], Interval(fill, fill)])]
-    is_even_power = step.name == "integer_pow" and step.eqn.params["y"] % 2 == 0
-    if is_even_power or (step.name == "mul" and step.inputs[0] == step.inputs[1]):
+    if step.name == "integer_pow" and (power := step.eqn.params["y"]) > 0:
+        high = _magnitude(operands[0], power).high
+        return [Interval(-high if power % 2 and operands[0].low < 0 else 0, high)]
+    if step.name == "integer_pow" and power % 2 == 0:
         return [_POSITIVE]
+    if step.name == "mul" and step.inputs[0] == step.inputs[1]:
+        return [_magnitude(operands[0], 2)]
     kind = step.result_types[0].dtype
     if step.name == "convert_element_type" and not dtypes.is_bool(kind):
         (x,) = operands
         return [x if dtypes.is_inexact(kind) else Interval(float(np.floor(x.low)), float(np.ceil(x.high)))]
-    return [_RULES[step.name](*operands) if step.name in _RULES else Interval()] * len(step.outputs)
+    if step.name in _RULES:
+        return [_RULES[step.name](*operands)] * len(step.outputs)
+    return [_UNIT if dtypes.is_bool(own.dtype) else Interval() for own in step.result_types]
 
 
 def _fill(gather: Step) -> float | None:

@@ -27,7 +27,7 @@ from sumout._marginal.analysis import Analysis
 from sumout._marginal.density import Density, run_query
 from sumout._marginal.gradient import deferring_limits
 from sumout._marginal.traced import Traced
-from sumout._marginal.unbounded import far
+from sumout._marginal.unbounded.far import FarSum
 from sumout._marginal.unbounded.tails import Leaves, Tails, Windows, measure, no_tilts, with_tilts
 from sumout._marginal.unbounded.windows import Probe, Reading, Search, is_short
 from sumout.errors import IntractableError, RangeWarning
@@ -52,7 +52,7 @@ class Sums:
         self._density, self._leaves, self._search = density, leaves, search
         self._traced, self._analyses = traced, Cache[Analysis | IntractableError]()
         self._programs, self._cut_off = Cache[Callable[..., Any]](), dict[Windows, str]()
-        self._far = Cache[Analysis | None]()
+        self._far = Cache[FarSum]()
 
     def _within(self, windows: Windows, budget: int) -> Traced:
         support = within(self._density.support, self._leaves, windows)
@@ -79,30 +79,12 @@ class Sums:
 
     def spanning(self, windows: Windows, budget: int, points: Sequence[Sequence[Array]]) -> Windows:
         """Windows that fit the budget, out to any mode that far values show at these parameters."""
-        values = list(map(far.with_far_values, self._leaves.values(), windows))
 
-        def analyse() -> Analysis | None:
-            if not (room := min(far.room(self.analysis(windows, budget), self._leaves), budget)):
-                return None
-            # The model may fail in any way at far values, and this precaution must not end a call.
-            with contextlib.suppress(Exception):
-                traced = self._within(tuple(range(len(x)) for x in values), room)
-                if not far.may_wrap(traced, self._leaves, values):
-                    return Analysis(
-                        far.over_values(traced, self._leaves, values), None, self._density.executor
-                    )
-            return None
+        def far_sum() -> FarSum:
+            return FarSum(self.analysis(windows, budget), self._leaves, windows, self._within)
 
         with jax.core.eval_context():
-            has_far_values = sum(map(len, values)) > sum(map(len, windows))
-            if not has_far_values or (analysis := self._far.get((windows, budget), analyse)) is None:
-                return windows
-            profiles = [np.zeros(len(x)) for x in values]
-            for point in points:
-                blocks = analysis.compiled(queries.marginals)(list(point))[1]
-                for i, profile in zip(self._leaves, profiles, strict=True):
-                    np.fmax(profile, np.asarray(blocks[i]).reshape(-1, len(profile)).sum(0), out=profile)
-        return tuple(map(far.spanning, windows, values, profiles))
+            return self._far.get((windows, budget), far_sum).spanning(points)
 
     def answer(
         self, windows: Windows, query: queries.Query, parameters: Sequence[Array], inputs: Sequence[Any] = ()
