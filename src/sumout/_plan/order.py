@@ -17,13 +17,13 @@ from sumout._graph.factors import FactorGroup
 from sumout._graph.variables import Variables
 from sumout._plan import greedy
 from sumout._plan.interaction import interaction_graph, refusal, refuse_dense_minor
-from sumout._plan.sweeps import SWEEPS, breadth_first
+from sumout._plan.regular import REGULAR_ORDERS, breadth_first
 
 # The search runs on a piece of this many variables first, so that a hopeless graph is refused quickly.
 _TRIAL_SIZE = 3000
-# A sweep repeats one pattern and so runs faster per entry than an irregular order.
-_SWEEP_ADVANTAGE = 3
-# A sweep with no more table entries than this for each variable is not worth a search for a better order.
+# A regular order repeats one pattern, and so runs faster per entry than one from the search.
+_REGULAR_ADVANTAGE = 3
+# A regular order with no more table entries than this for each variable is not worth a search.
 _CHEAP_WORK = 32
 # A variable with more neighbours than this is not tried as a leaf of a pattern.
 _MAX_LEAF_DEGREE = 8
@@ -57,8 +57,8 @@ def choose_order(variables: Variables, groups: Sequence[FactorGroup], ids: np.nd
         remove(np.argsort(~leaves, kind="stable"), leaves)
     while len(ids):
         tried: list[np.ndarray] = []
-        for sweep in SWEEPS:
-            if len(ids) and _is_new(order := sweep(variables, graph, ids), tried):
+        for regular in REGULAR_ORDERS:
+            if len(ids) and _is_new(order := regular(variables, graph, ids), tried):
                 remove(order, _in_component_without_fill(graph, order))
         if not len(ids) or 8 * (leaves := _leaves(graph, ids, len(variables), groups)).sum() <= len(ids):
             break
@@ -139,16 +139,16 @@ def _attempts(
     """Ever better orders; or, if none fits, only ones that were cut short."""
     sizes, held = variables.sizes[ids], variables.budget // variables.bytes_for(1)
     least, tried = math.inf, list[np.ndarray]()
-    for sweep in SWEEPS:
-        if _is_new(order := sweep(variables, graph, ids), tried):
-            # A later sweep has to be clearly better than an earlier one.
+    for regular in REGULAR_ORDERS:
+        if _is_new(order := regular(variables, graph, ids), tried):
+            # A later order has to be clearly better than an earlier one.
             yield (
                 attempt := greedy.in_order(graph, sizes, patterned, order, greedy.Limits(least * 3 / 4, held))
             )
             least = attempt.work if attempt.is_complete else least
             if len(ids) > _TRIAL_SIZE and least <= _CHEAP_WORK * len(ids):
                 return
-    limits = greedy.Limits(least / _SWEEP_ADVANTAGE, held)
+    limits = greedy.Limits(least / _REGULAR_ADVANTAGE, held)
     if len(ids) > _TRIAL_SIZE:
         piece = np.sort(breadth_first(graph, np.array([len(ids) // 2]))[:_TRIAL_SIZE])
         within = [own.among(piece) for own in patterned]

@@ -1,4 +1,4 @@
-"""Orders of elimination that whole-array operations can make."""
+"""Regular orders of elimination: those that whole-array operations can make."""
 
 import numpy as np
 from scipy import sparse
@@ -79,12 +79,12 @@ def _hubs_last(variables: Variables, graph: sparse.csr_array, ids: np.ndarray) -
     degree = np.diff(graph.indptr)
     hub = degree > 2 * np.median(degree) + 2
     rest = np.flatnonzero(~hub)
-    swept = rest[_towards_a_root(variables, graph[rest][:, rest], ids[rest])]
-    return np.concatenate([swept, np.flatnonzero(hub)[np.argsort(degree[hub], kind="stable")]])
+    others = rest[_towards_a_root(variables, graph[rest][:, rest], ids[rest])]
+    return np.concatenate([others, np.flatnonzero(hub)[np.argsort(degree[hub], kind="stable")]])
 
 
 # Each gives a permutation of the graph's vertices; the simplest first.
-SWEEPS = (
+REGULAR_ORDERS = (
     _as_numbered,
     _large_arrays_first,
     _by_rows,
