@@ -102,7 +102,7 @@ def test_gradients_of_an_open_chain_match_those_of_a_closed_one(states):
         return (chain(a=0) if is_open else chain + first).reduce(ops.logaddexp).evaluate()
 
     slopes = jax.jit(lambda *tables: [jax.grad(corner)(*tables, is_open) for is_open in (True, False)])
-    for case in ["zeros", "underflow"]:
+    for case in ["mild", "zeros", "underflow"]:
         got, want = slopes(*hard_chain(case, states))
         assert np.isfinite(want).all()
         np.testing.assert_allclose(got, want, atol=1e-10, err_msg=case)
@@ -116,3 +116,16 @@ def test_a_chain_in_half_precision_keeps_its_dtype(dtype):
     )
     assert total.evaluate().dtype == dtype
     np.testing.assert_allclose(float(total.evaluate()), 41 * np.log(3), rtol=1e-2)
+
+
+@pytest.mark.parametrize("spread, dtype", [(1, "float64"), (400, "float64"), (30, "float32")])
+@pytest.mark.parametrize("scopes", [["tacbd"], ["acbd", "tb"], ["tab", "tcd"]])
+def test_a_long_open_chain_matches_the_product_of_its_steps(scopes, spread, dtype):
+    rng, sizes = np.random.default_rng(0), {"t": 19, "a": 2, "b": 2, "c": 3, "d": 3}
+    arrays = [spread * rng.normal(size=[sizes[x] for x in scope]).astype(dtype) for scope in scopes]
+    trans = sum((Tensor(x, tuple(scope)) for x, scope in zip(arrays, scopes, strict=True)), start=0)
+    first, *rest = np.asarray(trans.evaluate(*"tacbd"), float).reshape(-1, 6, 6)
+    for step in rest:
+        first = logsumexp(first[:, :, None] + step, 1)
+    found = algebra.markov_product(*LOG, trans, "t", {"a": "b", "c": "d"}).evaluate(*"acbd")
+    np.testing.assert_allclose(found.reshape(6, 6), first, rtol=1e3 * np.finfo(dtype).eps)

@@ -18,6 +18,10 @@ class _ProgressBar(tqdm):
     monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar
 
 
+def available_cores() -> int:
+    return getattr(os, "process_cpu_count", os.cpu_count)() or 1  # The first is new in Python 3.13.
+
+
 def batch_size(count: int, bytes_per_draw: int) -> int:
     """The size that splits `count` draws most evenly into batches that fit `BATCH_BYTES`."""
     largest = min(max(BATCH_BYTES // max(bytes_per_draw, 1), 1), _MAX_BATCH)
@@ -52,7 +56,7 @@ def map_draws(
     shapes = traced.eval_shape(first)
     results = jax.tree.map(lambda x: np.empty((count, *x.shape), x.dtype), shapes)
     passed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((first, shapes)))
-    threads = 1 if vectorized else max(min(os.cpu_count() or 1, BATCH_BYTES // max(memory + passed, 1)), 1)
+    threads = 1 if vectorized else max(min(available_cores(), BATCH_BYTES // max(memory + passed, 1)), 1)
     size = min(batch_size(count, memory + passed if vectorized else threads * passed), -(-count // threads))
 
     def batch(start: int) -> Any:

@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 
 from sumout._base.arrays import Array, Shape, broadcast
+from sumout._base.batching import all_in_batch
 from sumout._base.semiring import finite_max
 from sumout.algebra._chain_graph import ChainShape
 from sumout.algebra._monoids import LOG, REAL, Semiring
-from sumout.algebra._products import multiplier
+from sumout.algebra._products import multiplier, underflow_floor
 
 # A step with this many multiplications repays the overhead of a matrix product.
 _MIN_MATRIX_WORK = 512
@@ -67,15 +68,42 @@ def _multiplied_out(run: Pass, count: int, tables: Sequence[Array]) -> Array:
     (length, sizes), semiring = run.chain, run.semiring
     span, rest = divmod(length, count)
     each = run._replace(chain=ChainShape(span, sizes), starts=run.states)
-    same = np.eye(run.states, dtype=bool).reshape(-1, *sizes)
-    identity = jnp.where(same, semiring.one, semiring.zero).astype(tables[0].dtype)
     stretches = [
         x[None, None] if len(x) == 1 else x[: count * span].reshape(count, 1, span, *x.shape[1:])
         for x in tables
     ]
-    products = _scan(each, broadcast(identity, (count, *identity.shape)), stretches)
+    products = (_log_products if semiring is LOG else _products)(each, count, stretches)
     tail = functools.reduce(semiring.times.combine, [x if len(x) == 1 else x[count * span :] for x in tables])
     return jnp.concatenate([products.reshape(count, *2 * sizes), broadcast(tail, (rest, *2 * sizes))])
+
+
+def _products(run: Pass, count: int, stretches: Sequence[Array]) -> Array:
+    """The product of each stretch's steps: (count, states, *sizes)."""
+    same = np.eye(run.states, dtype=bool).reshape(-1, *run.chain.sizes)
+    identity = jnp.where(same, run.semiring.one, run.semiring.zero).astype(stretches[0].dtype)
+    return _scan(run, broadcast(identity, (count, *identity.shape)), stretches)
+
+
+def _log_products(run: Pass, count: int, stretches: Sequence[Array]) -> Array:
+    """As `_products`, but out of log space unless an entry of a product comes near underflow.
+
+    No row of a step's weights adds up to more than one, so what underflows on the way stays negligible.
+    """
+    sizes, table = run.chain.sizes, functools.reduce(jnp.add, stretches)
+    table = broadcast(table, (*table.shape[:3], *2 * sizes))
+    states = tuple(range(3, table.ndim))
+    top = finite_max(table, states)
+    weights = jnp.exp(table - top)
+    most = lax.stop_gradient(
+        weights.sum(states[len(sizes) :], keepdims=True).max(states, keepdims=True, initial=1)
+    )
+    products = _products(run._replace(semiring=REAL), count, [weights / most])
+    shift = broadcast(top + jnp.log(most), (count, 1, run.chain.length, *top.shape[3:])).sum(2)
+    return lax.cond(
+        all_in_batch((products >= underflow_floor(products.dtype)).all() & jnp.isfinite(products).all()),
+        lambda: jnp.log(products) + shift.reshape(count, *[1] * (products.ndim - 1)),
+        lambda: _products(run, count, stretches),
+    )
 
 
 def _scan(run: Pass, start: Array, tables: Sequence[Array], inflow: Array | None = None) -> Array:

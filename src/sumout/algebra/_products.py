@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from sumout._base.arrays import Array
 from sumout._base.batching import all_in_batch
@@ -26,6 +27,11 @@ def multiplier(semiring: Semiring, right: Array) -> Callable[[Array], Array]:
     return functools.partial(
         _dot if semiring is REAL else functools.partial(_in_chunks, semiring), right=right
     )
+
+
+def underflow_floor(dtype: DTypeLike) -> float:
+    """A sum of weights that reaches this is exact, as are second derivatives, which divide by its square."""
+    return float(jnp.finfo(dtype).tiny) ** 0.4
 
 
 def _dot(left: Array, right: Array) -> Array:
@@ -49,8 +55,7 @@ def _log_multiplier(right: Array) -> Callable[[Array], Array]:
     def multiply(left: Array) -> Array:
         left_top = finite_max(left, 2)
         weights = _dot(jnp.exp(left - left_top), right_weights)
-        # The margin keeps second derivatives, which divide by the square, in range too.
-        floor = float(jnp.finfo(weights.dtype).tiny) ** 0.4
+        floor = underflow_floor(weights.dtype)
 
         def routes(_: Array) -> Array:
             return _dot(*((values > -jnp.inf).astype(weights.dtype) for values in (left, right)))

@@ -1,6 +1,5 @@
 """Run nutpie's NUTS on a `Target`."""
 
-import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from arviz_base import make_attrs
 from pymc.exceptions import SamplingError
 from pymc.progress_bar import NutpieProgressBarManager
 
+from sumout._frontend.batches import available_cores
 from sumout.pymc._evaluator import NonFiniteGradients
 from sumout.pymc._sampling.diagnosis import why_not_finite
 from sumout.pymc._sampling.gradients import Callback, Relay, Start, gradients_of
@@ -51,10 +51,6 @@ def can_honour(options: Mapping[str, Any]) -> bool:
     )
 
 
-def _available_cores() -> int:
-    return getattr(os, "process_cpu_count", os.cpu_count)() or 1  # The first is new in Python 3.13.
-
-
 def _starts(target: Target, summation: SummedJoint, evaluate: Relay | Callback) -> Start:
     """A function from a seed to a position with a finite value and gradient, jittered if one is found."""
 
@@ -90,7 +86,7 @@ def run_nuts(
         "maxdepth" if name == "max_treedepth" else name: x for name, x in options.get("nuts", {}).items()
     }
     keeps_warmup = not options.get("discard_tuned_samples", True)
-    cores = min(options.get("cores") or _available_cores(), chains)
+    cores = min(options.get("cores") or available_cores(), chains)
     progress = NutpieProgressBarManager(chains, draws, progressbar, options.get("progressbar_theme"))
     with gradients_of(target.log_density, target.size, cores, summation.joint.mesh) as evaluate:
         compiled = evaluate.for_nutpie(_starts(target, summation, evaluate))
