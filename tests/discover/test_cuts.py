@@ -87,10 +87,12 @@ def rewrite(monkeypatch):
     monkeypatch.setattr(cheapest, "MIN_GAIN", 0)
 
     def choose(name):
-        class Free(getattr(discover, name.title())):
+        kind = {"chain": "CutChain", "segments": "Segments"}[name]
+
+        class Free(getattr(discover, kind)):
             work = property(lambda _: 0, lambda *_: None)
 
-        monkeypatch.setattr(discover, name.title(), Free)
+        monkeypatch.setattr(discover, kind, Free)
 
     return choose
 
