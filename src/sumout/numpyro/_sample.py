@@ -40,7 +40,7 @@ def sample(
         *args: the model's arguments, with `**kwargs`.
         num_warmup: the steps of adaptation in each chain.
         num_samples: the draws of each chain.
-        num_chains: they run side by side if JAX has that many devices, or if there is no progress bar.
+        num_chains: they run side by side if JAX has that many devices, or with no progress bar or mesh.
         support: as for `marginalize`.
         progress_bar: whether to show one.
 
@@ -105,7 +105,8 @@ def _chains(
         chain_method="parallel" if has_devices else "sequential",
         progress_bar=progress_bar,
     )
-    if has_devices or progress_bar:
+    # Threads that share the devices of a mesh could each wait for the other.
+    if has_devices or progress_bar or kernel.model.options.settings.mesh is not None:
         mcmc.run(key, *call.args, **call.kwargs)
         return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()["diverging"]
 
