@@ -126,3 +126,11 @@ def test_signs_that_vary_are_summed_as_written(logp, t, always):
     support, t = sumout.Discrete(2, 4), jnp.array(t)
     expected = logsumexp(jax.vmap(logp, (0, None))(all_states(support), t))
     np.testing.assert_allclose(sumout.marginalize(logp, support)(t), expected)
+
+
+def test_the_log_of_a_product_less_a_constant_counts_once():
+    def logp(z, weight):
+        return weight * (jnp.log(jnp.prod(2.0 + z)) - 3)
+
+    m = sumout.marginalize(logp, sumout.Discrete(2, 15))
+    np.testing.assert_allclose(m(0.3), 15 * np.log(2**0.3 + 3**0.3) - 0.9)

@@ -16,12 +16,15 @@ def test_generated_programs_match_brute_force(operations, seed):
 
 @settings(max_examples=25)
 @given(st.integers(0, 10**6))
+@example(943)  # the log of a product, within a sum that is centred
+@example(965)  # the same, behind a mask
 def test_generated_programs_with_hazards(seed):
     check(seed)
 
 
 @settings(max_examples=12)
 @given(st.integers(-(10**6), -1))
+@example(-514)  # a refusal by the sparse XLA executor
 @example(-400)  # a centred total behind a mask that reads it
 def test_generated_programs_on_whole_numbers(seed):
     check(seed)

@@ -146,7 +146,7 @@ class Sum:
     operands: Sequence["Table | Sum"]
     build: Callable[..., Table]  # of the forced operands
     forced: Table | None = None
-    is_linear: bool = True  # in its parts, with weights that read no variable
+    is_linear: bool = True  # in its parts, with weights that read no variable, and `build` is that function
     fails_at: Array | None = None  # where a traced scale is infinite, and so does not distribute
     origin: Any = field(default_factory=current_origin)
     serial: int = field(default_factory=lambda: next(_serial))
@@ -272,8 +272,13 @@ def is_known_throughout(value: Value) -> bool:
 def tables_under(value: Value) -> list[Table]:
     """All the tables that a value is made from."""
     value = value.violations if isinstance(value, All) else value
-    nodes = in_order(value, lambda node: node.operands) if isinstance(value, Sum) else ()
-    tables = [value] if isinstance(value, Table) else [x for node in nodes for x in node.operands]
+
+    def below(node: Sum) -> Sequence[Number]:
+        return node.operands or _added(node)
+
+    tables = (
+        [value] if isinstance(value, Table) else [x for node in in_order(value, below) for x in below(node)]
+    )
     return [x for x in tables if isinstance(x, Table)]
 
 

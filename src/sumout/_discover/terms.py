@@ -77,8 +77,9 @@ def _is_read_anyway(node: Sum, demand: Demand) -> bool:
 def _has_table(node: Sum) -> bool:
     """Whether it was forced, or is only a cast or a movement of a Sum that was."""
     while node.forced is None:
-        (first, *others), is_plain = node.operands, all(x.fan_in == 1 and not x.scale for x in node.parts)
-        if others or not is_plain or not isinstance(first, Sum) or size_of(first) < size_of(node):
+        first = node.operands[0] if len(node.operands) == 1 else None
+        is_plain = all(x.fan_in == 1 and not x.scale for x in node.parts)
+        if not is_plain or not isinstance(first, Sum) or size_of(first) < size_of(node):
             return False
         node = first
     return True

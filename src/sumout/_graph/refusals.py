@@ -95,7 +95,7 @@ def refuse(
         elif are_few:
             cause = Cause.MANY_STATES
     places = tuple(str(line) for line in dict.fromkeys(lines) if line is not None)
-    refusal = Refusal(cause, variables, ids, variables.bytes_for(entries), places)
+    refusal = Refusal(cause, variables, ids, variables.bytes_for(int(entries)), places)
     explanation, rewrite = cause.value
     explanation = explanation.format(
         names=variables.describe(ids),

@@ -114,7 +114,8 @@ class _Run:
             graph.note_shortcut(fails, describe(current_origin()))
             nan = plain(jnp.where(fails, np.nan, 0).astype(kind.dtype))
             value = linear.add(value, moves.stretch(nan, kind.shape))
-        return [Sum(kind.shape, kind.dtype, [Part(value)], [], lambda: force(written()))]
+        # It is forced as written and not from operands, so it cannot be built at other values of its tables.
+        return [Sum(kind.shape, kind.dtype, [Part(value)], [], lambda: force(written()), is_linear=False)]
 
     def _is_positive(self, var: int | None) -> bool:
         return self._intervals.get(var, Interval()).low >= 0
