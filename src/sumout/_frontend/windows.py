@@ -131,9 +131,8 @@ def until_stable[T](
     def is_still(old: T, new: T) -> bool:
         return agree(logs(old), logs(new), are_logs=True)
 
-    found, windows, error = search.settled(
-        _with_modes_of_prior(summed, parameters), within, is_still, growth=2
-    )
+    first = _with_modes_of_prior(summed, parameters)
+    found, windows, error = search.settled(first, within(first), within, is_still, growth=2)
     if error:
         raise search.endless(windows, search.is_free) from error
     is_watched = np.array([[summed.latents[name].is_watched] for name in search.names]) & ~search.is_free

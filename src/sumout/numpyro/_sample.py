@@ -97,16 +97,16 @@ def _chains(
     """The samples, with the leading axes `shape`, of chains and draws; and which of them diverged."""
     chains, draws = shape
     has_devices = jax.local_device_count() >= chains
-    mcmc = MCMC(
-        kernel,
-        num_warmup=tune,
-        num_samples=draws,
-        num_chains=chains,
-        chain_method="parallel" if has_devices else "sequential",
-        progress_bar=progress_bar,
-    )
     # Threads that share the devices of a mesh could each wait for the other.
     if has_devices or progress_bar or kernel.model.options.settings.mesh is not None:
+        mcmc = MCMC(
+            kernel,
+            num_warmup=tune,
+            num_samples=draws,
+            num_chains=chains,
+            chain_method="parallel" if has_devices else "sequential",
+            progress_bar=progress_bar,
+        )
         mcmc.run(key, *call.args, **call.kwargs)
         return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()["diverging"]
 

@@ -91,7 +91,7 @@ class UnboundedDensity:
                 sums.warn_if_short(windows, parameters)
             total, found = sums.answer(windows, query, parameters, inputs)
             if query is queries.expectation and is_checked and _values(found) is not None:
-                found = self._settled(windows, lambda x: sums.answer(x, query, parameters, inputs)[1])
+                found = self._settled(windows, found, lambda x: sums.answer(x, query, parameters, inputs)[1])
             return total, self._from_low(found, windows) if query is queries.marginals else found
 
         return placed_by_xla(run, parameters)
@@ -117,9 +117,9 @@ class UnboundedDensity:
             warnings.warn(message, RangeWarning, stacklevel=2)
         return windows
 
-    def _settled(self, windows: Windows, means_in: Callable[[Windows], Any]) -> Any:
+    def _settled(self, windows: Windows, means: Any, means_in: Callable[[Windows], Any]) -> Any:
         """A statistic may grow as fast as the probability falls. It may also overflow, so steps are small."""
-        means, windows, error = self.search.settled(windows, means_in, _means_agree, growth=1.5)
+        means, windows, error = self.search.settled(windows, means, means_in, _means_agree, growth=1.5)
         if error:
             self.search.warn(windows, self.search.is_free)
         return means

@@ -152,15 +152,16 @@ class Search:
     def settled[T](
         self,
         windows: Windows,
+        found: T,
         compute: Callable[[Windows], T],
         is_still: Callable[[T, T], bool],
         growth: float,
     ) -> tuple[T, Windows, Exception | None]:
-        """A result that the posterior's windows may be too short for, from the first where it holds still.
+        """A result, `found` in windows that may be too short for it, from the first where it holds still.
 
         With the last windows but one; or if wider ones do not fit or overflow, the last, and that error.
         """
-        found, factor = compute(windows), _FIRST_STEP
+        factor = _FIRST_STEP
         while (wider := self.widened(windows, factor)) != windows:
             try:
                 if is_still(found, new := compute(wider)):
